@@ -1,0 +1,72 @@
+"""The write-behind backlog: keys that are in the shared tier and still owed to the disk.
+
+It is a ring in the control block, so any process can finish what a worker left. Keys are pushed
+under the shared tier's lock and taken under the disk tier's.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+
+from aiocache._sizes import MIB
+from aiocache.stores import machine as layout
+from aiocache.stores.machine import (
+    BACKLOG_DONE,
+    BACKLOG_HEAD,
+    BACKLOG_PUSHED,
+    BACKLOG_TAIL,
+    Machine,
+)
+
+#: A key, and the bytes pushed up to and including it.
+_ITEM = struct.Struct("<16sQ")
+LARGEST = 256 * MIB
+
+
+class Backlog:
+    def __init__(self, machine: Machine) -> None:
+        self._memory = machine.memory
+        self._words = machine.words
+
+    def __len__(self) -> int:
+        return max(0, self._words[BACKLOG_HEAD] - self._words[BACKLOG_TAIL])
+
+    def size(self) -> int:
+        return max(0, self._words[BACKLOG_PUSHED] - self._words[BACKLOG_DONE]) if self else 0
+
+    def head(self) -> int:
+        return self._words[BACKLOG_HEAD]
+
+    def tail(self) -> int:
+        return self._words[BACKLOG_TAIL]
+
+    def is_full(self) -> bool:
+        limit = min(LARGEST, self._words[layout.SHARED_BUDGET] // 2)
+        return len(self) >= layout.BACKLOG or self.size() > limit
+
+    def push(self, key: bytes, size: int) -> None:
+        words = self._words
+        if len(self) < layout.BACKLOG:
+            words[BACKLOG_PUSHED] += size
+            _ITEM.pack_into(self._memory, self._offset(self.head()), key, words[BACKLOG_PUSHED])
+            words[BACKLOG_HEAD] += 1
+
+    def take(self, most: int, most_bytes: int) -> Iterator[bytes]:
+        """Keys in order. Each leaves the ring only when the next is asked for."""
+        words = self._words
+        stop = words[BACKLOG_DONE] + most_bytes
+        for position in range(self.tail(), min(self.head(), self.tail() + most)):
+            key, pushed = _ITEM.unpack_from(self._memory, self._offset(position))
+            yield key
+            words[BACKLOG_DONE], words[BACKLOG_TAIL] = pushed, position + 1
+            if pushed >= stop:
+                return
+
+    def abandon(self) -> None:
+        words = self._words
+        words[BACKLOG_DONE], words[BACKLOG_TAIL] = words[BACKLOG_PUSHED], words[BACKLOG_HEAD]
+
+    @staticmethod
+    def _offset(position: int) -> int:
+        return 8 * layout.BACKLOG_AT + position % layout.BACKLOG * _ITEM.size

@@ -1,0 +1,49 @@
+"""Default sizes of the tiers, from what this machine or container really has."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from aiocache._sizes import MIB
+from aiocache.stores.media import SHM_FOLDER
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """Physical memory, or the tightest cgroup limit above this process."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            base = root / "sys/fs/cgroup" / ("memory" if controllers else "")
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):
+                    limits.append(int((base / folder.relative_to("/") / name).read_text()))
+    return min(limits)
+
+
+def free_space(path: str) -> int:
+    try:
+        status = os.statvfs(path)
+    except OSError:
+        return 0
+    return status.f_bavail * status.f_frsize
+
+
+def default_memory() -> int:
+    """Per process, so small: it need only hold what a worker has fetched ahead."""
+    return min(128 * MIB, usable_memory() // 64)
+
+
+def default_shared() -> int:
+    """A DataLoader passes its batches through /dev/shm too, so most of it stays free."""
+    return min(free_space(SHM_FOLDER) // 3, usable_memory() // 4)
+
+
+def default_disk(folder: str, used: int) -> int:
+    """Half of what the cache could have, and never so little that opening it would evict."""
+    return max((free_space(folder) + used) // 2, used + used // 8)

@@ -1,0 +1,193 @@
+"""Claims and host limits: who downloads what, and how hard a host may be asked.
+
+Both live in the control block and are used from the event loop, so nothing here waits: a busy lock
+means "ask again". A lock that stays busy has a stopped holder, and is then done without. The worst
+that can follow is a second download.
+"""
+
+from __future__ import annotations
+
+import struct
+import time
+
+from xxhash import xxh3_64_digest, xxh3_128_digest
+
+from aiocache.stores import machine as layout
+from aiocache.stores.locks import LockTimeout, Mutex
+from aiocache.stores.machine import Machine
+
+_CLAIM = struct.Struct("<8sQ")
+_FREE = bytes(_CLAIM.size)
+_WINDOW = 32 * _CLAIM.size
+_CLAIMS_START = 8 * layout.CLAIMS_AT
+
+#: Tag, the earliest time for the next request, the end of a pause, who last found no free slot.
+_HOST = struct.Struct("<8sddQ")
+_HOST_WINDOW = 16
+_GIVE_UP_ON_LOCK = 2.0
+
+
+class _TryLock:
+    def __init__(self, machine: Machine, byte: int) -> None:
+        self._mutex = Mutex(machine.locks, byte)
+        self._busy_since = self._last_try = 0.0
+        self.release = self._mutex.release
+
+    def acquire(self) -> bool:
+        try:
+            self._mutex.acquire(0)
+        except LockTimeout:
+            now = time.monotonic()
+            if not self._busy_since or now - self._last_try > 60:
+                self._busy_since = now
+            self._last_try = now
+            return False
+        self._busy_since = 0.0
+        return True
+
+    def is_stuck(self) -> bool:
+        return self._last_try - self._busy_since > _GIVE_UP_ON_LOCK
+
+
+class Claims:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._memory = machine.memory
+        self._lock = _TryLock(machine, layout.CLAIMS_LOCK)
+
+    def ticket(self, key: bytes) -> int:
+        """Changes whenever a claim on `key` ends. If it is the same after we win the claim as
+        before we missed in the tiers, nobody has stored the object in between."""
+        return self._machine.words[layout.FINISHED_AT + (key[12] << 6 | key[9] & 63)]
+
+    def is_claimed(self, key: bytes) -> bool:
+        at = self._locate(key)[1]
+        return at >= 0 and self._is_held(at)
+
+    def try_claim(self, key: bytes) -> bool:
+        machine, memory = self._machine, self._memory
+        start, at = self._locate(key)
+        if at >= 0 and self._is_held(at):
+            return False
+        if not self._lock.acquire():
+            return self._lock.is_stuck()
+        try:
+            at = memory.find(key[:8], start, start + _WINDOW)
+            if at >= 0:
+                if self._is_held(at):
+                    return False
+                self._finish(key)  # Its dead owner may have stored it.
+            else:
+                at = self._vacancy(start)
+            if at >= 0:
+                machine.beat()
+                memory[at : at + _CLAIM.size] = _CLAIM.pack(key[:8], machine.token)
+            return True
+        finally:
+            self._lock.release()
+
+    def release(self, key: bytes) -> None:
+        self._finish(key)
+        _, at = self._locate(key)
+        if at >= 0 and _CLAIM.unpack_from(self._memory, at)[1] == self._machine.token:
+            self._memory[at : at + _CLAIM.size] = _FREE
+
+    def _finish(self, key: bytes) -> None:
+        machine = self._machine
+        machine.words[layout.FINISHED_AT + (key[12] << 6 | key[9] & 63)] = next(machine.unique)
+
+    def _locate(self, key: bytes) -> tuple[int, int]:
+        start = _CLAIMS_START + (key[10] << 8 | key[11]) % (layout.CLAIMS - 32) * _CLAIM.size
+        return start, self._memory.find(key[:8], start, start + _WINDOW)
+
+    def _is_held(self, at: int) -> bool:
+        token = _CLAIM.unpack_from(self._memory, at)[1]
+        return bool(token) and self._machine.is_running(token)
+
+    def _vacancy(self, start: int) -> int:
+        slots = range(start, start + _WINDOW, _CLAIM.size)
+        for at in slots:
+            if self._memory[at : at + _CLAIM.size] == _FREE:
+                return at
+        return next((at for at in slots if not self._is_held(at)), -1)
+
+
+class HostBoard:
+    """Per-host limits summed over all processes. A connection slot is a claim, so that a killed
+    process's slots come free by themselves. Times are on the machine's monotonic clock."""
+
+    def __init__(self, machine: Machine, claims: Claims) -> None:
+        self._machine = machine
+        self._claims = claims
+        self._lock = _TryLock(machine, layout.HOSTS_LOCK)
+        self._next_slot = 0
+
+    def take_slot(self, host: bytes, limit: int) -> int | None:
+        for step in range(min(limit, 64)):
+            slot = (self._next_slot + step) % limit
+            if self._claims.try_claim(xxh3_128_digest(host, slot)):
+                self._next_slot = slot + 1
+                return slot
+        self._next_slot += 64 if limit > 64 else 0
+        self._set(host, 3, self._machine.token)
+        return None
+
+    def release_slot(self, host: bytes, slot: int) -> bool:
+        """Returns whether another process is waiting, and should get its turn."""
+        self._claims.release(xxh3_128_digest(host, slot))
+        at = self._find(host)
+        if at < 0 or _HOST.unpack_from(self._machine.memory, at)[3] in (0, self._machine.token):
+            return False
+        self._set(host, 3, 0)
+        return True
+
+    def delay(self, host: bytes, rate: float | None) -> float:
+        """Seconds until a request may start. At 0 the turn has been taken."""
+        now = time.monotonic()
+        at = self._find(host)
+        if at >= 0:
+            _, due, paused_until, _ = _HOST.unpack_from(self._machine.memory, at)
+            if (wait := max(paused_until, due if rate else 0) - now) > 0:
+                return float(wait)
+        if not rate:
+            return 0.0
+        if not self._lock.acquire():
+            return 0.0 if self._lock.is_stuck() else 0.001
+        try:
+            row = self._row(host, now)
+            due = _HOST.unpack_from(self._machine.memory, row)[1]
+            if due > now:
+                return float(due - now)
+            # A timer fires late by a little. Making that up keeps the mean at `rate`.
+            struct.pack_into("<d", self._machine.memory, row + 8, max(due, now - 0.01) + 1 / rate)
+            return 0.0
+        finally:
+            self._lock.release()
+
+    def pause(self, host: bytes, seconds: float) -> None:
+        now = time.monotonic()
+        row = self._row(host, now)
+        until = max(_HOST.unpack_from(self._machine.memory, row)[2], now + seconds)
+        struct.pack_into("<d", self._machine.memory, row + 16, until)
+
+    def _set(self, host: bytes, word: int, value: int) -> None:
+        self._machine.words[self._row(host, time.monotonic()) // 8 + word] = value
+
+    def _window(self, host: bytes) -> tuple[bytes, int, int]:
+        tag = xxh3_64_digest(host)
+        first = (tag[0] << 8 | tag[1]) % (layout.HOSTS - _HOST_WINDOW)
+        start = 8 * layout.HOSTS_AT + first * _HOST.size
+        return tag, start, start + _HOST_WINDOW * _HOST.size
+
+    def _find(self, host: bytes) -> int:
+        return self._machine.memory.find(*self._window(host))
+
+    def _row(self, host: bytes, now: float) -> int:
+        """The host's row, taken if need be from the host that has been idle longest."""
+        memory = self._machine.memory
+        tag, start, stop = self._window(host)
+        if (at := memory.find(tag, start, stop)) < 0:
+            rows = range(start, stop, _HOST.size)
+            at = min(rows, key=lambda row: max(_HOST.unpack_from(memory, row)[1:3]))
+            memory[at : at + _HOST.size] = _HOST.pack(tag, now, 0.0, 0)
+        return at

@@ -1,0 +1,128 @@
+"""Descriptors, mappings and pins.
+
+A *pin* is a shared `flock` on a segment. The lock belongs to the open file, which a mapping keeps
+open, so the kernel holds the pin for exactly as long as a view can see the bytes, through forks
+and kills, with no count to repair.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import mmap
+import os
+from collections.abc import Sequence
+
+Buffer = bytes | bytearray | memoryview
+
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc_mmap.restype = ctypes.c_void_p
+_libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+
+
+class File:
+    """A descriptor that closes with its last reference.
+
+    Readers take no lock, so an explicit close could give the number to another file while a
+    second thread is about to use it.
+    """
+
+    __slots__ = ("fd",)
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close: object = os.close) -> None:
+        close(self.fd)  # type: ignore[operator]
+
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def read(self, offset: int, count: int) -> bytes:
+        return os.pread(self.fd, count, offset)
+
+    def read_into(self, offset: int, target: memoryview) -> int:
+        return os.preadv(self.fd, [target], offset)
+
+    def write(self, offset: int, *parts: Buffer) -> None:
+        done = os.pwritev(self.fd, parts, offset)
+        if done != sum(map(len, parts)):
+            self._finish(offset, parts, done)
+
+    def _finish(self, offset: int, parts: Sequence[Buffer], done: int) -> None:
+        """Go on after a short write, which raises its cause if the medium is full."""
+        rest = memoryview(b"".join(parts))
+        while done < len(rest):
+            done += os.pwrite(self.fd, rest[done:], offset + done)
+
+    def write_through(self, offset: int, data: bytes) -> None:
+        """Write `data` so that it outlasts a power cut, without syncing the rest of the file."""
+        try:
+            os.pwritev(self.fd, [data], offset, os.RWF_DSYNC)
+        except (OSError, NotImplementedError):
+            self.write(offset, data)
+            os.fdatasync(self.fd)
+
+    def pin(self) -> bool:
+        """False if the file has been dropped, or is being dropped now."""
+        return self._flock(fcntl.LOCK_SH) and os.fstat(self.fd).st_nlink > 0
+
+    def seize(self) -> bool:
+        """Keep new pins out until `unlock`. False if the file is pinned."""
+        return self._flock(fcntl.LOCK_EX)
+
+    def unlock(self) -> None:
+        self._flock(fcntl.LOCK_UN)
+
+    def _flock(self, operation: int) -> bool:
+        try:
+            fcntl.flock(self.fd, operation | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:
+            pass  # A file system without locks. Checksums keep the bytes right.
+        return True
+
+    def map(self, length: int, *, writable: bool = False) -> mmap.mmap:
+        """Map `length` bytes, which may reach past today's end of the file.
+
+        `mmap.mmap` keeps a descriptor per mapping and refuses a length past the end, so the file
+        is laid over an anonymous mapping, which then owns and frees the address range.
+        """
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        area = mmap.mmap(-1, length, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
+        address = _address_of(area)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _libc_mmap(address, length, protection, flags, self.fd, 0) != address:
+            code = ctypes.get_errno()
+            raise OSError(code, os.strerror(code))
+        return area
+
+
+def _address_of(area: mmap.mmap) -> int | None:
+    py_buffer = (ctypes.c_void_p * 16)()
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(area), py_buffer, 0)
+    address: int | None = py_buffer[0]
+    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    return address
+
+
+def memory_file(name: str = "aiocache") -> File:
+    """A file in RAM with no name to leak: it goes with its last descriptor or mapping."""
+    return File(os.memfd_create(name))
+
+
+@functools.cache
+def mappings_keep_pins() -> bool:
+    """True on Linux. Where a sandbox's kernel differs, a dropped segment must never be cut."""
+    with contextlib.suppress(OSError):
+        probe = memory_file()
+        holder = File(os.open(f"/proc/self/fd/{probe.fd}", os.O_RDONLY))
+        holder._flock(fcntl.LOCK_SH)
+        with holder.map(mmap.PAGESIZE):
+            del holder
+            return not probe.seize()
+    return False

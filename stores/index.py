@@ -1,0 +1,286 @@
+"""A log's index: a header page, then a linear-hashing table of 4 KiB buckets.
+
+The table grows by splitting one bucket at a time, so no operation ever rehashes it and the file is
+only appended to. A bucket is a checksum, 127 slots and their 127 stamps. A slot is a hint that is
+believed only if the record it points to agrees, so readers need no lock.
+
+A split writes the new bucket, then the bucket count, then the old bucket. A kill in between leaves
+only copies that no lookup reaches and that the next split of that bucket drops.
+
+Stamps (the clock at the last read) are written without the lock and lie outside the checksum. A
+lost or misplaced one costs recency and nothing else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import operator
+import os
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest as xxh3
+
+from aiocache.stores.files import File
+
+PAGE = 4096
+TAG_SIZE = 8
+SLOT = struct.Struct("<8sIIIHHI")
+U32, U64 = struct.Struct("<I"), struct.Struct("<Q")
+SLOTS_AT, SLOTS = 8, 127
+STAMPS_AT = SLOTS_AT + SLOTS * SLOT.size
+#: Buckets not yet split hold twice the mean, and that must stay well below `SLOTS`.
+MEAN_LOAD = 40
+#: Address space that a mapped index takes, enough for 20 million entries.
+LARGEST_MAPPED = 2 << 30
+
+_EMPTY = bytes(SLOT.size)
+_MAGIC = b"AIOINDX1"
+_HEADER = struct.Struct("<8s4I Q 3Q 2Q 3I 4I4I")
+#: The first fields of the header, which readers use without the lock.
+GLANCE = struct.Struct("<8x4I")
+_BUSY_AT = _HEADER.size + 8
+#: The header page also holds a ring of the segments last retired, and the `epoch` policy's ghosts.
+_DROPS_AT, DROPS_KEPT = 512, 128
+GHOSTS_AT = 1024
+
+
+class IndexDamaged(Exception):
+    pass
+
+
+class Slot(NamedTuple):
+    tag: bytes
+    segment: int
+    offset: int
+    length: int
+    head: int
+    flags: int
+    #: The low half of the record's checksum, which tells two values of one key apart.
+    check: int
+
+
+class Place(NamedTuple):
+    """A slot, and where the index holds it."""
+
+    slot: Slot
+    bucket: int
+    number: int
+    stamp: int
+
+
+@dataclasses.dataclass(slots=True)
+class Header:
+    buckets: int = 1
+    #: Ticks when a segment is opened, so it measures how much has been written since an event.
+    clock: int = 1
+    #: Counts retired segments. A process that sees it change lets go of its mappings of them.
+    drops: int = 0
+    #: 1 while views keep too much dropped memory alive.
+    crowded: int = 0
+    #: Tells a rebuilt index from the one before it.
+    nonce: int = 0
+    main: int = 0
+    staging: int = 0
+    retired: int = 0
+    entries: int = 0
+    evictions: int = 0
+    next_segment: int = 1
+    #: No job reads entries any more that have not been read since this tick.
+    horizon: int = 0
+    #: The segment whose entries are being carried forward, for the repair after a kill.
+    victim: int = 0
+    #: The open segment of each lane: its number, table row, bytes and records.
+    main_open: tuple[int, int, int, int] = (0, 0, 0, 0)
+    staging_open: tuple[int, int, int, int] = (0, 0, 0, 0)
+
+
+_scalars = operator.attrgetter(*[field.name for field in dataclasses.fields(Header)][:-2])
+
+
+def bucket_of(key: bytes, buckets: int) -> int:
+    mask = (1 << buckets.bit_length()) - 1
+    bucket: int = U32.unpack_from(key)[0] & mask
+    return bucket if bucket < buckets else bucket & (mask >> 1)
+
+
+def drop_offset(drop: int) -> int:
+    return _DROPS_AT + drop % DROPS_KEPT * 4
+
+
+def _find(page: bytes, needle: bytes) -> int:
+    at = page.find(needle, SLOTS_AT, STAMPS_AT)
+    while at >= 0 and (extra := (at - SLOTS_AT) % SLOT.size):
+        at = page.find(needle, at - extra + SLOT.size, STAMPS_AT)
+    return -1 if at < 0 else (at - SLOTS_AT) // SLOT.size
+
+
+def _place(page: bytes, bucket: int, number: int) -> Place:
+    slot = Slot._make(SLOT.unpack_from(page, SLOTS_AT + number * SLOT.size))
+    return Place(slot, bucket, number, U32.unpack_from(page, STAMPS_AT + 4 * number)[0])
+
+
+class Index:
+    """An index in a file that may be cut or damaged at any time, so it is never mapped."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._may_save = True
+
+    def read(self, offset: int, count: int) -> bytes:
+        data = self.file.read(offset, count)
+        if len(data) != count:
+            raise IndexDamaged
+        return data
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.file.write(offset, data)
+
+    def load(self) -> tuple[Header, bool]:
+        """The header, and whether its last writer died before finishing."""
+        raw = self.read(0, _BUSY_AT + 1)
+        values = _HEADER.unpack_from(raw)
+        if values[0] != _MAGIC or U64.unpack_from(raw, _HEADER.size)[0] != xxh3(
+            raw[: _HEADER.size]
+        ):
+            raise IndexDamaged
+        fields = (*values[1:14], values[14:18], values[18:22])
+        return Header(*fields), raw[_BUSY_AT] != 0
+
+    def save(self, header: Header, *, busy: bool) -> None:
+        raw = _HEADER.pack(_MAGIC, *_scalars(header), *header.main_open, *header.staging_open)
+        if self._may_save:
+            self.write(0, raw + U64.pack(xxh3(raw)) + (b"\1" if busy else b"\0"))
+
+    @contextlib.contextmanager
+    def unsaved(self) -> Iterator[None]:
+        """Keep the stored header invalid while a rebuild fills the table."""
+        self._may_save = False
+        try:
+            yield
+        finally:
+            self._may_save = True
+
+    def mark_busy(self) -> None:
+        self.write(_BUSY_AT, b"\1")
+
+    def reset(self, header: Header) -> None:
+        """Empty the table."""
+        header.buckets, header.entries = 1, 0
+        os.ftruncate(self.file.fd, 0)
+        self.write(0, bytes(PAGE))
+        self._write_bucket(0, [])
+
+    def find(self, key: bytes, buckets: int) -> Place | None:
+        bucket = bucket_of(key, buckets)
+        page = self.read((bucket + 1) * PAGE, PAGE)
+        number = _find(page, key[:TAG_SIZE])
+        if number >= 0:
+            return _place(page, bucket, number)
+        # Only a sound bucket can show that a key is absent.
+        self._check(page, bucket)
+        return None
+
+    def stamp(self, place: Place, clock: int) -> None:
+        self.write((place.bucket + 1) * PAGE + STAMPS_AT + 4 * place.number, U32.pack(clock))
+
+    def update(self, place: Place, slot: Slot | None, stamp: int = 0) -> None:
+        self._set(place.bucket, place.number, _EMPTY if slot is None else SLOT.pack(*slot), stamp)
+
+    def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
+        """Add a slot whose tag is absent. False if its bucket is full even after growing."""
+        if header.entries >= header.buckets * MEAN_LOAD:
+            self._split(header)
+        for _ in range(256):
+            bucket = bucket_of(slot.tag, header.buckets)
+            number = _find(self.read((bucket + 1) * PAGE, STAMPS_AT), _EMPTY)
+            if number >= 0:
+                self._set(bucket, number, SLOT.pack(*slot), stamp)
+                header.entries += 1
+                return True
+            self._split(header)
+        return False
+
+    def places(self, bucket: int, buckets: int) -> Iterator[Place]:
+        page = self.read((bucket + 1) * PAGE, PAGE)
+        self._check(page, bucket)
+        for number, (tag, segment, *_) in enumerate(SLOT.iter_unpack(page[SLOTS_AT:STAMPS_AT])):
+            if segment and bucket_of(tag, buckets) == bucket:
+                yield _place(page, bucket, number)
+
+    def _split(self, header: Header) -> None:
+        new = header.buckets
+        old = new - (1 << (new.bit_length() - 1))
+        if not self._extend(new):
+            return
+        places = list(self.places(old, new))
+        moves = [bucket_of(place.slot.tag, new + 1) == new for place in places]
+        moved = [place for place, move in zip(places, moves, strict=True) if move]
+        self._write_bucket(new, moved)
+        header.buckets += 1
+        self.save(header, busy=True)
+        self._write_bucket(old, [p for p, move in zip(places, moves, strict=True) if not move])
+
+    def _write_bucket(self, bucket: int, places: list[Place]) -> None:
+        # Slots keep their number, so a reader never sees one that stays as missing.
+        page = bytearray(PAGE)
+        for slot, _, number, stamp in places:
+            SLOT.pack_into(page, SLOTS_AT + number * SLOT.size, *slot)
+            U32.pack_into(page, STAMPS_AT + 4 * number, stamp)
+        self._write_page(bucket, page)
+
+    def _write_page(self, bucket: int, page: bytearray) -> None:
+        U64.pack_into(page, 0, xxh3(page[SLOTS_AT:STAMPS_AT], bucket))
+        self.write((bucket + 1) * PAGE, bytes(page))
+
+    def _extend(self, bucket: int) -> bool:
+        return True
+
+    def _check(self, page: bytes, bucket: int) -> None:
+        if U64.unpack_from(page)[0] != xxh3(page[SLOTS_AT:STAMPS_AT], bucket):
+            raise IndexDamaged
+
+    def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
+        raw = self.read((bucket + 1) * PAGE, PAGE)
+        self._check(raw, bucket)
+        page, at = bytearray(raw), SLOTS_AT + number * SLOT.size
+        page[at : at + SLOT.size] = slot
+        U32.pack_into(page, STAMPS_AT + 4 * number, stamp)
+        self._write_page(bucket, page)
+
+
+class MappedIndex(Index):
+    """An index in shared memory. It never shrinks, and every page is allocated before its use."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        os.posix_fallocate(file.fd, 0, 2 * PAGE)
+        self.memory = file.map(LARGEST_MAPPED, writable=True)
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.memory[offset : offset + count]
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.memory[offset : offset + len(data)] = data
+
+    def reset(self, header: Header) -> None:
+        header.buckets, header.entries = max(1, self.file.size() // PAGE - 1), 0
+        self.write(GHOSTS_AT, bytes(PAGE - GHOSTS_AT))
+        for bucket in range(header.buckets):
+            self.write((bucket + 1) * PAGE, bytes(PAGE))
+
+    def _extend(self, bucket: int) -> bool:
+        if (bucket + 2) * PAGE > LARGEST_MAPPED:
+            return False
+        os.posix_fallocate(self.file.fd, (bucket + 1) * PAGE, PAGE)
+        return True
+
+    def _check(self, page: bytes, bucket: int) -> None:
+        """Nothing but our own writers reaches this memory."""
+
+    def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
+        page = (bucket + 1) * PAGE
+        self.write(page + STAMPS_AT + 4 * number, U32.pack(stamp))
+        self.write(page + SLOTS_AT + number * SLOT.size, slot)

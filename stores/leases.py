@@ -1,0 +1,85 @@
+"""Local files that stay for the length of a `with` block, whatever the tiers do meanwhile.
+
+A lease is a hard link to a blob's file, or a copy, pinned by its holder. One that is not pinned was
+left by a killed process, and whoever takes the next lease removes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+
+from aiocache.stores import media
+from aiocache.stores.blobs import Blob
+from aiocache.stores.files import File, memory_file
+from aiocache.stores.tiers import Tiers
+
+_NAME = re.compile(r"lease-[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")
+_SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,10}$")
+
+
+class Lease:
+    """`name` only lends its suffix, which many libraries go by."""
+
+    def __init__(self, tiers: Tiers, content: Blob | bytes, name: str) -> None:
+        self._made: str | None = None
+        self._owner = os.getpid()
+        self._held: object = content
+        if isinstance(content, Blob):
+            content.check()
+        if tiers.disk is not None and not tiers.session.disk_resting():
+            try:
+                self.path = self._in_folder(tiers, content, name)
+                return
+            except OSError:
+                self.release()
+        if isinstance(content, Blob):
+            file = content.content
+        else:
+            file = memory_file()
+            file.write(0, content)
+        self._held = file
+        self.path = f"/proc/{os.getpid()}/fd/{file.fd}"
+
+    def _in_folder(self, tiers: Tiers, content: Blob | bytes, name: str) -> str:
+        folder = _folder(tiers)
+        os.makedirs(folder, 0o700, exist_ok=True)
+        sweep(tiers)
+        suffix = _SUFFIX.search(name)
+        while True:
+            path = f"{folder}/lease-{secrets.token_hex(8)}{suffix[0] if suffix else ''}"
+            self._made = path
+            if isinstance(content, Blob):
+                if content.log is None or content.log is not tiers.disk:
+                    raise OSError("its bytes are not in the folder")
+                os.link(content.log.medium.path(media.content_name(content.segment)), path)
+                if os.stat(path).st_ino != os.fstat(content.content.fd).st_ino:
+                    raise OSError("the folder has been replaced")
+                return path
+            file = self._held = File(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+            if file.pin():  # Else a sweep came between making it and pinning it.
+                file.write(0, content)
+                return path
+
+    def release(self) -> None:
+        if self._made is not None and self._owner == os.getpid():
+            with contextlib.suppress(OSError):
+                os.unlink(self._made)
+        self._made = self._held = None
+
+
+def _folder(tiers: Tiers) -> str:
+    return f"{tiers.session.folder.path}/leases"
+
+
+def sweep(tiers: Tiers) -> None:
+    with contextlib.suppress(OSError):
+        for entry in list(os.scandir(_folder(tiers))):
+            if _NAME.fullmatch(entry.name):
+                with contextlib.suppress(OSError):
+                    file = File(os.open(entry.path, os.O_RDWR | os.O_NOFOLLOW))
+                    if file.seize():
+                        os.unlink(entry.path)
+                        file.unlock()

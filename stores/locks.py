@@ -1,0 +1,111 @@
+"""Locks between processes that the kernel frees when their holder dies.
+
+They are open-file-description locks on single bytes. A forked child would keep its parent's locks
+alive, so it closes every lock file at once. For the same reason a lock file is never mapped.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+from aiocache import _fork
+
+_FLOCK = struct.Struct("hhqqi4x")
+_open_files: set[LockFile] = set()
+
+
+class LockTimeout(Exception):
+    """The holder is busy or stopped. Its lock is never stolen."""
+
+
+class LockFile:
+    def __init__(self, opener: Callable[[], int]) -> None:
+        with _fork.no_fork():
+            self.fd = opener()
+            _open_files.add(self)
+
+    def try_lock(self, byte: int, *, shared: bool = False) -> bool:
+        return self._set(fcntl.F_RDLCK if shared else fcntl.F_WRLCK, byte)
+
+    def lock(self, byte: int, timeout: float) -> None:
+        if self.try_lock(byte):
+            return
+        deadline, pause = time.monotonic() + timeout, 0.00005
+        while time.monotonic() < deadline:
+            time.sleep(pause)
+            if self.try_lock(byte):
+                return
+            pause = min(pause * 2, 0.001)
+        raise LockTimeout
+
+    def unlock(self, byte: int) -> None:
+        self._set(fcntl.F_UNLCK, byte)
+
+    def held_by_others(self, byte: int, count: int = 1) -> bool:
+        query = _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0)
+        kind: int = _FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0]
+        return kind != fcntl.F_UNLCK
+
+    def _set(self, kind: int, byte: int) -> bool:
+        try:
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, 1, 0))
+        except (BlockingIOError, PermissionError):
+            return False
+        except OSError:
+            return self.fd >= 0  # A file system without locks. Checksums keep the bytes right.
+        return True
+
+    def close(self) -> None:
+        with _fork.no_fork():
+            fd, self.fd = self.fd, -1
+            _open_files.discard(self)
+            if fd >= 0:
+                os.close(fd)
+
+
+class Mutex:
+    """Excludes both threads and processes.
+
+    After one wait has timed out, `patient=False` callers stop waiting until the lock is seen free
+    again, so a stopped holder costs one delay and not one per operation.
+    """
+
+    def __init__(self, file: LockFile | None, byte: int = 0) -> None:
+        self.file = file
+        self._byte = byte
+        self._threads = threading.Lock()
+        self._stuck = False
+
+    def acquire(self, timeout: float, *, patient: bool = False) -> None:
+        if self._stuck and not patient:
+            timeout = min(timeout, 0.001)
+        if not self._threads.acquire(True, timeout):
+            raise LockTimeout
+        try:
+            if self.file is not None:
+                self.file.lock(self._byte, timeout)
+        except BaseException as error:
+            self._stuck |= timeout >= 1 and isinstance(error, LockTimeout)
+            self.release()
+            raise
+        self._stuck = False
+
+    def release(self) -> None:
+        try:
+            if self.file is not None:
+                self.file.unlock(self._byte)
+        finally:
+            self._threads.release()
+
+
+def _close_inherited() -> None:
+    for file in list(_open_files):
+        file.close()
+
+
+_fork.in_child(_close_inherited)

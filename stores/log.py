@@ -1,0 +1,181 @@
+"""A log: append-only segment files, an index and a table. Both shared tier and disk tier are one.
+
+Invariants:
+
+- A record is written whole before a slot points to it, and its bytes never change afterwards.
+- Segment numbers are never reused.
+- Readers take no lock. They believe a slot only if the record's key, length and checksum word agree
+  with it, and on disk or off x86 (no fences in Python) only if the checksum itself holds.
+- One writer at a time holds the lock (`writing`). It marks the header busy, so that the next
+  writer knows of a kill and repairs what it left (`audit.repair`).
+- A process that holds the disk tier's lock may take the shared tier's, never the other way round.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import resource
+from collections.abc import Callable
+
+from aiocache.stores import media, records
+from aiocache.stores.files import File
+from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot
+from aiocache.stores.locks import LockFile, Mutex
+from aiocache.stores.records import HEAD, Entry
+from aiocache.stores.table import Table
+
+ORDERED_MEMORY = platform.machine() in ("x86_64", "i686")
+#: A lookup that races with a writer tries this often, then counts as a miss.
+READ_TRIES = 3
+
+
+class Log:
+    """The reading side. `writer.Writer` is the other."""
+
+    index: Index
+    table: Table
+
+    def __init__(self, medium: media.Medium, budget: Callable[[], int], created: float) -> None:
+        self.medium = medium
+        self.budget = budget
+        self.mutex = Mutex(None)
+        #: For the `epoch` policy: when the handle was made, and what this process has seen since.
+        self.created = created
+        self.first_clock = self.first_segment = 0
+        self.inherited_hit = False
+        self.staged = 0
+        self.rebuilds = 0
+        self._verify = medium.durable or not ORDERED_MEMORY
+        self._files: dict[int, File] = {}
+        self._most_files = max(16, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 12, 1024))
+        self._nonce = 0
+        self._index_path = medium.path(media.INDEX)
+        self._inodes = (0, 0)
+
+    def attach(self) -> None:
+        """Open index, table and lock, making them if need be. Needs the mutex's thread lock."""
+        index = File(self.medium.open(media.INDEX, os.O_CREAT))
+        table = File(self.medium.open(media.TABLE, os.O_CREAT))
+        self.index, self.table = self._make_index(index), Table(table)
+        old, self.mutex.file = self.mutex.file, LockFile(lambda: self.medium.open(media.INDEX))
+        self._inodes = os.fstat(index.fd).st_ino, os.fstat(table.fd).st_ino
+        self.let_go()
+        if old is not None:
+            old.close()
+
+    def _make_index(self, file: File) -> Index:
+        return Index(file)
+
+    def replaced(self, *, table_too: bool = False) -> bool:
+        """Whether the files that we have open have been deleted from the folder."""
+        try:
+            if table_too and os.stat(self.medium.path(media.TABLE)).st_ino != self._inodes[1]:
+                return True
+            return os.stat(self._index_path).st_ino != self._inodes[0]
+        except OSError:
+            return True
+
+    def header(self) -> Header:
+        """The header as a reader sees it. Raises `IndexDamaged`, also if a writer is in it."""
+        if self.medium.durable and self.replaced():
+            raise IndexDamaged
+        header = self.index.load()[0]
+        self.observe(header)
+        return header
+
+    def observe(self, header: Header) -> None:
+        if not self.first_clock:
+            self.first_clock = header.clock
+            opened = (header.main_open[0], header.staging_open[0], header.next_segment)
+            self.first_segment = min(filter(None, opened))
+        if header.nonce != self._nonce:
+            self.table.forget_order()
+            self.let_go()
+            self._nonce = header.nonce
+
+    def find(self, key: bytes, *, touch: bool = False) -> Place | None:
+        header = self.header()
+        place = self.index.find(key, header.buckets)
+        if place is None:
+            if (buckets := self.index.load()[0].buckets) == header.buckets:
+                return None
+            place = self.index.find(key, buckets)
+        if place is not None and touch:
+            self.inherited_hit |= place.slot.segment < self.first_segment
+            if place.stamp != header.clock:
+                with contextlib.suppress(OSError):  # A read-only folder still serves reads.
+                    self.index.stamp(place, header.clock)
+        return place
+
+    def read(self, key: bytes, *, touch: bool = True) -> tuple[Entry, Slot] | Slot | None:
+        """The entry and its slot; only the slot if the record is damaged or gone; else None."""
+        slot = None
+        for _ in range(READ_TRIES):
+            place = self.find(key, touch=touch)
+            if place is None:
+                return None
+            if place.slot == slot:
+                break
+            slot = place.slot
+            if entry := self.entry_at(slot, key):
+                return entry, slot
+        return slot
+
+    def entry_at(
+        self, slot: Slot, key: bytes, *, with_data: bool = True, verify: bool = False
+    ) -> Entry | None:
+        """The record that `slot` points to, if it is `key`'s. `key` may be just the slot's tag."""
+        _, segment, offset, length, head_size, _, check = slot
+        try:
+            file = self._files.get(segment) or self.segment(segment)
+            head = os.pread(file.fd, head_size, offset)
+            if len(head) < HEAD.size or length > records.LARGEST_PACKED:
+                return None
+            _, live, flags, meta_size, found, size, checksum, checked = HEAD.unpack_from(head)
+            agrees = size == length and checksum & 0xFFFFFFFF == check and found.startswith(key)
+            if live != 1 or not agrees:
+                return None
+            meta = head[HEAD.size : HEAD.size + meta_size]
+            if not with_data:
+                whole = os.pread(file.fd, 1, offset + head_size + length - 1)
+                return Entry(found, b"", meta, checked, flags, checksum) if whole else None
+            data = os.pread(file.fd, length, offset + head_size)
+        except OSError:
+            return None
+        if len(data) != length:
+            return None
+        if (self._verify or verify) and records.checksum_of(found, data, meta, flags) != checksum:
+            return None
+        return Entry(found, data, meta, checked, flags, checksum)
+
+    def segment(self, segment: int) -> File:
+        """The segment's file, from a small cache. Never pin through it: others share it."""
+        files = self._files
+        if (file := files.get(segment)) is None:
+            file = File(self.medium.open(media.segment_name(segment)))
+            if len(files) >= self._most_files:
+                with contextlib.suppress(RuntimeError, StopIteration):  # Another thread did it.
+                    files.pop(next(iter(files)), None)
+            files[segment] = file
+        return file
+
+    def confirm(self, key: bytes, checksum: int, when: float) -> None:
+        """Note that the source still has the value with this checksum."""
+        place = self.find(key, touch=True)
+        if place is not None and place.slot.check == checksum & 0xFFFFFFFF:
+            file = self.segment(place.slot.segment)
+            if self.entry_at(place.slot, key, with_data=False):
+                file.write(place.slot.offset + records.CHECKED_AT, records.CHECKED.pack(when))
+
+    def forget_segment(self, segment: int) -> None:
+        self._files.pop(segment, None)
+
+    def let_go(self) -> None:
+        self._files = {}
+
+    def close(self) -> None:
+        self.let_go()
+        if self.mutex.file is not None:
+            self.mutex.file.close()

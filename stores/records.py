@@ -1,0 +1,101 @@
+"""The record: one entry as it lies in a segment, the same in shared memory and on disk.
+
+    0   magic "AIO1"       4   live (1, or 0 once replaced)   5   flags      6   meta length
+    8   key (16)          24   data length                   32   checksum  40   checked (Unix time)
+    48  meta, padded so that the data starts on a multiple of 64;  data, padded likewise
+
+The checksum covers key, meta, the BLOB flag and data. `live` and `checked` change in place.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest as xxh3
+
+from aiocache.stores.files import File
+
+HEAD = struct.Struct("<4sBBH16sQQd")
+MAGIC = b"AIO1"
+LIVE_AT, CHECKED_AT = 4, 40
+CHECKED = struct.Struct("<d")
+ALIGN = 64
+
+#: The record describes a blob: its bytes are in a file of their own.
+BLOB = 1
+#: Written under the `epoch` policy, which governs what it may displace in any tier.
+EPOCH = 2
+#: Written by a handle without a disk tier, so it never spills to disk.
+VOLATILE = 4
+
+#: Larger objects are stored as blobs.
+LARGEST_PACKED = 8 << 20
+LARGEST_META = 16 << 10
+
+
+class Entry(NamedTuple):
+    key: bytes
+    data: bytes
+    meta: bytes
+    #: When the source last confirmed these bytes.
+    checked: float
+    flags: int
+    checksum: int
+
+
+def checksum_of(key: bytes, data: bytes | memoryview, meta: bytes, flags: int) -> int:
+    return xxh3(data, xxh3(key + meta, flags & BLOB))
+
+
+def make_entry(key: bytes, data: bytes, meta: bytes, checked: float, flags: int) -> Entry:
+    return Entry(key, data, meta, checked, flags, checksum_of(key, data, meta, flags))
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGN) * ALIGN
+
+
+def head_size(meta_length: int) -> int:
+    return aligned(HEAD.size + meta_length)
+
+
+def record_size(entry: Entry) -> int:
+    return head_size(len(entry.meta)) + aligned(len(entry.data))
+
+
+def pack_head(entry: Entry) -> bytes:
+    key, data, meta, checked, flags, checksum = entry
+    head = HEAD.pack(MAGIC, 1, flags, len(meta), key, len(data), checksum, checked) + meta
+    return head.ljust(aligned(len(head)), b"\0")
+
+
+class Found(NamedTuple):
+    """A live record met on a walk through a segment."""
+
+    key: bytes
+    offset: int
+    head: int
+    length: int
+    flags: int
+    checksum: int
+
+    @property
+    def size(self) -> int:
+        return self.head + aligned(self.length)
+
+
+def walk(file: File, offset: int = 0) -> Iterator[Found]:
+    """The live records from `offset` to the end of the segment, or to its first damaged header."""
+    end = file.size()
+    while len(raw := file.read(offset, HEAD.size)) == HEAD.size:
+        magic, live, flags, meta_length, key, length, checksum, _ = HEAD.unpack(raw)
+        head = head_size(meta_length)
+        if magic != MAGIC or offset + head + length > end or length > LARGEST_PACKED:
+            return
+        if live == 1:
+            yield Found(key, offset, head, length, flags, checksum)
+        if flags & BLOB:
+            return
+        offset += head + aligned(length)

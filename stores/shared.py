@@ -1,0 +1,167 @@
+"""The shared tier: a log in POSIX shared memory, with reads tuned and views added.
+
+Copying reads use `pread`, which spares a new worker the page faults of a first mapping and lets a
+writer free a dropped segment at once by cutting it. Only views map a segment, and they pin it.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Callable
+
+from aiocache.stores import media, policy, records
+from aiocache.stores.files import File
+from aiocache.stores.index import (
+    DROPS_KEPT,
+    GLANCE,
+    PAGE,
+    SLOT,
+    SLOTS_AT,
+    STAMPS_AT,
+    TAG_SIZE,
+    U32,
+    Header,
+    Index,
+    IndexDamaged,
+    MappedIndex,
+    Place,
+    Slot,
+    drop_offset,
+)
+from aiocache.stores.log import READ_TRIES, Log
+from aiocache.stores.records import BLOB, HEAD, Entry
+
+_glance, _u32, _slot, _head = (
+    GLANCE.unpack_from,
+    U32.unpack_from,
+    SLOT.unpack_from,
+    HEAD.unpack_from,
+)
+_SLOT_SIZE = SLOT.size
+_RawSlot = tuple[bytes, int, int, int, int, int, int]
+
+
+class SharedLog(Log):
+    _memory: mmap.mmap
+
+    def __init__(self, name: str, budget: Callable[[], int], created: float) -> None:
+        super().__init__(media.SharedMedium(name), budget, created)
+        #: Per mapped segment: the mapping, and how far the file is known to reach.
+        self._maps: dict[int, tuple[memoryview, int]] = {}
+        self._drops = 0
+        #: Called when this process first pins a segment, which it must then let go of in time.
+        self.on_map: Callable[[], None] = lambda: None
+
+    def _make_index(self, file: File) -> Index:
+        index = MappedIndex(file)
+        self._memory = index.memory
+        return index
+
+    def header(self) -> Header:
+        for _ in range(100):
+            try:
+                return super().header()
+            except IndexDamaged:
+                os.sched_yield()  # A writer is saving it.
+        raise IndexDamaged
+
+    def find(self, key: bytes, *, touch: bool = False) -> Place | None:
+        """Where the slot lies matters only to writers, who use the index itself."""
+        slot = self.slot_of(key, touch)
+        return None if slot is None else Place(Slot._make(slot), 0, 0, 0)
+
+    def slot_of(self, key: bytes, touch: bool = False) -> _RawSlot | None:
+        """`Index.find` on the mapping, with nothing built that a reader does not need."""
+        memory = self._memory
+        buckets, clock, _, _ = _glance(memory)
+        mask = (1 << buckets.bit_length()) - 1
+        bucket = _u32(key)[0] & mask
+        page = ((bucket if bucket < buckets else bucket & (mask >> 1)) + 1) * PAGE
+        at = memory.find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT)
+        if at < 0:
+            return None if _glance(memory)[0] == buckets else self.slot_of(key, touch)
+        slot: _RawSlot = _slot(memory, at)
+        if touch:
+            U32.pack_into(memory, page + STAMPS_AT + (at - page) // _SLOT_SIZE * 4, clock)
+            if slot[1] < self.first_segment:
+                self.inherited_hit = True
+        return slot
+
+    def get(self, key: bytes, touch: bool = True) -> Entry | None:
+        for _ in range(READ_TRIES):
+            slot = self.slot_of(key, touch)
+            if slot is None:
+                return None
+            if entry := self.entry_at(slot, key):  # type: ignore[arg-type]
+                return entry
+        return None
+
+    def view(self, key: bytes, since: float) -> memoryview | None:
+        """A packed entry's bytes in place, or a copy while views keep too much memory alive."""
+        _, _, drops, crowded = _glance(self._memory)
+        if drops != self._drops or crowded:
+            self.unpin_dropped()
+        slot = self.slot_of(key, True)
+        if slot is None:
+            return None
+        _, segment, offset, length, head, flags, check = slot
+        if flags & BLOB:
+            return None
+        end = offset + head + length
+        mapped = self._maps.get(segment)
+        if mapped is None or end > mapped[1]:
+            mapped = None if crowded else self._map(segment, end)
+        if mapped is not None and head:
+            area = mapped[0]
+            _, _, _, meta_size, found, size, checksum, checked = _head(area, offset)
+            if found == key and size == length and checksum & 0xFFFFFFFF == check:
+                data = area[offset + head : end]
+                if self._verify:
+                    meta = bytes(area[offset + HEAD.size : offset + HEAD.size + meta_size])
+                    if records.checksum_of(key, data, meta, flags) != checksum:
+                        return None
+                return data if checked >= since else None
+        entry = self.get(key)
+        if entry is None or entry.flags & BLOB or entry.checked < since:
+            return None
+        return memoryview(entry.data)
+
+    def _map(self, segment: int, end: int) -> tuple[memoryview, int] | None:
+        try:
+            known = self._maps.get(segment)
+            if known is not None and end <= len(known[0]):
+                area, size = known[0], self.segment(segment).size()
+            else:
+                file = File(self.medium.open(media.segment_name(segment)))
+                if not file.pin():
+                    return None
+                size = file.size()
+                area = memoryview(file.map(max(size, policy.segment_size(self.budget()))))
+                self.on_map()
+        except OSError:
+            return None
+        # Touching a page past the end of the file would be SIGBUS.
+        mapped = self._maps[segment] = area, min(size, len(area))
+        return mapped if end <= mapped[1] else None
+
+    def unpin_dropped(self) -> None:
+        """Let go of the mappings that stand in a writer's way. Views keep their own."""
+        _, _, drops, crowded = _glance(self._memory)
+        if crowded or not 0 <= drops - self._drops < DROPS_KEPT:
+            self._maps = {}
+        else:
+            for drop in range(self._drops, drops):
+                self.forget_segment(_u32(self._memory, drop_offset(drop))[0])
+        self._drops = drops
+
+    def is_mapping(self) -> bool:
+        return bool(self._maps)
+
+    def forget_segment(self, segment: int) -> None:
+        super().forget_segment(segment)
+        self._maps.pop(segment, None)
+
+    def let_go(self) -> None:
+        super().let_go()
+        self._maps = {}

@@ -1,0 +1,183 @@
+"""Whole-cache operations: counting, verifying and clearing."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from aiocache.errors import CacheError
+from aiocache.stores import audit, leases, records, transaction
+from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.index import Header, IndexDamaged, Slot
+from aiocache.stores.locks import LockTimeout
+from aiocache.stores.log import Log
+from aiocache.stores.machine import Count
+from aiocache.stores.tiers import Tiers, guarded
+from aiocache.stores.writer import Writer
+
+
+@dataclass(frozen=True, slots=True)
+class TierStats:
+    """Bytes, except `entries`, `hits` and `evictions`. `pinned` is the part of `used` that has been
+    dropped but that views or open files keep alive."""
+
+    budget: int
+    used: int
+    pinned: int
+    entries: int
+    hits: int
+    evictions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """Counts are for the whole machine, since the first of the current processes attached. Only
+    the size of `memory` is this process's own."""
+
+    directory: str
+    #: Open handles, this one included. Each worker process has one.
+    handles: int
+    memory: TierStats
+    shared: TierStats
+    disk: TierStats
+    #: Bytes in the shared tier that are still to be written to disk.
+    backlog: int
+    #: Objects and ranges fetched, and the requests that it took.
+    downloads: int
+    downloaded_bytes: int
+    requests: int
+    retries: int
+    throttled: int
+    not_modified: int
+    failures: int
+    #: Cached entries found damaged and dropped.
+    damaged: int
+    #: Samples that a dataset's `on_error` passed over.
+    bad_samples: int
+
+
+@dataclass(frozen=True, slots=True)
+class VerifyReport:
+    """`damaged` entries have been dropped, and will be downloaded again when next asked for."""
+
+    checked: int
+    checked_bytes: int
+    damaged: int
+    index_rebuilt: bool
+
+    @property
+    def ok(self) -> bool:
+        return not self.damaged and not self.index_rebuilt
+
+
+def stats(tiers: Tiers) -> Stats:
+    machine, memory = tiers.machine, tiers.memory
+    totals = {count.name: machine.total(count) for count in Count}
+    own = TierStats(
+        memory.budget,
+        memory.used,
+        0,
+        len(memory.entries),
+        totals.pop("memory_hits"),
+        memory.evictions,
+    )
+    return Stats(
+        directory=tiers.session.folder.directory,
+        handles=machine.members(),
+        memory=own,
+        shared=_tier_stats(tiers.session.shared, totals.pop("shared_hits")),
+        disk=_tier_stats(tiers.session.disk, totals.pop("disk_hits")),
+        backlog=tiers.mover.backlog.size(),
+        **totals,
+    )
+
+
+def _tier_stats(log: Log | None, hits: int) -> TierStats:
+    header = None if log is None else guarded(log, log.header)
+    if log is None or header is None:
+        return TierStats(0, 0, 0, 0, hits, 0)
+    if header.retired:
+        with contextlib.suppress(LockTimeout, OSError):
+            header = transaction.write(log, _reclaim, 0.1)
+    used = audit.used_bytes(header)
+    return TierStats(log.budget(), used, header.retired, header.entries, hits, header.evictions)
+
+
+def _reclaim(writer: Writer) -> Header:
+    writer.reclaim()
+    return writer.header
+
+
+def clear(tiers: Tiers) -> None:
+    def change(disk: Writer | None, shared: Writer | None) -> None:
+        leases.sweep(tiers)
+        for writer in (disk, shared):
+            if writer is not None:
+                audit.clear(writer)
+        tiers.mover.backlog.abandon()
+        tiers.machine.bump_all()
+
+    def holds_any(log: Log) -> bool:
+        header = guarded(log, log.header)
+        return header is not None and header.entries > 0
+
+    tiers.mover.exclusively(change, holds_any)
+    tiers.memory.clear()
+
+
+def verify(tiers: Tiers) -> VerifyReport:
+    """Read and check every entry. The lock is held only to check the index and to drop entries."""
+    tiers.mover.flush()
+    leases.sweep(tiers)
+    checked = checked_bytes = damaged = 0
+    rebuilt = False
+    for log in (tiers.session.shared, tiers.session.disk):
+        if log is None:
+            continue
+        try:
+            with contextlib.suppress(OSError):  # A read-only folder can still be checked.
+                transaction.write(log, audit.check_structure, 30.0, patient=True)
+        except LockTimeout:
+            raise CacheError(
+                "The cache cannot be verified: a stopped process has its lock. Resume or end it."
+            ) from None
+        log.let_go()
+        bucket = 0
+        while (slots := guarded(log, lambda log=log, at=bucket: _slots(log, at))) is not None:  # type: ignore[misc]
+            for slot in slots:
+                size = _check(tiers, log, slot)
+                checked += 1
+                checked_bytes += size or 0
+                damaged += size is None
+            bucket += 1
+        rebuilt |= log.rebuilds > 0
+        log.rebuilds = 0
+    return VerifyReport(checked, checked_bytes, damaged, rebuilt)
+
+
+def _slots(log: Log, bucket: int) -> list[Slot] | None:
+    buckets = log.header().buckets
+    return [place.slot for place in log.index.places(bucket, buckets)] if bucket < buckets else None
+
+
+def _check(tiers: Tiers, log: Log, slot: Slot) -> int | None:
+    """The entry's size, or None if it was damaged."""
+    entry = log.entry_at(slot, slot.tag, verify=True)
+    if entry is not None and not entry.flags & records.BLOB:
+        return len(entry.data)
+    blob = None if entry is None else Blob.open(log, entry, slot)
+    if blob is None:
+        with contextlib.suppress(IndexDamaged):
+            if tiers.drop_unreadable(log, slot.tag, slot) or tiers.session.disk_resting():
+                return None
+        return 0
+    if not blob.is_complete():
+        return 0
+    try:
+        blob.check()
+    except (Damaged, Missing):
+        tiers.counts[Count.damaged] += 1
+        with contextlib.suppress(OSError):
+            blob.unmark_damage()
+        return None
+    return blob.size

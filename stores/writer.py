@@ -1,0 +1,211 @@
+"""Changes to a log, made while its lock is held. `eviction` decides where there is room."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from aiocache.stores import media, policy, records
+from aiocache.stores.files import File, mappings_keep_pins
+from aiocache.stores.index import PAGE, U32, Header, IndexDamaged, Place, Slot, drop_offset
+from aiocache.stores.log import Log
+from aiocache.stores.records import Entry, Found
+from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
+
+_CLOSED = (0, 0, 0, 0)
+
+
+def pages(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
+class Writer:
+    def __init__(self, log: Log, header: Header) -> None:
+        self.log = log
+        self.header = header
+        self.index = log.index
+        self.table = log.table
+        self.budget = log.budget()
+        self.segment_size = policy.segment_size(self.budget)
+        self._durable = log.medium.durable
+        self._sound: set[int] = set()
+
+    def find(self, key: bytes) -> Place | None:
+        return self.index.find(key, self.header.buckets)
+
+    def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
+        """Write `entry` and point its key at it. Any earlier value must have been removed."""
+        head = records.pack_head(entry)
+        size = len(head) + records.aligned(len(entry.data))
+        segment, number, fill, count = self._open_segment(lane, size)
+        self.log.segment(segment).write(fill, head, entry.data)
+        self._set_open(lane, (segment, number, fill + size, count + 1))
+        self.account(lane, size)
+        return self.publish(entry, segment, fill, stamp)
+
+    def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
+        head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
+        slot = Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
+        if stamp is not None and (place := self.find(entry.key)):
+            self.index.update(place, slot, stamp)  # Carried forward: readers never see a gap.
+            return True
+        if self.index.insert(self.header, slot, self.header.clock):
+            return True
+        self.bury(segment, offset)
+        return False
+
+    def remove(self, key: bytes, *, lasting: bool = False) -> bool:
+        """Forget `key`. With `lasting`, neither a rebuild nor a power cut brings it back."""
+        place = self.find(key)
+        if place is None:
+            return False
+        if self.log.entry_at(place.slot, key, with_data=False):
+            self.bury(place.slot.segment, place.slot.offset, lasting=lasting)
+        self.unlist(place)
+        if place.slot.flags & records.BLOB and (row := self.table.find(place.slot.segment)):
+            self.drop(row)
+        return True
+
+    def unlist(self, place: Place) -> None:
+        self.index.update(place, None)
+        self.header.entries = max(0, self.header.entries - 1)
+
+    def bury(self, segment: int, offset: int, *, lasting: bool = False) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            file = self.log.segment(segment)
+            write = file.write_through if lasting and self._durable else file.write
+            write(offset + records.LIVE_AT, b"\0")
+
+    def residents(self, segment: int, offset: int = 0) -> list[tuple[Found, Place | None]]:
+        """The segment's live records, each with its slot if the index still points to it."""
+        try:
+            file = File(self.log.medium.open(media.segment_name(segment)))
+        except FileNotFoundError:
+            return []
+        result = []
+        for found in records.walk(file, offset):
+            place = self.find(found.key)
+            current = place is not None and place.slot[1:3] == (segment, found.offset)
+            result.append((found, place if current else None))
+        return result
+
+    def new_row(self, lane: int, size: int, *, is_blob: bool) -> Row:
+        header = self.header
+        header.clock += 1
+        segment, header.next_segment = header.next_segment, header.next_segment + 1
+        row = Row(self.table.free_number(), segment, lane, is_blob, header.clock, size, time.time())
+        if not is_blob:
+            self._set_open(lane, (segment, row.number, 0, 0))
+        self.account(lane, size)
+        self.index.save(header, busy=True)
+        self.table.put(row)
+        return row
+
+    def create(self, name: str) -> File:
+        try:
+            return File(self.log.medium.open(name, os.O_CREAT | os.O_EXCL))
+        except FileExistsError:
+            raise IndexDamaged from None  # The header is older than the folder.
+
+    def resize(self, row: Row, size: int) -> None:
+        self.table.put(row._replace(size=size))
+        self.account(row.lane, size - row.size)
+
+    def seal(self, lane: int) -> None:
+        """Close the lane's open segment, whose size from now on stands in its row."""
+        segment, number, fill, _ = self.open_of(lane)
+        if segment:
+            self._set_open(lane, _CLOSED)
+            self.account(lane, -fill)
+            if (row := self.table.get(number)) and row.segment == segment:
+                self.resize(row, pages(fill))
+
+    def drop(self, row: Row) -> None:
+        """Free a sealed segment that no slot points to, or retire it while it is pinned."""
+        header = self.header
+        if not self._unlink(row):
+            if row.lane == RETIRED:
+                return
+            self.table.put(row._replace(lane=RETIRED))
+            self.account(RETIRED, row.size)
+            self.index.write(drop_offset(header.drops), U32.pack(row.segment))
+            header.drops = (header.drops + 1) & 0xFFFFFFFF
+        self.account(row.lane, -row.size)
+        limit = policy.pinned_allowance(self.budget) - self.segment_size
+        header.crowded = int(header.retired > max(0, limit))
+
+    def reclaim(self) -> None:
+        """Free the retired segments that are no longer pinned."""
+        if self.header.retired:
+            for row in [row for row in self.table.rows() if row.lane == RETIRED]:
+                self.drop(row)
+
+    def is_pinned(self, row: Row) -> bool:
+        if (file := self._pin_file(row)) is None:
+            return False
+        free = file.seize()
+        file.unlock()
+        return not free
+
+    def _pin_file(self, row: Row) -> File | None:
+        self.log.forget_segment(row.segment)
+        name = media.content_name if row.is_blob else media.segment_name
+        try:
+            return File(self.log.medium.open(name(row.segment)))
+        except FileNotFoundError:
+            return None
+
+    def _unlink(self, row: Row) -> bool:
+        file = self._pin_file(row)
+        if file is not None and not file.seize():
+            return False
+        self.log.medium.unlink(media.segment_name(row.segment))
+        if row.is_blob:
+            self.log.medium.unlink(media.content_name(row.segment))
+        elif file is not None and (self._durable or mappings_keep_pins()):
+            os.ftruncate(file.fd, 0)  # Frees the bytes although idle processes have it open.
+        self.table.remove(row)
+        return True
+
+    def account(self, lane: int, size: int) -> None:
+        header = self.header
+        if lane == MAIN:
+            header.main = max(0, header.main + size)
+        elif lane == STAGING:
+            header.staging = max(0, header.staging + size)
+        else:
+            header.retired = max(0, header.retired + size)
+
+    def open_of(self, lane: int) -> tuple[int, int, int, int]:
+        return self.header.main_open if lane == MAIN else self.header.staging_open
+
+    def _set_open(self, lane: int, value: tuple[int, int, int, int]) -> None:
+        if lane == MAIN:
+            self.header.main_open = value
+        else:
+            self.header.staging_open = value
+
+    def _open_segment(self, lane: int, size: int) -> tuple[int, int, int, int]:
+        segment, _, fill, count = self.open_of(lane)
+        full = (fill and fill + size > self.segment_size) or count >= policy.SEGMENT_RECORDS
+        if not segment or full or not self._is_sound(segment, fill):
+            self.seal(lane)
+            segment = self.new_row(lane, 0, is_blob=False).segment
+            self.create(media.segment_name(segment))
+            self._sound.add(segment)
+        return self.open_of(lane)
+
+    def _is_sound(self, segment: int, fill: int) -> bool:
+        """Whether the open segment is still there and uncut, so that appending to it is of use."""
+        if self._durable and segment in self._sound:
+            return True
+        try:
+            file = self.log.segment(segment)
+        except FileNotFoundError:
+            return False
+        if not self._durable:
+            return True
+        status = os.fstat(file.fd)
+        self._sound.add(segment)
+        return status.st_nlink > 0 and records.aligned(status.st_size) == fill
