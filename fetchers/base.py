@@ -1,0 +1,111 @@
+"""What every source is asked, and what it answers."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from aiocache._sizes import GIB, format_size
+from aiocache.errors import FetchError
+
+#: Without `max_bytes`, this is what stops a body that declares no length and never ends.
+UNDECLARED_LIMIT = 16 * GIB
+
+
+class Version(NamedTuple):
+    """What a source says to tell one state of an object from another."""
+
+    etag: str = ""
+    modified: str = ""
+    #: Whether the source serves ranges of it.
+    ranges: bool = False
+
+    @property
+    def validator(self) -> str:
+        """A value under which ranges may be joined, or "". A weak ETag is not one."""
+        return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
+
+    def differs(self, other: Version) -> bool:
+        if self.etag and other.etag:
+            return self.etag != other.etag
+        return bool(self.modified and other.modified) and self.modified != other.modified
+
+    def encode(self) -> bytes:
+        text = f"{self.etag}\n{self.modified}\n{'r' * self.ranges}"
+        return text.encode("utf-8", "surrogateescape")
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Version:
+        etag, modified, ranges, *_ = *raw.decode("utf-8", "surrogateescape").split("\n"), "", ""
+        return cls(etag, modified, bool(ranges))
+
+
+class Request(NamedTuple):
+    url: str
+    start: int = 0
+    stop: int | None = None
+    #: Raise `Changed` if the object is no longer this version.
+    expect: Version | None = None
+    #: Raise `NotModified` if the object is still this version.
+    unless: Version | None = None
+
+    @property
+    def is_range(self) -> bool:
+        return self.start > 0 or self.stop is not None
+
+
+class Changed(Exception):
+    """The object is not the one that the bytes received so far belong to."""
+
+
+class NotModified(Exception):
+    pass
+
+
+class NoRanges(Exception):
+    """The source will only give the whole object, of `size` bytes if it says."""
+
+    def __init__(self, size: int | None = None) -> None:
+        self.size = size
+
+
+class Body(Protocol):
+    #: Of the whole object, if the source says.
+    size: int | None
+    version: Version
+    #: After the end: False if the body may have been cut and nothing could tell.
+    confirmed: bool
+
+    async def read(self) -> bytes:
+        """The next bytes, or b"" at the end. Interruptions are mended here where they can be."""
+
+    def close(self) -> None: ...
+
+
+class Source(Protocol):
+    async def open(self, request: Request) -> Body: ...
+
+    async def close(self) -> None: ...
+
+
+class HostBoard(Protocol):
+    """Limits on hosts, shared with other processes. No call waits."""
+
+    def take_slot(self, host: bytes, limit: int) -> int | None: ...
+    def release_slot(self, host: bytes, slot: int) -> bool: ...
+    def delay(self, host: bytes, rate: float | None) -> float: ...
+    def pause(self, host: bytes, seconds: float) -> None: ...
+
+
+class Observer(Protocol):
+    def requested(self) -> None: ...
+    def retried(self) -> None: ...
+    def throttled(self) -> None: ...
+
+
+def too_large(shown_url: str, limit: int, status: int | None = None) -> FetchError:
+    return FetchError(
+        f"The object is larger than the limit of {format_size(limit)}. If that is expected, raise"
+        " HttpOptions(max_bytes=...)",
+        url=shown_url,
+        status=status,
+    )

@@ -1,0 +1,76 @@
+"""Which failures may pass, and how long to wait for them. No I/O."""
+
+from __future__ import annotations
+
+import email.utils
+import errno
+import random
+import socket
+import ssl
+
+import aiohttp
+
+#: Seconds that one request may spend waiting between attempts. A longer Retry-After is an error.
+LONGEST_WAIT = 300.0
+THROTTLING = (429, 503)
+#: What a failed request or a broken body may raise.
+NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+_jitter = random.SystemRandom()
+
+
+def status_may_pass(status: int) -> bool:
+    return status in (408, 425, 429) or (500 <= status < 600 and status not in (501, 505))
+
+
+def error_may_pass(error: BaseException) -> bool:
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return status_may_pass(error.status)
+    if isinstance(
+        error, aiohttp.ClientSSLError | ssl.SSLCertVerificationError | aiohttp.InvalidURL
+    ):
+        return isinstance(getattr(error, "__cause__", None), ssl.SSLEOFError)
+    cause = getattr(error, "os_error", error)
+    return not isinstance(cause, socket.gaierror) or cause.errno == socket.EAI_AGAIN
+
+
+def out_of_descriptors(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
+
+
+def backoff(failures: int) -> float:
+    """Seconds to wait after the n-th failure in a row: doubling from a quarter, jittered."""
+    return min(10.0, 0.25 * 2.0 ** min(failures - 1, 8)) * _jitter.uniform(0.4, 1.0)
+
+
+def retry_after(value: str | None, date: str | None, now: float) -> float | None:
+    """Seconds that a Retry-After header asks for. A date is read against the server's own clock."""
+    if not value:
+        return None
+    if value.strip().replace(".", "", 1).isdecimal():
+        return float(value)
+    then, server_now = _timestamp(value), _timestamp(date)
+    return None if then is None else max(0.0, then - (now if server_now is None else server_now))
+
+
+def _timestamp(value: str | None) -> float | None:
+    try:
+        parsed = email.utils.parsedate_tz(value)
+        return None if parsed is None else float(email.utils.mktime_tz(parsed))
+    except (ValueError, OverflowError):
+        return None
+
+
+def advice(status: int) -> str:
+    if status in (404, 410):
+        return "There is no such object. Check the URL"
+    if status in (401, 403):
+        return (
+            "Access was refused. Check the credentials (HttpOptions headers= or auth=), or"
+            " whether the URL's signature has expired"
+        )
+    if status in THROTTLING:
+        return "The server is throttling. Set HttpOptions per_host= or rate=, or raise retries="
+    if status_may_pass(status):
+        return "The server kept failing. Try later, or raise HttpOptions(retries=...)"
+    return "The server did not send the object. Check the URL"
