@@ -1,0 +1,69 @@
+"""The one event loop thread that a process's blocking handles share. It starts on first use."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+
+from aiocache import _fork
+
+#: Name look-ups run in these threads, and a dead resolver must not hold up the other hosts.
+_RESOLVERS = 32
+
+_lock = threading.Lock()
+_loop: asyncio.AbstractEventLoop | None = None
+_thread: threading.Thread | None = None
+_resume: list[threading.Event] = []
+
+
+def loop() -> asyncio.AbstractEventLoop:
+    global _loop, _thread
+    if _loop is None:
+        with _fork.no_fork(), _lock:
+            if _loop is None:
+                made = asyncio.SelectorEventLoop()
+                made.set_default_executor(
+                    concurrent.futures.ThreadPoolExecutor(_RESOLVERS, "aiocache-resolver")
+                )
+                _fork.abandon(made)
+                _thread = threading.Thread(
+                    target=made.run_forever, name="aiocache-loop", daemon=True
+                )
+                _thread.start()
+                _loop = made
+    return _loop
+
+
+def is_current() -> bool:
+    return _thread is threading.current_thread()
+
+
+def _park() -> None:
+    """Stop the loop between two callbacks, where it holds no lock that the child would inherit
+    locked, such as OpenSSL's."""
+    if _loop is not None and not is_current():
+        parked, resume = threading.Event(), threading.Event()
+        _resume.append(resume)
+
+        def wait() -> None:
+            parked.set()
+            resume.wait(5.0)
+
+        _loop.call_soon_threadsafe(wait)
+        parked.wait(0.5)
+
+
+def _unpark() -> None:
+    while _resume:
+        _resume.pop().set()
+
+
+def _renew() -> None:
+    global _lock, _loop, _thread
+    _lock, _loop, _thread = threading.Lock(), None, None
+    _resume.clear()
+
+
+os.register_at_fork(before=_park, after_in_parent=_unpark, after_in_child=_renew)

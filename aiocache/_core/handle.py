@@ -1,0 +1,125 @@
+"""What one `Cache` or `SyncCache` owns in this process, and its life across fork and exit."""
+
+from __future__ import annotations
+
+import _thread
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import threading
+
+from aiocache import _fork
+from aiocache._core import bridge
+from aiocache._core.engine import Engine
+from aiocache._core.keys import Keys
+from aiocache._core.settings import Settings
+from aiocache.errors import CacheError
+from aiocache.stores.tiers import Tiers
+
+_attached: set[Handle] = set()
+_exit_hooked = False
+
+
+class Handle:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.keys = Keys(settings)
+        #: None until first use in this process, and again after `close`.
+        self.tiers: Tiers | None = None
+        #: Results fetched for the batch that a dataset is assembling, which `get` gives out.
+        self.batch: dict[object, bytes | Exception] | None = None
+        self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
+        self._lock = threading.Lock()
+        self._lock_owner = _fork.generation()
+        self.closed = False
+
+    def attach(self, *, quiet: bool = True) -> Tiers:
+        if (tiers := self.tiers) is not None:
+            return tiers
+        with self._guard():
+            if self.closed:
+                raise CacheError("This cache has been closed. Open a new one.")
+            if self.tiers is None:
+                self.tiers = Tiers(self.settings.wishes, quiet=quiet)
+                _attached.add(self)
+                _hook_exit()
+            return self.tiers
+
+    def _guard(self) -> threading.Lock:
+        if self._lock_owner != _fork.generation():
+            self._lock, self._lock_owner = threading.Lock(), _fork.generation()
+        return self._lock
+
+    def engine(self) -> Engine:
+        """The engine of the running loop."""
+        loop = asyncio.get_running_loop()
+        engine = self._engines.get(loop)
+        if engine is None or engine.closed:
+            if self.closed:
+                raise CacheError("This cache has been closed. Open a new one.")
+            self._engines = {its: each for its, each in self._engines.items() if not each.closed}
+            engine = self._engines[loop] = Engine(self.settings, self.keys, self.attach())
+        return engine
+
+    async def stop_engine(self) -> None:
+        self.closed = True
+        if engine := self._engines.pop(asyncio.get_running_loop(), None):
+            await engine.close()
+
+    def close(self) -> None:
+        """Blocks. An engine on the caller's own loop must have been stopped first."""
+        with self._guard():
+            self.closed = True
+            engines, self._engines = self._engines, {}
+            for loop, engine in engines.items():
+                if loop.is_running():
+                    with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):
+                        closing = asyncio.run_coroutine_threadsafe(engine.close(), loop)
+                        concurrent.futures.wait([closing], 5.0)
+            tiers, self.tiers = self.tiers, None
+            try:
+                if tiers is not None:
+                    tiers.close()
+            finally:
+                _attached.discard(self)
+
+    def close_soon(self) -> None:
+        """For a handle whose owner was collected, in a thread that may hold any of our locks."""
+        if self.tiers is not None:
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self.close, ())
+
+    def _disown(self) -> None:
+        _fork.abandon((self._engines, self.tiers))
+        if self.tiers is not None:
+            self.tiers.session.close_logs()  # Their mappings would pin the parent's segments.
+        self.tiers, self._engines = None, {}
+
+
+def _close_all() -> None:
+    for handle in list(_attached):
+        if not bridge.is_current():
+            handle.close()
+
+
+def _hook_exit() -> None:
+    """A worker started by `multiprocessing` runs these finalizers, though not `atexit`."""
+    global _exit_hooked
+    if not _exit_hooked and multiprocessing.parent_process() is not None:
+        _exit_hooked = True
+        multiprocessing.util.Finalize(None, _close_all, exitpriority=-100)
+
+
+def _after_fork() -> None:
+    global _exit_hooked
+    _exit_hooked = False
+    for handle in _attached:
+        handle._disown()
+    _attached.clear()
+
+
+atexit.register(_close_all)
+_fork.in_child(_after_fork)

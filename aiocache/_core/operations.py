@@ -1,0 +1,312 @@
+"""The methods of a cache, each written once for the awaited and the blocking handle."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from aiocache._core import background, keys, ranges
+from aiocache._core.download import digest_of, is_wanted, wrong_digest
+from aiocache._core.engine import Engine, Miss
+from aiocache._core.flights import LOOK_AGAIN, Stored
+from aiocache._core.handle import Handle
+from aiocache._core.keys import Target, Url
+from aiocache._core.runners import Runner
+from aiocache.errors import CorruptDataError
+from aiocache.fetchers import local, urls
+from aiocache.fetchers.base import NoRanges, Request
+from aiocache.stores import large
+from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.leases import Lease
+from aiocache.stores.machine import Count
+from aiocache.stores.records import Entry
+from aiocache.stores.tiers import Tiers
+
+T = TypeVar("T")
+
+#: How often damage in the cache is mended within one call before the disk is blamed.
+MENDS = 4
+#: Hints of up to this many URLs are checked in the caller, so a warm cache never starts a loop.
+_CHECKED_HINTS = 512
+
+
+def look_up(tiers: Tiers, target: Target) -> Stored | Miss:
+    """From the cache or a local file, else what the engine needs to fetch it. It blocks."""
+    if not target.key:
+        data = local.read(target.url)
+        if target.sha256 is not None and (actual := digest_of(data)) != target.sha256:
+            raise wrong_digest(target, actual)
+        return Entry(b"", data, b"", 0.0, 0, 0)
+    ticket = tiers.claims.ticket(target.key)
+    found = tiers.get(target.key, target.since, partial=True)
+    if found is None:
+        return target, ticket
+    whole = not isinstance(found, Blob) or found.is_complete()
+    return found if whole and is_wanted(found, target) else (target, LOOK_AGAIN)
+
+
+def note_damage(tiers: Tiers, blob: Blob) -> None:
+    tiers.counts[Count.damaged] += 1
+    try:
+        blob.unmark_damage()
+    except OSError:
+        large.drop(tiers, blob)
+
+
+def unmendable(target: Target) -> CorruptDataError:
+    return CorruptDataError(
+        f"The cached copy of {urls.redact(target.url)} was damaged each time it was stored. Check"
+        " the disk, or use another directory."
+    )
+
+
+def each_url(given: Iterable[T]) -> Iterable[T]:
+    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
+        raise TypeError("This takes an iterable of URLs. For one URL, pass [url].")
+    return given
+
+
+class Operations:
+    def __init__(self, handle: Handle, runner: Runner) -> None:
+        self.handle = handle
+        self.runner = runner
+        self.target = handle.keys.target
+
+    async def load(self, target: Target, *, to_disk: bool = False) -> Stored:
+        found = await self.runner.blocking(look_up, self.handle.attach(), target)
+        if isinstance(found, Entry | Blob):
+            return found
+        return await self.runner.on_loop(lambda engine: engine.fetch(found, to_disk=to_disk))
+
+    async def use(
+        self,
+        target: Target,
+        how: Callable[[Any], T],
+        found: Stored | None = None,
+        *,
+        to_disk: bool = False,
+    ) -> T:
+        """`how(blob or bytes)`, which blocks. Damage that it meets is mended, and it runs again."""
+        for _ in range(MENDS):
+            found = found or await self.load(target, to_disk=to_disk)
+            if isinstance(found, Entry):
+                return await self.runner.blocking(how, found.data) if to_disk else how(found.data)
+            try:
+                return await self.runner.blocking(how, found)
+            except (Damaged, Missing):
+                await self.runner.blocking(note_damage, self.handle.attach(), found)
+                found = None
+        raise unmendable(target)
+
+    async def get(self, url: Url, start: int, stop: int | None, sha256: str | None) -> bytes:
+        target = self.target(url, sha256)
+        start, stop = operator.index(start), None if stop is None else operator.index(stop)
+        if start < 0 or (stop is not None and stop < 0):
+            start, stop, _ = slice(start, stop).indices(await self.size(url))
+        if stop is not None and stop <= start:
+            await self.size(url)  # A missing object is still an error.
+            return b""
+        if sha256 is None and (start or stop is not None):
+            if not target.key:
+                return await self.runner.blocking(local.read, target.url, start, stop)
+            with contextlib.suppress(NoRanges):
+                return await self._get_range(target, start, stop)
+        return await self.use(target, lambda content: cut(content, start, stop))
+
+    async def _get_range(self, target: Target, start: int, stop: int | None) -> bytes:
+        tiers = self.handle.attach()
+        if (view := tiers.view_quick(target.key, target.since)) is not None:
+            return bytes(view[start:stop])
+        for _ in range(MENDS):
+            if (
+                data := await self.runner.blocking(_cached_range, tiers, target, start, stop)
+            ) is not None:
+                return data
+            found = await self.runner.on_loop(
+                lambda engine: engine.fetch_range(target, start, stop)
+            )
+            if isinstance(found, Entry):
+                return found.data
+            try:
+                return await self.runner.blocking(cut, found, 0, None)
+            except (Damaged, Missing):
+                await self.runner.blocking(note_damage, tiers, found)
+        raise unmendable(target)
+
+    async def view(self, url: Url) -> memoryview:
+        tiers = self.handle.attach()
+
+        def as_view(content: Blob | bytes) -> memoryview:
+            return large.view(tiers, content) if isinstance(content, Blob) else memoryview(content)
+
+        return await self.use(self.target(url), as_view)
+
+    async def get_many(self, given: Iterable[Url], return_exceptions: bool) -> list[Any]:
+        tiers, handle_keys = self.handle.attach(), self.handle.keys
+        since = handle_keys.since()
+        results: list[Any] = []
+        slow: list[int] = []
+        for url in each_url(given):
+            try:
+                key = handle_keys.of_url(url)
+                if key and (entry := tiers.get_quick(key, since)):
+                    results.append(entry.data)
+                    continue
+                slow.append(len(results))
+                results.append(Target(keys.as_text(url), key, since))
+            except Exception as error:
+                if not return_exceptions:
+                    raise
+                results.append(error)
+        if slow:
+            targets = [results[position] for position in slow]
+            for position, result in zip(
+                slow, await self._get_slow(targets, return_exceptions), strict=True
+            ):
+                results[position] = result
+        return results
+
+    async def _get_slow(self, targets: list[Target], return_exceptions: bool) -> list[Any]:
+        tiers = self.handle.attach()
+        found = await self.runner.blocking(_look_up_all, tiers, targets, return_exceptions)
+        missed = [position for position, each in enumerate(found) if type(each) is tuple]
+        if missed:
+            misses = [found[position] for position in missed]
+            fetched = await self.runner.on_loop(
+                lambda engine: engine.fetch_many(misses, until_error=not return_exceptions)
+            )
+            for position, result in zip(missed, fetched, strict=True):
+                found[position] = result
+        for position, each in enumerate(found):
+            try:
+                if isinstance(each, BaseException):
+                    raise each
+                if isinstance(each, Entry):
+                    found[position] = each.data
+                elif not isinstance(each, bytes):
+                    found[position] = await self.use(targets[position], cut, each)
+            except Exception as error:
+                if not return_exceptions:
+                    raise
+                found[position] = error
+        return found
+
+    def hint(self, given: Iterable[Url]) -> None:
+        tiers, handle_keys = self.handle.attach(), self.handle.keys
+        hinted = list(itertools.islice(each_url(given), background.MOST_WAITING))
+        if len(hinted) <= _CHECKED_HINTS and self.handle.settings.revalidate_after is None:
+
+            def is_wanted_later(url: Url) -> bool:
+                try:
+                    return bool(key := handle_keys.of_url(url)) and not tiers.holds_quick(key)
+                except Exception:
+                    return False  # The demand read will report it.
+
+            hinted = list(filter(is_wanted_later, hinted))
+        if hinted:
+            self.runner.post(lambda engine: engine.background.hint(hinted))
+
+    async def lease(self, url: Url) -> Lease | str:
+        target, tiers = self.target(url), self.handle.attach()
+        if not target.key:
+            await self.runner.blocking(local.size, target.url)
+            return urls.local_path(target.url)
+        name = target.url.partition("?")[0].partition("#")[0]
+        return await self.use(target, lambda content: Lease(tiers, content, name), to_disk=True)
+
+    async def contains(self, url: Url) -> bool:
+        target = self.target(url)
+        if not target.key:
+            return False
+        return await self.runner.blocking(self.handle.attach().summary, target.key) is not None
+
+    async def size(self, url: Url) -> int:
+        target, tiers = self.target(url), self.handle.attach()
+        size = await self.runner.blocking(_known_size, tiers, target)
+        if size is not None:
+            return size
+        try:
+            await self.runner.on_loop(lambda engine: engine.fetch_range(target, 0, 1))
+            size = await self.runner.blocking(_known_size, tiers, target)
+            if size is None:
+                size = await self.runner.on_loop(lambda engine: _ask_size(engine, target))
+        except NoRanges as whole:
+            size = whole.size
+        if size is not None:
+            return size
+        found = await self.load(target, to_disk=True)
+        return len(found.data) if isinstance(found, Entry) else found.size or 0
+
+    async def invalidate(self, url: Url) -> None:
+        target, tiers = self.target(url), self.handle.attach()
+        if target.key:
+            for key in (ranges.outline_key(target), target.key):
+                await self.runner.blocking(tiers.forget, key)
+
+
+def cut(content: Blob | bytes, start: int = 0, stop: int | None = None) -> bytes:
+    if isinstance(content, Blob):
+        assert content.size is not None
+        return content.read(start, content.size if stop is None else stop)
+    return content[start:stop]
+
+
+def _look_up_all(tiers: Tiers, targets: list[Target], return_exceptions: bool) -> list[Any]:
+    results: list[Any] = []
+    for target in targets:
+        try:
+            found = look_up(tiers, target)
+            # An open blob holds two descriptors, so it is read now. Damage is left to `use`.
+            with contextlib.suppress(Damaged, Missing):
+                found = cut(found) if isinstance(found, Blob) else found  # type: ignore[assignment]
+            results.append(found)
+        except Exception as error:
+            if not return_exceptions:
+                raise
+            results.append(error)
+    return results
+
+
+def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> bytes | None:
+    """From the whole object or a part of it, else from the range's own entry."""
+    whole = tiers.get(target.key, target.since, partial=True)
+    if isinstance(whole, Entry):
+        return whole.data[start:stop]
+    if whole is not None and whole.size is not None and whole.entry.checked >= target.since:
+        try:
+            return cut(whole, start, stop)
+        except Damaged:
+            note_damage(tiers, whole)
+            raise NoRanges from None  # Reading it as a whole mends just the damaged blocks.
+        except Missing:
+            if whole.is_complete():
+                raise NoRanges from None
+    elif whole is None and target.since > 0 and tiers.summary(target.key):
+        raise NoRanges  # The whole is cached but stale, and one 304 may renew all of it.
+    part = ranges.find_range(tiers, target, start, stop)
+    if isinstance(part, Blob):
+        try:
+            return cut(part)
+        except (Damaged, Missing):
+            note_damage(tiers, part)
+            return None
+    return None if part is None else part.data
+
+
+def _known_size(tiers: Tiers, target: Target) -> int | None:
+    if not target.key:
+        return local.size(target.url)
+    if (found := tiers.summary(target.key)) and found.checked >= target.since:
+        return found.size
+    outline = ranges.find_outline(tiers, target, target.since)
+    return None if outline is None else outline.size
+
+
+async def _ask_size(engine: Engine, target: Target) -> int | None:
+    """For a cache that has no tier in which to keep an outline."""
+    body = await engine.open(Request(target.url, 0, 1))
+    body.close()
+    return body.size

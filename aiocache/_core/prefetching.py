@@ -1,0 +1,216 @@
+"""`prefetch`: fill the cache from a list of any length, in flat memory."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import tempfile
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from dataclasses import dataclass
+
+from aiocache._core import keys
+from aiocache._core.background import Item
+from aiocache._core.download import NotKept, is_wanted
+from aiocache._core.engine import Engine
+from aiocache._core.flights import LOOK_AGAIN, Flight
+from aiocache._core.keys import Target, Url
+from aiocache._core.operations import Operations, each_url, look_up
+from aiocache._sizes import MIB
+from aiocache.fetchers import local, urls
+from aiocache.stores import large
+from aiocache.stores.blobs import Blob, Damaged, Missing
+
+#: A URL, and the SHA-256 that its object must have if one is given.
+Wanted = tuple[Url, str | None]
+
+_BATCH = 128
+_FAILURES_KEPT = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class PrefetchReport:
+    """`total` is `downloaded + already_cached + failed`. A local file read in place counts as
+    cached. `not_kept` of those that did not fail are no longer cached, as they did not fit."""
+
+    total: int
+    downloaded: int
+    downloaded_bytes: int
+    already_cached: int
+    failed: int
+    not_kept: int
+    #: The first 1,000 failures: the URL without its secrets, and the error.
+    failures: tuple[tuple[str, Exception], ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every object is in the cache now."""
+        return not self.failed and not self.not_kept
+
+
+class Prefetch:
+    """Call `add` any number of times, then `drain`, then `finish`; and `close` whatever happens.
+
+    The counts may be read from any thread. `on_failure` gets the URL as given, its digest and the
+    error, for objects that did not fit too. It may run on the event loop, so it must be quick.
+    """
+
+    def __init__(
+        self,
+        operations: Operations,
+        on_failure: Callable[[str, str | None, Exception], None] | None = None,
+    ) -> None:
+        self._operations = operations
+        self._runner = operations.runner
+        self._tiers = operations.handle.attach()
+        self._on_failure = on_failure
+        self.total = self.downloaded = self.downloaded_bytes = 0
+        self.already_cached = self.failed = self.not_kept = 0
+        self._failures: list[tuple[str, Exception]] = []
+        self._outstanding = 0
+        self._landed: list[Target] = []
+        # What should be cached, to count at the end what still is. It has no name in any folder.
+        self._spool = tempfile.SpooledTemporaryFile(4 * MIB)  # noqa: SIM115
+
+    async def run(self, given: Iterable[Url] | AsyncIterable[Url]) -> PrefetchReport:
+        with contextlib.closing(self):
+            async for batch in _batches(given):
+                await self.add([(url, None) for url in batch])
+            await self.drain()
+            return await self.finish()
+
+    async def add(self, batch: list[Wanted]) -> None:
+        """Returns when there is room for more."""
+        items = await self._runner.blocking(self._sort, batch)
+
+        async def enqueue(engine: Engine) -> None:
+            self._outstanding += len(items)
+            engine.background.add(items)
+            await engine.background.until(engine.background.has_room)
+
+        if items:
+            await self._runner.on_loop(enqueue)
+
+    async def drain(self) -> None:
+        """Wait until everything added is on disk, or has failed."""
+        if self._outstanding:
+            await self._runner.on_loop(lambda e: e.background.until(lambda: not self._outstanding))
+        await self._runner.blocking(self._tiers.mover.flush)
+
+    async def finish(self) -> PrefetchReport:
+        await self._runner.blocking(self._count_lost)
+        return PrefetchReport(
+            self.total,
+            self.downloaded,
+            self.downloaded_bytes,
+            self.already_cached,
+            self.failed,
+            self.not_kept,
+            tuple(self._failures),
+        )
+
+    def close(self) -> None:
+        if self._outstanding:
+            self._runner.post(lambda engine: engine.background.withdraw(self))
+        self._spool.close()
+
+    def _sort(self, batch: list[Wanted]) -> list[Item]:
+        items: list[Item] = []
+        for url, digest in batch:
+            self.total += 1
+            try:
+                target = self._operations.target(url, digest)
+                ticket = self._ticket(target)
+            except Exception as error:
+                self._fail(str(url), digest, error)
+                continue
+            if ticket is not None:
+                items.append((target, ticket, self))
+                continue
+            self.already_cached += 1
+            if target.key:
+                self._landed.append(target)
+        self._write_spool()
+        return items
+
+    def _ticket(self, target: Target) -> int | None:
+        """None if the object is where it should be already."""
+        tiers = self._tiers
+        if not target.key:
+            local.size(target.url) if target.sha256 is None else look_up(tiers, target)
+            return None
+        ticket = tiers.claims.ticket(target.key)
+        if not tiers.is_listed(target.key) and not tiers.holds_quick(target.key):
+            return ticket
+        found = tiers.summary(target.key, disk_only=tiers.disk is not None, touch=True)
+        if found is None and tiers.disk is not None:
+            self._persist(target)
+            found = tiers.summary(target.key, disk_only=True)
+        if found is None or found.checked < target.since:
+            return LOOK_AGAIN
+        if target.sha256 is not None:
+            cached = tiers.get(target.key, target.since)
+            return None if cached is not None and is_wanted(cached, target) else LOOK_AGAIN
+        return None
+
+    def _persist(self, target: Target) -> None:
+        tiers = self._tiers
+        version = tiers.version(target.key)
+        tiers.persist(target.key)
+        if not tiers.holds_quick(target.key):
+            blob = tiers.get(target.key, target.since)
+            if isinstance(blob, Blob) and blob.log is not tiers.disk:
+                with contextlib.suppress(Damaged, Missing):
+                    large.copy(tiers, blob, tiers.disk, version)
+
+    def landed(self, target: Target, flight: Flight) -> None:
+        self._outstanding -= 1
+        outcome = flight.outcome()
+        if isinstance(outcome, Exception):
+            return self._fail(target.url, target.sha256, outcome)
+        self._landed.append(target)
+        # Of two seats on one flight, only the first counts its download.
+        size, flight.downloaded = flight.downloaded, None
+        if size is None:
+            self.already_cached += 1
+        else:
+            self.downloaded += 1
+            self.downloaded_bytes += size
+        return None
+
+    def _fail(self, url: str, digest: str | None, error: Exception) -> None:
+        self.failed += 1
+        if len(self._failures) < _FAILURES_KEPT:
+            self._failures.append((urls.redact(url), error.with_traceback(None)))
+        if self._on_failure is not None:
+            self._on_failure(url, digest, error)
+
+    def _write_spool(self) -> None:
+        if count := len(self._landed):
+            some = [
+                (target.url, target.key.hex(), target.sha256) for target in self._landed[:count]
+            ]
+            del self._landed[:count]
+            self._spool.write(json.dumps(some).encode() + b"\n")
+
+    def _count_lost(self) -> None:
+        tiers = self._tiers
+        self._write_spool()
+        self._spool.seek(0)
+        for url, name, digest in itertools.chain.from_iterable(map(json.loads, self._spool)):
+            key = bytes.fromhex(name)
+            if tiers.summary(key, disk_only=tiers.disk is not None) is None:
+                self.not_kept += 1
+                if self._on_failure is not None:
+                    shown = urls.redact(url)
+                    self._on_failure(url, digest, NotKept(f"{shown} was fetched but not kept."))
+
+
+async def _batches(given: Iterable[Url] | AsyncIterable[Url]) -> AsyncIterator[list[Url]]:
+    if isinstance(given, AsyncIterable):
+        async for url in given:
+            yield [keys.as_text(url)]
+    else:
+        rest = iter(each_url(given))
+        while batch := list(itertools.islice(rest, _BATCH)):
+            yield batch

@@ -1,0 +1,151 @@
+"""Ranges of objects that are not cached whole.
+
+An object read by ranges has an *outline*: its size and version, and a token. Each range is an entry
+keyed by that token, so forgetting the outline forgets them all, and no two versions share one. The
+token comes from the version and the key's version word, so that processes which make an outline at
+the same moment make the same one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import struct
+from typing import NamedTuple
+
+from aiocache._core import keys
+from aiocache._core.download import Download
+from aiocache._core.flights import Flight, Stored
+from aiocache._core.keys import Target
+from aiocache._core.services import Services
+from aiocache.errors import CorruptDataError
+from aiocache.fetchers import urls
+from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request, Version
+from aiocache.stores.machine import Count
+from aiocache.stores.records import Entry
+from aiocache.stores.tiers import ANY_TIME, Tiers
+
+_OUTLINE = struct.Struct("<16sQ")
+
+
+class Outline(NamedTuple):
+    token: bytes
+    size: int
+    entry: Entry
+
+    @property
+    def version(self) -> Version:
+        return Version.decode(self.entry.meta)
+
+    def clip(self, start: int, stop: int | None) -> tuple[int, int]:
+        return start, self.size if stop is None else min(stop, self.size)
+
+    def key_of(self, target: Target, start: int, stop: int | None) -> bytes:
+        return keys.derive(target.key, b"%b %d %d" % (self.token, *self.clip(start, stop)))
+
+
+def outline_key(target: Target) -> bytes:
+    return keys.derive(target.key, b"")
+
+
+def as_outline(found: Stored | None) -> Outline | None:
+    if not isinstance(found, Entry):
+        return None
+    token, size = _OUTLINE.unpack(found.data)
+    return Outline(token, size, found)
+
+
+def find_outline(tiers: Tiers, target: Target, since: float) -> Outline | None:
+    return as_outline(tiers.get(outline_key(target), since))
+
+
+def find_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> Stored | None:
+    outline = find_outline(tiers, target, target.since)
+    if outline is None:
+        return None
+    if start >= outline.clip(start, stop)[1]:
+        return tiers.entry(target.key, b"")
+    return tiers.get(outline.key_of(target, start, stop), ANY_TIME)
+
+
+class RangeDownload:
+    """Raises `NoRanges` if the source will only give the whole object."""
+
+    def __init__(self, services: Services, flight: Flight, target: Target) -> None:
+        self._services = services
+        self._tiers = services.tiers
+        self._flight = flight
+        self._target = target
+        self._version = self._tiers.version(target.key)
+
+    async def fetch(self, start: int, stop: int | None) -> Stored:
+        try:
+            return await self._fetch(start, stop)
+        except Changed:
+            await self._services.io(self._forget)
+            if self._target.since != ANY_TIME:
+                with contextlib.suppress(Changed):
+                    return await self._fetch(start, stop)
+            raise CorruptDataError(
+                f"{urls.redact(self._target.url)} has changed since other ranges of it were read."
+                " They have been dropped from the cache: read them again."
+            ) from None
+
+    async def _fetch(self, start: int, stop: int | None) -> Stored:
+        services, tiers, target = self._services, self._tiers, self._target
+        if found := await services.io(find_range, tiers, target, start, stop):
+            return found
+        outline = await services.io(self._known)
+        expect = unless = None
+        if outline is not None:
+            if not outline.version.ranges:
+                raise NoRanges(outline.size)
+            held = await services.io(tiers.summary, outline.key_of(target, start, stop))
+            if outline.entry.checked < target.since and not any(outline.version[:2]):
+                await services.io(self._forget)
+                outline = None
+            else:
+                expect, unless = outline.version, outline.version if held else None
+        try:
+            body = await services.open(Request(target.url, start, stop, expect, unless))
+        except NotModified:
+            assert outline is not None
+            tiers.counts[Count.not_modified] += 1
+            await services.io(tiers.confirm, outline.entry.key, outline.entry.checksum)
+            if found := await services.io(tiers.get, outline.key_of(target, start, stop), ANY_TIME):
+                return found
+            body = await services.open(Request(target.url, start, stop, expect))
+        with contextlib.closing(body):
+            outline = await services.io(self._agree, outline, body)
+            start, stop = outline.clip(start, stop)
+            if start >= stop:
+                return tiers.entry(target.key, b"")
+            part = Target(target.url, outline.key_of(target, start, stop))
+            download = Download(services, self._flight, part, self._version)
+            return await download.keep(body, stop - start, is_range=True)
+
+    def _known(self) -> Outline | None:
+        return find_outline(self._tiers, self._target, ANY_TIME)
+
+    def _agree(self, outline: Outline | None, body: Body) -> Outline:
+        """The outline that `body` belongs to."""
+        tiers = self._tiers
+        if body.size is None:
+            raise NoRanges
+        outline = outline or self._known()
+        if outline is not None:
+            if outline.size != body.size or outline.version.differs(body.version):
+                raise Changed
+            if outline.entry.checked < self._target.since:
+                tiers.confirm(outline.entry.key, outline.entry.checksum)
+            return outline
+        meta = body.version._replace(ranges=True).encode()
+        token = hashlib.sha256(b"%d %d %b" % (self._version, body.size, meta)).digest()[:16]
+        entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, body.size), meta)
+        if not tiers.store_quick(entry, self._version):
+            tiers.store(entry, self._version)
+        return Outline(token, body.size, entry)
+
+    def _forget(self) -> None:
+        self._tiers.forget(self._target.key)
+        self._version = self._tiers.forget(outline_key(self._target))

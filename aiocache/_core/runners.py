@@ -1,0 +1,126 @@
+"""Where the steps of an operation run.
+
+Operations are coroutines, written once. Under `LoopRunner` they are awaited as usual. Under
+`ThreadRunner` every step blocks in place and none suspends, so `drive` runs the whole coroutine in
+the calling thread, and only downloads cross to the loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+from aiocache._core import bridge
+from aiocache._core.engine import Engine
+from aiocache._core.handle import Handle
+from aiocache.errors import CacheError
+
+T = TypeVar("T")
+Job = Callable[[Engine], Awaitable[T]]
+Started = asyncio.Future[T] | concurrent.futures.Future[T]
+
+
+class Signal(Protocol):
+    def set(self) -> None: ...
+    def clear(self) -> None: ...
+    def wait(self) -> Any: ...
+
+
+class Runner(Protocol):
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        """Call something of ours that may wait for a disk or a lock."""
+
+    async def call_user(self, function: Callable[[], Any]) -> Any: ...
+
+    async def on_loop(self, job: Job[T]) -> T: ...
+
+    def start(self, job: Job[T]) -> Started[T]: ...
+
+    def post(self, action: Callable[[Engine], object]) -> None:
+        """Run `action` on the loop, and wait for nothing."""
+
+    def signal(self) -> Signal: ...
+
+    async def wait(self, signal: Signal) -> None: ...
+
+
+class LoopRunner:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return await self._handle.engine().io(function, *args)
+
+    async def call_user(self, function: Callable[[], Any]) -> Any:
+        is_async = inspect.iscoroutinefunction(function)
+        result = function() if is_async else await asyncio.to_thread(function)
+        return await result if inspect.isawaitable(result) else result
+
+    async def on_loop(self, job: Job[T]) -> T:
+        return await job(self._handle.engine())
+
+    def start(self, job: Job[T]) -> Started[T]:
+        return asyncio.create_task(self.on_loop(job))
+
+    def post(self, action: Callable[[Engine], object]) -> None:
+        with contextlib.suppress(CacheError):
+            action(self._handle.engine())
+
+    def signal(self) -> Signal:
+        return asyncio.Event()
+
+    async def wait(self, signal: Signal) -> None:
+        await signal.wait()
+
+
+class ThreadRunner:
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._there = LoopRunner(handle)
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
+    async def call_user(self, function: Callable[[], Any]) -> Any:
+        return function()
+
+    async def on_loop(self, job: Job[T]) -> T:
+        started = self.start(job)
+        try:
+            return started.result()
+        except concurrent.futures.CancelledError:
+            raise CacheError("This cache was closed during the call. Open a new one.") from None
+        finally:
+            started.cancel()  # After Ctrl-C.
+
+    def start(self, job: Job[T]) -> Started[T]:
+        if bridge.is_current():
+            raise RuntimeError(
+                "A SyncCache cannot be called from an async hook. Use a Cache there."
+            )
+        self._handle.attach()
+        return asyncio.run_coroutine_threadsafe(self._there.on_loop(job), bridge.loop())
+
+    def post(self, action: Callable[[Engine], object]) -> None:
+        bridge.loop().call_soon_threadsafe(self._there.post, action)
+
+    def signal(self) -> Signal:
+        return threading.Event()
+
+    async def wait(self, signal: Signal) -> None:
+        signal.wait()
+
+
+def drive(operation: Coroutine[Any, Any, T]) -> T:
+    try:
+        operation.send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    operation.close()
+    raise RuntimeError("An operation suspended under ThreadRunner.")

@@ -1,0 +1,91 @@
+"""What downloads on one event loop share: sources, threads for the disk, and memory."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from aiocache._core.claiming import Claimant
+from aiocache._core.flights import Allowance
+from aiocache._core.settings import Settings
+from aiocache._sizes import MIB
+from aiocache.errors import FetchError
+from aiocache.fetchers import urls
+from aiocache.fetchers.base import Body, Request, Source
+from aiocache.fetchers.gates import Gates
+from aiocache.fetchers.http import HttpSource
+from aiocache.fetchers.local import LocalSource
+from aiocache.fetchers.pipe import PipeSource
+from aiocache.stores.machine import Count
+from aiocache.stores.tiers import Tiers
+
+T = TypeVar("T")
+
+_DISK_THREADS = 8
+_BUFFERS = 32 * MIB
+
+
+class Services:
+    def __init__(self, settings: Settings, tiers: Tiers) -> None:
+        self.settings = settings
+        self.tiers = tiers
+        self.counts = tiers.counts
+        self.claimant = Claimant(tiers)
+        self.buffers = Allowance(_BUFFERS)
+        self.gates = Gates(settings.http, tiers.hosts)
+        self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
+        #: A running mean of the sizes of recent objects, 0 before the first.
+        self.mean_size = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._sources: dict[str, Source] = {}
+
+    async def io(self, function: Callable[..., T], *args: Any) -> T:
+        try:
+            done = self._loop.run_in_executor(self.threads, function, *args)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            return function(*args)
+        return await done
+
+    async def open(self, request: Request) -> Body:
+        kind = "http" if request.url.startswith(urls.HTTP) else urls.scheme(request.url)
+        if self.settings.offline and kind != "file":
+            raise FetchError(
+                "The object is not cached, and the cache is offline. Prefetch it first, or pass"
+                " offline=False",
+                url=urls.redact(request.url),
+                attempts=0,
+            )
+        kind = kind.removesuffix("s")
+        if (source := self._sources.get(kind)) is None:
+            source = self._sources[kind] = self._make_source(kind)
+        return await source.open(request)
+
+    def _make_source(self, kind: str) -> Source:
+        if kind == "http":
+            return HttpSource(self.settings.http, self.gates, self)
+        return PipeSource(self.settings.http) if kind == "pipe" else LocalSource()
+
+    def note_size(self, size: int) -> None:
+        size = max(1, min(size, 8 * MIB))
+        self.mean_size += (size - self.mean_size) / 8 if self.mean_size else size
+
+    def requested(self) -> None:
+        self.counts[Count.requests] += 1
+
+    def retried(self) -> None:
+        self.counts[Count.retries] += 1
+
+    def throttled(self) -> None:
+        self.counts[Count.throttled] += 1
+
+    async def close(self) -> None:
+        self.claimant.close()
+        for source in self._sources.values():
+            await source.close()
+        # Work under way in a thread must end before the tiers close under it.
+        try:
+            await asyncio.to_thread(self.threads.shutdown)
+        except RuntimeError:
+            self.threads.shutdown()

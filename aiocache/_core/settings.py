@@ -1,0 +1,66 @@
+"""A handle's arguments, checked. They are all that a pickled handle holds."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from aiocache._sizes import parse_size
+from aiocache.fetchers.options import HttpOptions
+from aiocache.stores import folder
+from aiocache.stores.session import Wishes
+
+Size = int | float | str
+Policy = Literal["lru", "epoch"]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    wishes: Wishes
+    http: HttpOptions
+    revalidate_after: float | None
+    key: Callable[[str], str | bytes] | None
+    cache_local: bool
+    allow_pipe: bool
+    offline: bool
+
+
+def check(
+    directory: str | os.PathLike[str] | None,
+    memory: Size | None,
+    shared: Size | None,
+    disk: Size | None,
+    policy: Policy,
+    http: HttpOptions | None,
+    revalidate_after: float | None,
+    key: Callable[[str], str | bytes] | None,
+    cache_local: bool,
+    allow_pipe: bool,
+    offline: bool,
+) -> Settings:
+    if policy not in ("lru", "epoch"):
+        raise ValueError(f'policy={policy!r} is not known. Use "lru" or "epoch".')
+    if http is not None and not isinstance(http, HttpOptions):
+        raise TypeError(f"http must be an HttpOptions, not {type(http).__name__}.")
+    if revalidate_after is not None and not revalidate_after >= 0:
+        raise ValueError(f"revalidate_after={revalidate_after!r} must be 0 or more seconds.")
+    if key is not None and not callable(key):
+        raise TypeError("key must be a function from a URL to its cache key.")
+
+    def size(name: str, value: Size | None) -> int | None:
+        return None if value is None else parse_size(value, name)
+
+    wishes = Wishes(
+        folder.resolve(directory),
+        size("memory", memory),
+        size("shared", shared),
+        size("disk", disk),
+        epoch=policy == "epoch",
+        created=time.time(),
+    )
+    return Settings(
+        wishes, http or HttpOptions(), revalidate_after, key, cache_local, allow_pipe, offline
+    )

@@ -1,0 +1,95 @@
+"""The user's own values, kept in the same tiers under a namespace of their own."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from aiocache._core import keys
+from aiocache._core.engine import Engine
+from aiocache._core.operations import Operations
+from aiocache.stores import large
+from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.machine import Count
+from aiocache.stores.records import LARGEST_PACKED
+from aiocache.stores.tiers import ANY_TIME, Tiers
+
+
+def flatten(data: Any) -> bytes | memoryview:
+    if type(data) is bytes:
+        return data
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"A value must be bytes or another buffer, not {type(data).__name__}. Encode it first."
+        ) from None
+    if "O" in view.format.split(":")[0]:
+        raise TypeError("An array of Python objects holds only addresses. Encode them first.")
+    if view.nbytes > LARGEST_PACKED and view.c_contiguous and len(view.format) == 1:
+        return view.cast("B")
+    return view.tobytes()
+
+
+def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:
+    if isinstance(data, bytes) and len(data) <= LARGEST_PACKED:
+        tiers.replace(key, tiers.entry(key, data))
+    else:
+        large.put(tiers, key, memoryview(data))
+
+
+def discard(tiers: Tiers, key: bytes) -> None:
+    tiers.forget(key)
+
+
+def lookup(tiers: Tiers, key: bytes) -> memoryview | None:
+    found = tiers.get(key, ANY_TIME)
+    if not isinstance(found, Blob):
+        return None if found is None else memoryview(found.data)
+    try:
+        return large.view(tiers, found)
+    except (Damaged, Missing):
+        tiers.counts[Count.damaged] += 1
+        large.drop(tiers, found)
+        return None
+
+
+async def get_or_put(operations: Operations, name: str | bytes, make: Callable[[], Any]) -> bytes:
+    key, runner, tiers = keys.of_value(name), operations.runner, operations.handle.attach()
+    if (found := await runner.blocking(lookup, tiers, key)) is not None:
+        return bytes(found)
+    claim = _Claim(key)
+    try:
+        await runner.on_loop(claim.win)
+        if (found := await runner.blocking(lookup, tiers, key)) is not None:
+            return bytes(found)
+        data = bytes(flatten(await runner.call_user(make)))
+        # A `put` made while `make` ran is the newer value, and stays.
+        if (found := await runner.blocking(lookup, tiers, key)) is not None:
+            return bytes(found)
+        await runner.blocking(put, tiers, key, data)
+        return data
+    finally:
+        runner.post(claim.give_up)
+
+
+class _Claim:
+    """A claim held on the loop for a caller who may be interrupted before hearing that it won."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+        self._won = self._over = False
+
+    async def win(self, engine: Engine) -> None:
+        await engine.claim(self._key)
+        self._won = True
+        if self._over:
+            self.give_up(engine)
+            raise asyncio.CancelledError
+
+    def give_up(self, engine: Engine) -> None:
+        self._over = True
+        if self._won:
+            self._won = False
+            engine.claimant.release(self._key)

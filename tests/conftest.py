@@ -1,0 +1,78 @@
+import gc
+import os
+
+import hypothesis
+import pytest
+
+from aiocache import SyncCache
+from aiocache.fetchers import retry
+from tests.origin import Origin
+from tests.support import shm_files, until
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path):
+    """No test reaches the user's cache, or a proxy."""
+    monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default-cache"))
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(retry, "backoff", lambda failures: 0.001)
+
+
+@pytest.fixture
+def origins():
+    made = []
+
+    def make(**options):
+        made.append(Origin(**options))
+        return made[-1]
+
+    yield make
+    for origin in made:
+        origin.close()
+
+
+@pytest.fixture
+def origin(origins):
+    return origins()
+
+
+@pytest.fixture
+def directory(tmp_path):
+    """A cache folder. After the test, nothing of it may be left in shared memory."""
+    path = tmp_path / "cache"
+    yield path
+    if shm_files(path):
+        gc.collect()
+        until(lambda: not shm_files(path))
+
+
+@pytest.fixture
+def open_cache(directory):
+    """Opens blocking handles on `directory`. Afterwards the cache must pass its own audit."""
+    opened = []
+
+    def open_one(**options):
+        opened.append(SyncCache(directory, **options))
+        return opened[-1]
+
+    yield open_one
+    try:
+        for cache in [cache for cache in opened if not cache._handle.closed][:1]:
+            assert cache.verify().damaged == 0
+    finally:
+        for cache in opened:
+            cache.close()
+
+
+@pytest.fixture
+def cache(open_cache):
+    return open_cache()
