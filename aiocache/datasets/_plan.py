@@ -1,0 +1,186 @@
+"""The sampler's order, published by the training process and followed by its workers.
+
+Wrappers and other frameworks strip anything attached to a batch of indices, so the order goes
+through shared memory. A worker finds its place by the first index of the batch it is given, and
+hints the batches that will come to it after that one: every n-th, for n workers.
+
+It is all advice. A batch that is overwritten or misread costs look-ahead and nothing else.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import os
+import struct
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from aiocache._sizes import MIB
+from aiocache.datasets._shareable import SharedBuffer, is_starting_worker
+
+#: A dataset's number within the plan, and an index into it.
+Sample = tuple[int, Hashable]
+
+#: Batches published, the first of this pass, and whether a worker has followed the plan.
+_PUBLISHED, _FIRST, _HAS_WORKERS = 0, 1, 2
+_ENTRY = struct.Struct("<QIIQ")
+MOST_BATCHES = 4096
+_ENTRIES_AT = 64
+_TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
+_TEXT = 8 * MIB
+
+
+class Plan:
+    def __init__(self) -> None:
+        self.__setstate__((SharedBuffer(_TEXT_AT + _TEXT), os.getpid()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if is_starting_worker():
+            return object.__new__, (Plan,), (self._buffer, self.publisher)
+        return Plan, ()
+
+    def __setstate__(self, state: tuple[SharedBuffer, int]) -> None:
+        self._buffer, self.publisher = state
+        self._memory = self._buffer.memory
+        self.words = memoryview(self._memory)[:_ENTRIES_AT].cast("Q")
+        self._cursor = 0
+
+    def begin(self) -> None:
+        self.words[_FIRST], self.words[_HAS_WORKERS] = self.words[_PUBLISHED], 0
+
+    def publish(self, samples: Sequence[Sample]) -> None:
+        try:
+            text = json.dumps(samples, separators=(",", ":"), default=_plain).encode()
+        except (TypeError, ValueError):
+            text = b"[]"
+        text = text if len(text) <= _TEXT // 4 else b"[]"
+        start = self._cursor if self._cursor + len(text) <= _TEXT else 0
+        self._cursor = start + len(text)
+        number = self.words[_PUBLISHED]
+        self._memory[_TEXT_AT + start : _TEXT_AT + self._cursor] = text
+        entry = number, start, len(text), xxh3_64_intdigest(text)
+        _ENTRY.pack_into(self._memory, _entry_at(number), *entry)
+        self.words[_PUBLISHED] = number + 1
+
+    def read(self, number: int) -> list[Sample]:
+        found, start, length, checksum = _ENTRY.unpack_from(self._memory, _entry_at(number))
+        text = self._memory[_TEXT_AT + start : _TEXT_AT + start + length]
+        if found != number or xxh3_64_intdigest(text) != checksum:
+            return []
+        return [(n, i if type(i) is int else hashable(i)) for n, i in json.loads(text)]
+
+
+def _entry_at(number: int) -> int:
+    return _ENTRIES_AT + number % (2 * MOST_BATCHES) * _ENTRY.size
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError
+    return value.tolist()
+
+
+def hashable(index: Any) -> Any:
+    """An index as it is after its way through the plan."""
+    index = index.tolist() if hasattr(index, "tolist") else index
+    return tuple(map(hashable, index)) if isinstance(index, list | tuple) else index
+
+
+def worker_count() -> int | None:
+    for name in ("torch.utils.data", "paddle.io"):
+        info = getattr(sys.modules.get(name), "get_worker_info", lambda: None)()
+        if info is not None:
+            return int(info.num_workers)
+    return None
+
+
+class Follower:
+    """One process's place in a plan. `hint` fetches samples, and `room` says how many may wait."""
+
+    def __init__(
+        self, plan: Plan, hint: Callable[[list[Sample]], None], room: Callable[[], int]
+    ) -> None:
+        self._plan = plan
+        self._hint = hint
+        self._room = room
+        self._in_publisher = plan.publisher == os.getpid()
+        self._stride = 1 if self._in_publisher else worker_count()
+        self._first = -1
+        self._restart()
+
+    def _restart(self) -> None:
+        words = self._plan.words
+        self._first = words[_FIRST]
+        self._read = max(self._first, words[_PUBLISHED] - MOST_BATCHES)
+        self._batches: dict[int, list[Sample]] = {}
+        self._starting_with: dict[Sample, list[int]] = {}
+        self._hinted: set[int] = set()
+        self._current: int | None = None
+        self._rest: collections.deque[Sample] = collections.deque()
+
+    def reached(self, sample: Sample) -> None:
+        if self._rest and self._rest[0] == sample:
+            self._rest.popleft()
+            return
+        words = self._plan.words
+        if self._in_publisher and words[_HAS_WORKERS]:
+            return
+        if words[_FIRST] != self._first:
+            self._restart()
+        self._catch_up(words[_PUBLISHED])
+        try:
+            candidates = self._starting_with.get(sample)
+        except TypeError:
+            return
+        if candidates:
+            if not self._in_publisher:
+                words[_HAS_WORKERS] = 1
+            self._move_to(candidates)
+
+    def skip_batch(self) -> None:
+        """The rest of the current batch will not be reported sample by sample."""
+        self._rest.clear()
+
+    def _catch_up(self, published: int) -> None:
+        for number in range(max(self._read, published - MOST_BATCHES), published):
+            if batch := self._plan.read(number):
+                with contextlib.suppress(TypeError):
+                    self._starting_with.setdefault(batch[0], []).append(number)
+                    self._batches[number] = batch
+        self._read = published
+        self._forget_before(published - MOST_BATCHES)
+
+    def _forget_before(self, stop: int) -> None:
+        while self._batches and (number := next(iter(self._batches))) < stop:
+            first = self._batches.pop(number)[0]
+            self._hinted.discard(number)
+            self._starting_with[first].remove(number)
+            if not self._starting_with[first]:
+                del self._starting_with[first]
+
+    def _move_to(self, candidates: list[int]) -> None:
+        last, stride = self._current, self._stride
+        expected = None if last is None or stride is None else last + stride
+        self._current = number = expected if expected in candidates else candidates[0]
+        if stride is None and last is not None:
+            stride = number - last  # A loader that we do not know takes turns too, we assume.
+        ahead = range(number, self._read, stride) if stride else [number]
+        samples: list[Sample] = []
+        room = self._room()
+        for each in ahead:
+            batch = self._batches.get(each, [])
+            room -= len(batch)
+            if room < 0 and each > number + (stride or 0):
+                break
+            if each not in self._hinted:
+                samples += batch
+                self._hinted.add(each)
+        self._rest = collections.deque(self._batches[number][1:])
+        self._forget_before(number + 1)
+        if samples:
+            self._hint(samples)
