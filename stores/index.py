@@ -19,7 +19,7 @@ import operator
 import os
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -146,7 +146,7 @@ class Index:
             raw[: _HEADER.size]
         ):
             raise IndexDamaged
-        fields = (*values[1:14], values[14:18], values[18:22])
+        fields: tuple[Any, ...] = (*values[1:14], values[14:18], values[18:22])
         return Header(*fields), raw[_BUSY_AT] != 0
 
     def save(self, header: Header, *, busy: bool) -> None:
