@@ -48,6 +48,35 @@ def _copy(data: bytes) -> SharedBuffer:
     return buffer
 
 
+class SharedEpoch:
+    """An epoch number that the workers see change, persistent ones too.
+
+    It is one aligned word, so a reader never meets half of a write. A deep copy or a plain pickle
+    keeps the number and goes its own way.
+    """
+
+    def __init__(self, value: int = 0) -> None:
+        self.__setstate__((SharedBuffer(8),))
+        self.value = value
+
+    def __getstate__(self) -> tuple[SharedBuffer]:
+        return (self._buffer,)
+
+    def __setstate__(self, state: tuple[SharedBuffer]) -> None:
+        (self._buffer,) = state
+        self._word = memoryview(self._buffer.memory).cast("q")
+
+    @property
+    def value(self) -> int:
+        return self._word[0]
+
+    @value.setter
+    def value(self, epoch: int) -> None:
+        if not -(2**63) <= (epoch := operator.index(epoch)) < 2**63:
+            raise ValueError(f"The epoch {epoch} does not fit in 64 bits. Use a smaller number.")
+        self._word[0] = epoch
+
+
 class Strings:
     """A list of strings in two flat buffers.
 
