@@ -1,0 +1,1 @@
+"""Lists of URLs and label files, read as people save them."""
