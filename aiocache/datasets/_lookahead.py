@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache.datasets._plan import MOST_BATCHES, Sample
+from aiocache.datasets._plan import MOST_BATCHES, SAMPLES_AHEAD, Sample
 from aiocache.datasets._remote import RemoteDataset, Tour
 from aiocache.errors import CacheWarning
 
 Resolve = Callable[[Any], Sample | None]
 
-#: By default this many samples are ahead, which covers 200 ms at 5,000 a second.
-_SAMPLES, _LEAST_BATCHES = 1024, 8
+_LEAST_BATCHES = 8
 
 
 class Lookahead:
@@ -96,7 +95,7 @@ class Lookahead:
     def _is_enough(self, batches: int, samples: int) -> bool:
         if self._batches is not None:
             return bool(batches > self._batches)
-        return batches > MOST_BATCHES // 2 or (batches > _LEAST_BATCHES and samples > _SAMPLES)
+        return batches > MOST_BATCHES // 2 or (batches > _LEAST_BATCHES and samples > SAMPLES_AHEAD)
 
     def _sample(self, index: Any) -> Sample | None:
         try:

@@ -30,6 +30,8 @@ Sample = tuple[int, Hashable]
 _PUBLISHED, _FIRST, _HAS_WORKERS = 0, 1, 2
 _ENTRY = struct.Struct("<QIIQ")
 MOST_BATCHES = 4096
+#: Samples ahead over all workers, unless told otherwise. It covers 200 ms at 5,000 a second.
+SAMPLES_AHEAD = 1024
 _ENTRIES_AT = 64
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
 _TEXT = 8 * MIB
@@ -100,10 +102,11 @@ def worker_count() -> int | None:
 
 
 class Follower:
-    """One process's place in a plan. `hint` fetches samples, and `room` says how many may wait."""
+    """One process's place in a plan. `hint` fetches samples, and `room` says how many of a
+    dataset's may wait."""
 
     def __init__(
-        self, plan: Plan, hint: Callable[[list[Sample]], None], room: Callable[[], int]
+        self, plan: Plan, hint: Callable[[list[Sample]], None], room: Callable[[int], int]
     ) -> None:
         self._plan = plan
         self._hint = hint
@@ -123,28 +126,30 @@ class Follower:
         self._current: int | None = None
         self._rest: collections.deque[Sample] = collections.deque()
 
-    def reached(self, sample: Sample) -> None:
-        if self._rest and self._rest[0] == sample:
+    def reached(self, sample: Sample, *, whole_batch: bool) -> bool:
+        """Returns whether the sample is where the plan has it. With `whole_batch`, the samples
+        after it in its batch will not be reported."""
+        if not whole_batch and self._rest and self._rest[0] == sample:
             self._rest.popleft()
-            return
+            return True
         words = self._plan.words
         if self._in_publisher and words[_HAS_WORKERS]:
-            return
+            return False
         if words[_FIRST] != self._first:
             self._restart()
         self._catch_up(words[_PUBLISHED])
         try:
             candidates = self._starting_with.get(sample)
         except TypeError:
-            return
+            return False
         if candidates:
             if not self._in_publisher:
                 words[_HAS_WORKERS] = 1
-            self._move_to(candidates)
-
-    def skip_batch(self) -> None:
-        """The rest of the current batch will not be reported sample by sample."""
-        self._rest.clear()
+            self._move_to(candidates, sample)
+            if whole_batch:
+                self._rest.clear()
+            return True
+        return False
 
     def _catch_up(self, published: int) -> None:
         for number in range(max(self._read, published - MOST_BATCHES), published):
@@ -163,7 +168,7 @@ class Follower:
             if not self._starting_with[first]:
                 del self._starting_with[first]
 
-    def _move_to(self, candidates: list[int]) -> None:
+    def _move_to(self, candidates: list[int], sample: Sample) -> None:
         last, stride = self._current, self._stride
         expected = None if last is None or stride is None else last + stride
         self._current = number = expected if expected in candidates else candidates[0]
@@ -171,7 +176,7 @@ class Follower:
             stride = number - last  # A loader that we do not know takes turns too, we assume.
         ahead = range(number, self._read, stride) if stride else [number]
         samples: list[Sample] = []
-        room = self._room()
+        room = self._room(sample[0])
         for each in ahead:
             batch = self._batches.get(each, [])
             room -= len(batch)

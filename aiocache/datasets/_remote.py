@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from aiocache import _fork
 from aiocache._core.keys import Url
 from aiocache._sync import SyncCache
-from aiocache.datasets._plan import Follower, Plan, Sample, hashable
+from aiocache.datasets._guess import Guesser
+from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable, worker_count
 from aiocache.stores import folder
 from aiocache.stores.machine import Count
 
@@ -32,7 +33,8 @@ class RemoteDataset:
     """Base of map-style datasets whose samples need URLs.
 
     Define `urls_for(index)`, and call `self.cache.get(url)` in `__getitem__`. A batch's URLs are
-    then fetched concurrently, and with `Lookahead` before the batch is asked for.
+    then fetched concurrently; and before the batch is asked for, given a `Lookahead` or a sampler
+    that goes in order.
 
     Args:
         cache: By default, the default cache with `policy="epoch"`.
@@ -40,6 +42,7 @@ class RemoteDataset:
 
     _cache: SyncCache | None = None
     _subscriptions: tuple[Subscription, ...] = ()
+    _pace: Pace | None = None
 
     def __init__(self, *, cache: SyncCache | None = None) -> None:
         self.cache = default_cache() if cache is None else cache
@@ -77,19 +80,17 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        subscriptions, cache = self._subscriptions, self.cache
+        cache = self.cache
         if len(indices):
-            self._reached(indices[0])
-            for subscription in subscriptions:
-                subscription.tour.skip_batch()
+            self._reached(indices)
         urls = self._urls_of(indices)
         results = cache.get_many(urls, return_exceptions=True)
         cache._handle.batch = dict(zip(urls, results, strict=True))
-        _in_batch.dataset = self
+        outer, _reading.dataset = _reading.dataset, self
         try:
             yield
         finally:
-            cache._handle.batch = _in_batch.dataset = None
+            cache._handle.batch, _reading.dataset = None, outer
 
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
         urls: list[Url] = []
@@ -103,24 +104,84 @@ class RemoteDataset:
                 continue  # `__getitem__` will meet the same fault, and knows what to do about it.
         return urls
 
-    def _reached(self, index: Any) -> None:
+    def _reached(self, indices: Sequence[Any]) -> None:
+        """These samples are about to be read: look ahead from them."""
+        first = indices[0] if type(indices[0]) is int else hashable(indices[0])
+        planned = False
         for tour, number in self._subscriptions:
-            tour.reached((number, index if type(index) is int else hashable(index)))
+            planned |= tour.reached((number, first), whole_batch=len(indices) > 1)
+        if not planned and type(first) is int and hasattr(self, "__len__"):
+            self._own_pace().guess_from(self, indices)
+
+    def _own_pace(self) -> Pace:
+        if self._pace is None or self._pace.generation != _fork.generation():
+            self._pace = Pace()
+        return self._pace
+
+    def _looks_ahead(self) -> bool:
+        """Whether there is a plan for this dataset, or this process is reading it in order."""
+        return bool(self._subscriptions) or self._own_pace().guesser.is_sure
+
+    def _hint(self, indices: list[Any]) -> None:
+        """Start fetching what these samples need."""
+        urls = self._urls_of(indices)
+        self._own_pace().urls_per_sample = max(1.0, len(urls) / len(indices))
+        self.cache.hint(urls)
+
+    def _room(self) -> int:
+        """How many samples this process may fetch ahead and be sure to find them still cached."""
+        tiers = self.cache._handle.attach()
+        if not (downloads := tiers.counts[Count.downloads]):
+            return SAMPLES_AHEAD // 8
+        mean = tiers.counts[Count.downloaded_bytes] / downloads + 512
+        return int(tiers.holding_room() / (mean * self._own_pace().urls_per_sample))
 
 
-class _InBatch(threading.local):
+class Pace:
+    """What one process has learnt about how it reads a dataset. No other process inherits it."""
+
+    def __init__(self) -> None:
+        self.generation = _fork.generation()
+        self.urls_per_sample = 1.0
+        self.guesser = Guesser()
+        self._window = SAMPLES_AHEAD
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pace, ()
+
+    def guess_from(self, dataset: RemoteDataset, indices: Sequence[Any]) -> None:
+        guesser = self.guesser
+        try:
+            for index in indices:
+                guesser.saw(int(index))
+        except (TypeError, ValueError):
+            return
+        if guesser.is_due(self._window):
+            self._window = max(2, min(SAMPLES_AHEAD // (worker_count() or 2), dataset._room()))
+            if coming := guesser.guess(self._window, len(dataset)):  # type: ignore[arg-type]
+                dataset._hint(coming)
+
+
+class _Reading(threading.local):
+    #: The dataset that this thread is inside. What it reads of itself is not the sampler's order.
     dataset: RemoteDataset | None = None
 
 
-_in_batch = _InBatch()
+_reading = _Reading()
 
 
 def _tracking(owner: type, getitem: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     @functools.wraps(getitem)
     def __getitem__(self: RemoteDataset, index: Any) -> Any:
-        if self._subscriptions and type(self) is owner and _in_batch.dataset is not self:
-            self._reached(index)
-        return getitem(self, index)
+        outer = _reading.dataset
+        if outer is self or type(self) is not owner:
+            return getitem(self, index)
+        self._reached((index,))
+        _reading.dataset = self
+        try:
+            return getitem(self, index)
+        finally:
+            _reading.dataset = outer
 
     return __getitem__
 
@@ -143,39 +204,28 @@ class Tour:
         self._generation = -1
         self._follower: Follower | None = None
         self._lock = threading.Lock()
-        self._urls_per_sample = 1.0
 
-    def reached(self, sample: Sample) -> None:
+    def reached(self, sample: Sample, *, whole_batch: bool) -> bool:
+        """Returns whether the sample is where the plan has it."""
         if self._follower is None or self._generation != _fork.generation():
             self._generation, self._lock = _fork.generation(), threading.Lock()
             self._follower = Follower(self.plan, self._hint, self._room)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._follower.reached(sample)
-            finally:
-                self._lock.release()
-
-    def skip_batch(self) -> None:
-        if self._follower is not None:
-            self._follower.skip_batch()
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            return self._follower.reached(sample, whole_batch=whole_batch)
+        finally:
+            self._lock.release()
 
     def _hint(self, samples: list[Sample]) -> None:
-        by_cache: dict[SyncCache, list[Url]] = {}
+        by_dataset: dict[int, list[Any]] = {}
         for number, index in samples:
-            dataset = self._datasets[number]
-            by_cache.setdefault(dataset.cache, []).extend(dataset._urls_of([index]))
-        self._urls_per_sample = max(1.0, sum(map(len, by_cache.values())) / len(samples))
-        for cache, urls in by_cache.items():
-            cache.hint(urls)
+            by_dataset.setdefault(number, []).append(index)
+        for number, indices in by_dataset.items():
+            self._datasets[number]._hint(indices)
 
-    def _room(self) -> int:
-        """How many samples a worker may fetch ahead and be sure to find them still cached."""
-        tiers = self._datasets[0].cache._handle.attach()
-        downloads = tiers.counts[Count.downloads]
-        if not downloads:
-            return 256
-        mean = tiers.counts[Count.downloaded_bytes] / downloads * self._urls_per_sample + 512
-        return int(tiers.holding_room() / mean)
+    def _room(self, number: int) -> int:
+        return self._datasets[number]._room()
 
 
 class Subscription(NamedTuple):
