@@ -2,6 +2,7 @@
 
 from aiocache._cache import Cache
 from aiocache._core.prefetching import PrefetchReport
+from aiocache._core.references import Ref
 from aiocache._sync import SyncCache
 from aiocache.errors import (
     CacheError,
@@ -28,6 +29,7 @@ __all__ = [
     "HttpOptions",
     "NotFoundError",
     "PrefetchReport",
+    "Ref",
     "Stats",
     "SyncCache",
     "TierStats",

@@ -6,12 +6,13 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiocache._core import keys, values
+from aiocache._core import keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import AsyncFile
 from aiocache._core.keys import Url
 from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
+from aiocache._core.references import Ref
 from aiocache._core.runners import LoopRunner
 from aiocache._core.streaming import Stream
 from aiocache.fetchers.urls import redact
@@ -104,6 +105,14 @@ class Cache(CacheBase):
     async def invalidate(self, url: Url) -> None:
         """Forget the object and its ranges, in every tier and process."""
         await self._operations.invalidate(url)
+
+    async def ref(self, url: Url) -> Ref:
+        """Fetch the object, and return a small picklable reference to send in place of it."""
+        return await references.make(self._operations, url)
+
+    async def resolve(self, refs: Iterable[Ref]) -> list[memoryview]:
+        """The views that references stand for, in order. What was evicted is fetched again."""
+        return await references.resolve(self._operations, refs)
 
     async def put(self, key: str | bytes, data: ReadableBuffer) -> None:
         """Store your own value. Like any entry it may be evicted, or be too large to keep."""

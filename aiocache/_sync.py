@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from aiocache._cache import Cache
-from aiocache._core import keys, values
+from aiocache._core import keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.keys import Url
 from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
+from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
 from aiocache._core.streaming import Stream
 from aiocache.fetchers import local
@@ -103,6 +104,12 @@ class SyncCache(CacheBase):
     def invalidate(self, url: Url) -> None:
         self._handle.batch = None
         drive(self._operations.invalidate(url))
+
+    def ref(self, url: Url) -> Ref:
+        return drive(references.make(self._operations, url))
+
+    def resolve(self, refs: Iterable[Ref]) -> list[memoryview]:
+        return drive(references.resolve(self._operations, refs))
 
     def put(self, key: str | bytes, data: ReadableBuffer) -> None:
         values.put(self._handle.attach(), keys.of_value(key), values.flatten(data))
