@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import gc
+import multiprocessing
 import os
 import threading
 
@@ -23,6 +25,7 @@ def loop() -> asyncio.AbstractEventLoop:
     if _loop is None:
         with _fork.no_fork(), _lock:
             if _loop is None:
+                _spare_inherited_heap()
                 made = asyncio.SelectorEventLoop()
                 made.set_default_executor(
                     concurrent.futures.ThreadPoolExecutor(_RESOLVERS, "aiocache-resolver")
@@ -34,6 +37,13 @@ def loop() -> asyncio.AbstractEventLoop:
                 _thread.start()
                 _loop = made
     return _loop
+
+
+def _spare_inherited_heap() -> None:
+    """Downloads allocate enough to set off full collections. In a forked worker each would walk the
+    parent's whole heap and copy its pages: 100 ms and 40 MB with torch loaded."""
+    if _fork.generation() and multiprocessing.parent_process() is not None:
+        gc.freeze()
 
 
 def is_current() -> bool:

@@ -194,18 +194,24 @@ class Operations:
                 found[position] = error
         return found
 
+    def not_at_hand(self, given: list[Url]) -> list[Url]:
+        """Those that may need the disk or the network. Local files and bad URLs are left out."""
+        holds, key_of = self.handle.attach().holds_quick, self.handle.keys.of_url
+        may_be_stale = self.handle.settings.revalidate_after is not None
+        wanted = []
+        for url in given:
+            try:
+                if (key := key_of(url)) and (may_be_stale or not holds(key)):
+                    wanted.append(url)
+            except Exception:
+                continue  # The read itself will report it.
+        return wanted
+
     def hint(self, given: Iterable[Url]) -> None:
-        tiers, handle_keys = self.handle.attach(), self.handle.keys
         hinted = list(itertools.islice(each_url(given), background.MOST_WAITING))
-        if len(hinted) <= _CHECKED_HINTS and self.handle.settings.revalidate_after is None:
-
-            def is_wanted_later(url: Url) -> bool:
-                try:
-                    return bool(key := handle_keys.of_url(url)) and not tiers.holds_quick(key)
-                except Exception:
-                    return False  # The demand read will report it.
-
-            hinted = list(filter(is_wanted_later, hinted))
+        self.handle.attach()
+        if len(hinted) <= _CHECKED_HINTS:
+            hinted = self.not_at_hand(hinted)
         if hinted:
             self.runner.post(lambda engine: engine.background.hint(hinted))
 

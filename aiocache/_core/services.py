@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from aiocache._core.claiming import Claimant
 from aiocache._core.flights import Allowance
+from aiocache._core.publishing import Publisher
 from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError
@@ -33,6 +34,7 @@ class Services:
         self.tiers = tiers
         self.counts = tiers.counts
         self.claimant = Claimant(tiers)
+        self.publisher = Publisher(tiers, self.io)
         self.buffers = Allowance(_BUFFERS)
         self.gates = Gates(settings.http, tiers.hosts)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
@@ -81,6 +83,7 @@ class Services:
         self.counts[Count.throttled] += 1
 
     async def close(self) -> None:
+        await self.publisher.close()
         self.claimant.close()
         for source in self._sources.values():
             await source.close()

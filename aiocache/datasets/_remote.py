@@ -83,9 +83,11 @@ class RemoteDataset:
         cache = self.cache
         if len(indices):
             self._reached(indices)
-        urls = self._urls_of(indices)
-        results = cache.get_many(urls, return_exceptions=True)
-        cache._handle.batch = dict(zip(urls, results, strict=True))
+        # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
+        # time, and its page faults cost more than the reads.
+        if urls := cache._operations.not_at_hand(self._urls_of(indices)):
+            results = cache.get_many(urls, return_exceptions=True)
+            cache._handle.batch = dict(zip(urls, results, strict=True))
         outer, _reading.dataset = _reading.dataset, self
         try:
             yield
