@@ -72,9 +72,20 @@ class SharedEpoch:
 
     @value.setter
     def value(self, epoch: int) -> None:
-        if not -(2**63) <= (epoch := operator.index(epoch)) < 2**63:
-            raise ValueError(f"The epoch {epoch} does not fit in 64 bits. Use a smaller number.")
-        self._word[0] = epoch
+        self._word[0] = check_epoch(epoch)
+
+
+def check_epoch(epoch: int) -> int:
+    if not -(2**63) <= (epoch := operator.index(epoch)) < 2**63:
+        raise ValueError(f"The epoch {epoch} does not fit in 64 bits. Use a smaller number.")
+    return epoch
+
+
+def position(index: int, count: int) -> int:
+    """Any kind of integer, negative too, as a plain one from 0."""
+    if not -count <= (index := operator.index(index)) < count:
+        raise IndexError(f"Index {index} is out of range for {count} samples.")
+    return index % count
 
 
 class Strings:
@@ -116,10 +127,7 @@ class Strings:
         return self._count
 
     def position(self, index: int) -> int:
-        """Any kind of integer, negative too, as a plain one from 0."""
-        if not -self._count <= (index := operator.index(index)) < self._count:
-            raise IndexError(f"Index {index} is out of range for {self._count} samples.")
-        return index % self._count
+        return position(index, self._count)
 
     def __getitem__(self, index: int) -> str:
         return self._text[self._ends[index] : self._ends[index + 1]].decode(

@@ -1,0 +1,126 @@
+"""One line of a label file: `path<TAB>label`, then perhaps `<TAB>width<TAB>height`."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from aiocache.datasets._label_paths import BadLine
+from aiocache.fetchers.urls import scrub
+
+_JSON = json.JSONDecoder()
+_NUMBER = re.compile(r" *[0-9]+(?:\.[0-9]*)? *")
+_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
+_PATH_TITLE = re.compile(
+    r"(?:(?:image|img|file|pic|picture|photo)s?)?(?:file)?(?:path|name|url|uri|id)?s?"
+)
+_WIDTH_AND_HEIGHT = re.compile(r"(?:image|img)?w(?:idth)? (?:image|img)?h(?:eight)?")
+
+
+def check_delimiter(delimiter: str) -> str:
+    if not isinstance(delimiter, str) or not delimiter or {"\n", "\r"} & set(delimiter):
+        raise ValueError(f"delimiter={delimiter!r} must be text without a line break, like '\\t'.")
+    return delimiter
+
+
+def is_blank(line: str, delimiter: str) -> bool:
+    """A spreadsheet saves an empty row as its delimiters."""
+    return not line.replace(delimiter, "").strip()
+
+
+def split(line: str, delimiter: str) -> tuple[list[str], str]:
+    """The paths that a line offers, and all that follows their delimiter."""
+    path, found, rest = line.partition(delimiter)
+    path = path.strip()
+    if not found:
+        raise _no_delimiter(line, delimiter)
+    if not path:
+        raise BadLine(f"There is no path before the {_named(delimiter)}. Add one: {_shown(line)}")
+    if path[0] == "[" and (listed := _split_list(line.lstrip(), delimiter)):
+        return listed
+    if path[0] == path[-1] == '"':
+        raise BadLine(
+            f"The path is in quotes, as in a CSV file: {_shown(line)}. Quotes count as text here,"
+            " so save the file without them."
+        )
+    return [path], rest
+
+
+def _split_list(line: str, delimiter: str) -> tuple[list[str], str] | None:
+    """None if the bracket is only the start of a file's name."""
+    try:
+        paths, end = _JSON.raw_decode(line)
+    except (ValueError, RecursionError):
+        if not line[1:].lstrip().startswith(('"', "'")):
+            return None
+        raise BadLine(
+            f'The list of paths is not JSON: {_shown(line)}. Write it like ["a.jpg", "b.jpg"].'
+        ) from None
+    between, found, rest = line[end:].partition(delimiter)
+    are_paths = bool(paths) and all(isinstance(path, str) and path.strip() for path in paths)
+    if between.strip() and not are_paths:
+        return None
+    if between.strip() or not found:
+        raise _no_delimiter(line, delimiter)
+    if not are_paths:
+        raise BadLine(f"A list must hold one or more paths, each in quotes: {_shown(line)}")
+    return paths, rest
+
+
+def split_size(rest: str, delimiter: str) -> tuple[str, tuple[float, float] | None]:
+    """The label, then the width and the height if `rest` ends in two numbers."""
+    if delimiter in rest:
+        label, *size = rest.rsplit(delimiter, 2)
+        if len(size) == 2 and _NUMBER.fullmatch(size[0]) and _NUMBER.fullmatch(size[1]):
+            return label, (float(size[0]), float(size[1]))
+    return rest, None
+
+
+def is_header(line: str, following: list[str], delimiter: str) -> bool:
+    """Whether a file's first line names its columns. Raises if it is no sample, or may be none."""
+    cells = [cell.strip() for cell in line.split(delimiter)]
+    if len(cells) < 2 or _PATH_LIKE.search(cells[0].strip('"')):
+        return False
+    titles = [re.sub(r'[\s"_.-]', "", cell.lower()) for cell in cells]
+    while len(titles) > 2 and not titles[-1]:
+        titles.pop()
+    if titles[0] and _PATH_TITLE.fullmatch(titles[0]) and not titles[1].isdigit():
+        if len(titles) == 2 or _WIDTH_AND_HEIGHT.fullmatch(" ".join(titles[2:])):
+            return True
+    elif not any(title and _PATH_TITLE.fullmatch(title) for title in titles[1:]):
+        if not _mostly_paths(following, delimiter, 0):
+            return False
+        raise BadLine(
+            f"This looks like a title or a header, and not like the paths below it: {_shown(line)}."
+            " Delete the line or, if it is a sample, start its path with ./"
+        )
+    elif not any(_mostly_paths(following, delimiter, column) for column in range(len(cells))):
+        return False
+    raise BadLine(
+        f"This header has other columns than a label file: {_shown(line)}. Save the path, the"
+        " label and, if you have them, the width and the height, in that order."
+    )
+
+
+def _mostly_paths(lines: list[str], delimiter: str, column: int) -> bool:
+    cells = ("".join(line.split(delimiter)[column : column + 1]).strip() for line in lines)
+    return 2 * sum(bool(_PATH_LIKE.search(cell)) for cell in cells) > len(lines)
+
+
+def _no_delimiter(line: str, delimiter: str) -> BadLine:
+    other = next((each for each in "\t;,| " if each != delimiter and each in line.strip()), "")
+    advice = other and f"if the file uses {_named(other)}s, set the delimiter to {other!r}; "
+    return BadLine(
+        f"Expected the delimiter {delimiter!r} between the path and the label: {_shown(line)}."
+        f" Put a {_named(delimiter)} there; {advice}if the line is a title or a note, delete it."
+    )
+
+
+def _named(delimiter: str) -> str:
+    names = {"\t": "tab", " ": "space", ",": "comma", ";": "semicolon", "|": "bar"}
+    return names.get(delimiter, "delimiter")
+
+
+def _shown(line: str) -> str:
+    text = scrub(line[:4000])
+    return repr(text if len(text) <= 120 else f"{text[:120]}...")

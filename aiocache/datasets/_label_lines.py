@@ -1,0 +1,113 @@
+"""The samples of some label files, in two flat buffers that every worker shares."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocache._sync import SyncCache
+from aiocache.datasets import _label_format as rules
+from aiocache.datasets._label_reader import Block, LabelFile
+from aiocache.datasets._shareable import SharedBuffer
+from aiocache.errors import FormatError
+from aiocache.stores.files import memory_file
+
+
+class Lines:
+    """Samples are numbered from 0 through all the files. They are parsed when they are used."""
+
+    def __init__(self, files: Sequence[LabelFile], cache: SyncCache) -> None:
+        self._files = files
+        #: The number of each file's first sample, and then how many there are in all.
+        self.bounds = [0]
+        self._may_have_sizes: list[bool] = []
+        #: For each block, where it is in the text and the number of its first line in its file.
+        self._landmarks: list[tuple[int, int]] = []
+        self._ratios: SharedBuffer | None = None
+        text, starts = memory_file(), memory_file()
+        size = count = 0
+        for file in files:
+            sized = True
+            for block in file.blocks(cache):
+                self._landmarks.append((size, block.line))
+                text.write(size, block.text)
+                starts.write(
+                    count * 8, (block.starts + size).astype(np.int64, copy=False).tobytes()
+                )
+                size, count = size + len(block.text), count + len(block.starts)
+                sized = sized and _allows_sizes(block, file.delimiter)
+            self.bounds.append(count)
+            self._may_have_sizes.append(sized)
+        if not count:
+            names = ", ".join(file.name for file in files)
+            raise FormatError(
+                "There are no samples. Write one `path<TAB>label` a line.", file=names
+            )
+        self._buffers = SharedBuffer(size, text), SharedBuffer(count * 8, starts)
+        self._attach()
+
+    def _attach(self) -> None:
+        self._text = self._buffers[0].memory
+        self._starts = memoryview(self._buffers[1].memory).cast("q")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_text": None, "_starts": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach()
+
+    def _split(self, number: int) -> tuple[int, list[str], str]:
+        which, start = bisect.bisect_right(self.bounds, number) - 1, self._starts[number]
+        line = self._text[start : self._text.find(b"\n", start)].decode()
+        return which, *rules.split(line, self._files[which].delimiter)
+
+    def sample(self, number: int, draw: int) -> tuple[str, str]:
+        """Its URL or path, and its label. `draw` picks from a list of paths."""
+        which, paths, label = self._split(number)
+        file = self._files[which]
+        if self._may_have_sizes[which]:
+            label = rules.split_size(label, file.delimiter)[0]
+        return file.paths.resolve(paths[draw % len(paths)]), label
+
+    def aspect_ratios(self) -> NDArray[np.float64]:
+        """Width over height, for every sample. They are parsed once, and shared too."""
+        if self._ratios is None:
+            count = self.bounds[-1]
+            parsed = np.fromiter(map(self._aspect_ratio, range(count)), np.float64, count)
+            self._ratios = SharedBuffer(parsed.nbytes)
+            np.frombuffer(self._ratios.memory)[:] = parsed
+        return np.frombuffer(self._ratios.memory)
+
+    def _aspect_ratio(self, number: int) -> float:
+        which, _, rest = self._split(number)
+        size = rules.split_size(rest, self._files[which].delimiter)[1]
+        if size is None or not all(size):
+            name, line = self.place(number)
+            raise FormatError(
+                "ds_width needs the image's width and height, both above 0, after the label. Add"
+                " those two columns, or turn ds_width off.",
+                file=name,
+                line=line,
+            )
+        return size[0] / size[1]
+
+    def place(self, number: int) -> tuple[str, int]:
+        """The file and the line that a sample came from."""
+        start = self._starts[number]
+        block = bisect.bisect_right(self._landmarks, start, key=lambda mark: mark[0]) - 1
+        offset, line = self._landmarks[block]
+        file = self._files[bisect.bisect_right(self.bounds, number) - 1]
+        return file.name, line + self._text[offset:start].count(b"\n")
+
+
+def _allows_sizes(block: Block, delimiter: str) -> bool:
+    """Two numbers after tabs are a size. After spaces or commas they may well end a label, as in
+    "room 4 12", so they are a size only in a file where every line has them."""
+    return delimiter == "\t" or all(
+        rules.split_size(rules.split(line, delimiter)[1], delimiter)[1] for line in block.samples()
+    )
