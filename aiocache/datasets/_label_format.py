@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 
 from aiocache.datasets._label_paths import BadLine
 from aiocache.fetchers.urls import scrub
 
+#: This many lines at the top show what a file is like.
+TYPICAL = 20
+
 _JSON = json.JSONDecoder()
-_NUMBER = re.compile(r" *[0-9]+(?:\.[0-9]*)? *")
+_NUMBER = re.compile(r" *\d+(?:\.\d*)?(?:[eE]\+\d\d)? *")
 _PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
 _PATH_TITLE = re.compile(
     r"(?:(?:image|img|file|pic|picture|photo)s?)?(?:file)?(?:path|name|url|uri|id)?s?"
@@ -67,13 +71,54 @@ def _split_list(line: str, delimiter: str) -> tuple[list[str], str] | None:
     return paths, rest
 
 
-def split_size(rest: str, delimiter: str) -> tuple[str, tuple[float, float] | None]:
-    """The label, then the width and the height if `rest` ends in two numbers."""
-    if delimiter in rest:
-        label, *size = rest.rsplit(delimiter, 2)
-        if len(size) == 2 and _NUMBER.fullmatch(size[0]) and _NUMBER.fullmatch(size[1]):
-            return label, (float(size[0]), float(size[1]))
-    return rest, None
+class Columns:
+    """What follows the paths in one file: labels, which may hold the delimiter, and perhaps sizes.
+
+    Two numbers after tabs are a size. After spaces or commas they may well end a label, as in
+    "room 4 12", so there they are a size only if every line has them.
+    """
+
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter = delimiter
+        self._seen = self._padded = self._sized = 0
+
+    def learn(self, lines: Iterable[str]) -> None:
+        """Takes the file's samples, and reads no more of them than it must."""
+        delimiter = self._delimiter
+        for line in lines:
+            if self._seen >= TYPICAL and (delimiter == "\t" or self._sized < self._seen):
+                return
+            rest = split(line, delimiter)[1]
+            self._seen += 1
+            self._padded += rest.endswith(delimiter)
+            self._sized += all(self._cells(self._unpadded(rest))[1:])
+
+    def split(self, rest: str) -> tuple[str, tuple[float, float] | None]:
+        """The label, and the width and height if there are any."""
+        if self._delimiter not in rest:
+            return rest, None
+        rest = self._unpadded(rest) if self._padded == self._seen else rest
+        if self._delimiter != "\t" and self._sized < self._seen:
+            return rest, None
+        label, width, height = self._cells(rest)
+        if width and height:
+            return label, (float(width[0]), float(height[0]))
+        if (width or height) and 2 * self._sized > self._seen:
+            return label, None  # One spoilt cell, such as "n/a", must not end up in the label.
+        return rest, None
+
+    def _unpadded(self, rest: str) -> str:
+        """A spreadsheet's empty columns leave delimiters at the end of every line."""
+        end = len(rest)
+        while rest.endswith(self._delimiter, 0, end):
+            end -= len(self._delimiter)
+        return rest[:end]
+
+    def _cells(self, rest: str) -> tuple[str, re.Match[str] | None, re.Match[str] | None]:
+        label, *size = rest.rsplit(self._delimiter, 2)
+        if len(size) < 2:
+            return rest, None, None
+        return label, _NUMBER.fullmatch(size[0]), _NUMBER.fullmatch(size[1])
 
 
 def is_header(line: str, following: list[str], delimiter: str) -> bool:

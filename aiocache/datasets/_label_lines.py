@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from aiocache._sync import SyncCache
 from aiocache.datasets import _label_format as rules
-from aiocache.datasets._label_reader import Block, LabelFile
+from aiocache.datasets._label_reader import LabelFile
 from aiocache.datasets._shareable import SharedBuffer
 from aiocache.errors import FormatError
 from aiocache.stores.files import memory_file
@@ -24,14 +24,13 @@ class Lines:
         self._files = files
         #: The number of each file's first sample, and then how many there are in all.
         self.bounds = [0]
-        self._may_have_sizes: list[bool] = []
+        self._columns = [rules.Columns(file.delimiter) for file in files]
         #: For each block, where it is in the text and the number of its first line in its file.
         self._landmarks: list[tuple[int, int]] = []
         self._ratios: SharedBuffer | None = None
         text, starts = memory_file(), memory_file()
         size = count = 0
-        for file in files:
-            sized = True
+        for file, columns in zip(files, self._columns, strict=True):
             for block in file.blocks(cache):
                 self._landmarks.append((size, block.line))
                 text.write(size, block.text)
@@ -39,9 +38,8 @@ class Lines:
                     count * 8, (block.starts + size).astype(np.int64, copy=False).tobytes()
                 )
                 size, count = size + len(block.text), count + len(block.starts)
-                sized = sized and _allows_sizes(block, file.delimiter)
+                columns.learn(block.samples())
             self.bounds.append(count)
-            self._may_have_sizes.append(sized)
         if not count:
             names = ", ".join(file.name for file in files)
             raise FormatError(
@@ -68,11 +66,9 @@ class Lines:
 
     def sample(self, number: int, draw: int) -> tuple[str, str]:
         """Its URL or path, and its label. `draw` picks from a list of paths."""
-        which, paths, label = self._split(number)
-        file = self._files[which]
-        if self._may_have_sizes[which]:
-            label = rules.split_size(label, file.delimiter)[0]
-        return file.paths.resolve(paths[draw % len(paths)]), label
+        which, paths, rest = self._split(number)
+        url = self._files[which].paths.resolve(paths[draw % len(paths)])
+        return url, self._columns[which].split(rest)[0]
 
     def aspect_ratios(self) -> NDArray[np.float64]:
         """Width over height, for every sample. They are parsed once, and shared too."""
@@ -85,7 +81,7 @@ class Lines:
 
     def _aspect_ratio(self, number: int) -> float:
         which, _, rest = self._split(number)
-        size = rules.split_size(rest, self._files[which].delimiter)[1]
+        size = self._columns[which].split(rest)[1]
         if size is None or not all(size):
             name, line = self.place(number)
             raise FormatError(
@@ -103,11 +99,3 @@ class Lines:
         offset, line = self._landmarks[block]
         file = self._files[bisect.bisect_right(self.bounds, number) - 1]
         return file.name, line + self._text[offset:start].count(b"\n")
-
-
-def _allows_sizes(block: Block, delimiter: str) -> bool:
-    """Two numbers after tabs are a size. After spaces or commas they may well end a label, as in
-    "room 4 12", so they are a size only in a file where every line has them."""
-    return delimiter == "\t" or all(
-        rules.split_size(rules.split(line, delimiter)[1], delimiter)[1] for line in block.samples()
-    )

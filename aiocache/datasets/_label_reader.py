@@ -23,8 +23,8 @@ from aiocache.errors import FormatError
 from aiocache.fetchers.urls import redact
 
 _LF = ord("\n")
-#: Lines below the first that show what this file's paths look like.
-_COMPARED = 20
+#: White space beyond ASCII starts with one of these in UTF-8.
+_WIDE_SPACE = re.compile(rb"\n(?:\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2[\x80\x81]|\xe3\x80\x80)")
 
 
 class Block(NamedTuple):
@@ -36,7 +36,7 @@ class Block(NamedTuple):
 
     def samples(self) -> Iterator[str]:
         text = self.text
-        return (text[start : text.index(_LF, start)].decode() for start in self.starts.tolist())
+        return (text[start : text.index(_LF, start)].decode() for start in self.starts.data)
 
 
 class LabelFile:
@@ -87,7 +87,7 @@ class LabelFile:
         lines = enumerate(text.decode().split("\n"))
         filled = (pair for pair in lines if not rules.is_blank(pair[1], self.delimiter))
         for number, first in filled:
-            following = [each for _, each in itertools.islice(filled, _COMPARED)]
+            following = [each for _, each in itertools.islice(filled, rules.TYPICAL)]
             try:
                 return [number] if rules.is_header(first, following, self.delimiter) else []
             except BadLine as fault:
@@ -114,11 +114,8 @@ class LabelFile:
         return [self.paths.resolve(path) for path in rules.split(line, self.delimiter)[0]]
 
 
-#: The white space beyond ASCII starts with one of these in UTF-8.
-_WIDE_SPACE = re.compile(rb"\n(?:\xc2[\x85\xa0]|\xe1\x9a\x80|\xe2[\x80\x81]|\xe3\x80\x80)")
-
-
 def _irregular_list(delimiter: bytes) -> re.Pattern[bytes]:
+    """Matches before a bracket, unless it opens a list of paths with nothing odd about it."""
     path = rb'"[!#-\[\]-~][^"\\\x00-\x1f]*+"'
     return re.compile(rb"\n\[(?!%b(?:, ?%b)*+\]%b)" % (path, path, re.escape(delimiter)))
 
