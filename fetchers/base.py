@@ -8,7 +8,7 @@ from aiocache._sizes import GIB, format_size
 from aiocache.errors import FetchError
 
 #: Without `max_bytes`, this is what stops a body that declares no length and never ends.
-UNDECLARED_LIMIT = 16 * GIB
+_UNDECLARED_LIMIT = 16 * GIB
 
 
 class Version(NamedTuple):
@@ -23,6 +23,11 @@ class Version(NamedTuple):
     def validator(self) -> str:
         """A value under which ranges may be joined, or "". A weak ETag is not one."""
         return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
+
+    @property
+    def joinable(self) -> bool:
+        """Whether parts of it can be fetched apart and put together."""
+        return self.ranges and bool(self.validator)
 
     def differs(self, other: Version) -> bool:
         if self.etag and other.etag:
@@ -68,6 +73,14 @@ class NoRanges(Exception):
         self.size = size
 
 
+class Refused(Exception):
+    """The request cannot be made or its answer used, and trying again would not change that."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
 class Body(Protocol):
     #: Of the whole object, if the source says.
     size: int | None
@@ -100,6 +113,10 @@ class Observer(Protocol):
     def requested(self) -> None: ...
     def retried(self) -> None: ...
     def throttled(self) -> None: ...
+
+
+def undeclared_limit(max_bytes: object) -> int:
+    return max_bytes if isinstance(max_bytes, int) else _UNDECLARED_LIMIT
 
 
 def too_large(shown_url: str, limit: int, status: int | None = None) -> FetchError:

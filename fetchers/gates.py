@@ -7,22 +7,24 @@ then take half of the process's allowance at most, and the others keep their spe
 from __future__ import annotations
 
 import asyncio
-import collections
-import contextlib
+import functools
 import os
 import resource
 import time
 
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import HostBoard
 from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.room import Room
 
-_TOTAL, _PER_HOST = 1024, 640
+_TOTAL, _PER_HOST, _BACKGROUND = 1024, 640, 512
 #: Seconds between looks at limits that other processes share.
 _POLL = 0.002
-KEEP_ALIVE = 15.0
+#: Seconds for which we hold back after descriptors have run out.
+_SHORTAGE = 60.0
 
 
-def spare_descriptors() -> int:
+def _spare_descriptors() -> int:
     """Sockets that we may open and still leave the tiers and the user's code their room."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
@@ -33,30 +35,42 @@ def spare_descriptors() -> int:
 
 
 class Host:
-    __slots__ = ("active", "calm", "freed", "idle", "limit", "name", "polite", "turn", "waiting")
-
     def __init__(self, origin: str, limit: int) -> None:
         self.name = origin.encode()
-        self.active = self.waiting = self.idle = 0
+        self.active = self.waiting = 0
+        #: Connections that large objects have beyond their first.
+        self.lanes = 0
         #: Falls to what the host is seen to serve when it throttles, and then creeps back.
         self.limit = float(limit)
-        self.calm = 0
+        #: Requests that it has served: in all, and by the time that it last throttled.
+        self.served = self.throttled_at = 0
         self.polite = False
         self.turn = asyncio.Lock()
-        self.freed: asyncio.Future[None] | None = None
+
+    @functools.cached_property
+    def room(self) -> Room:
+        return Room()
 
 
 class Gates:
     def __init__(self, options: HttpOptions, board: HostBoard) -> None:
         self._options = options
         self._board = board
-        self._sockets = spare_descriptors()
-        self._most = self.total = min(options.concurrency or _TOTAL, self._sockets)
-        self._per_host = min(options.concurrency or _PER_HOST, options.per_host or self.total)
-        self.active = self._idle = 0
-        self._idle_since = self._short_until = time.monotonic()
+        spare = _spare_descriptors()
+        self._most = self.total = min(options.concurrency or _TOTAL, spare)
+        self._idle_sockets = min(_TOTAL, spare - self._most)
+        # By default the first host leaves something for a second, in case it is dead.
+        own = options.concurrency or min(_PER_HOST, self._most - self._most // 8)
+        self._per_host = min(own, options.per_host or own)
+        self.active = 0
+        self._short_until = 0.0
         self._hosts: dict[str, Host] = {}
-        self._queue: collections.deque[asyncio.Future[None]] = collections.deque()
+        #: For each host whose gate is shut, the request that is first in its line.
+        self._shut: dict[Host, asyncio.Future[None]] = {}
+
+    def sockets(self) -> int:
+        """How many may be open, counting idle ones."""
+        return self.total + (self._idle_sockets if self.total == self._most else 0)
 
     def host(self, origin: str) -> Host:
         if (host := self._hosts.get(origin)) is None:
@@ -65,15 +79,23 @@ class Gates:
             host = self._hosts[origin] = Host(origin, self._per_host)
         return host
 
+    def host_of(self, url: str) -> Host:
+        """For a URL that has been opened. Files and commands count as one host."""
+        return self.host(urls.origin(url)) if urls.is_http(url) else self._local
+
+    @functools.cached_property
+    def _local(self) -> Host:
+        return Host("", 0)
+
     def background_share(self, origin: str) -> int:
         """How many background fetches a host may have, so that a demand read finds room at once."""
         host = self.host(origin)
         if host.waiting:
             return 0
         most = min(int(host.limit), self.total if len(self._hosts) == 1 else self.total // 2)
-        if self._options.concurrency or self._options.per_host or most < 512:
+        if self._options.concurrency or self._options.per_host:
             return max(1, most)
-        return 512
+        return max(1, min(most, _BACKGROUND))
 
     def _is_open(self, host: Host) -> bool:
         free = self.total - self.active
@@ -82,9 +104,8 @@ class Gates:
 
     async def enter(self, host: Host) -> int | None:
         """Wait for a turn. The result goes back to `leave`."""
-        options = self._options
+        options, slot = self._options, None
         simple = not (host.waiting or options.per_host or options.rate)
-        slot = None
         if not (simple and self._is_open(host) and not self._board.delay(host.name, None)):
             host.waiting += 1
             try:
@@ -94,84 +115,70 @@ class Gates:
                 host.waiting -= 1
         host.active += 1
         self.active += 1
-        if self._queue and self.active < self.total:
-            self._wake_next()
         return slot
 
     async def _wait(self, host: Host) -> int | None:
-        board, options = self._board, self._options
         while True:
             if not self._is_open(host):
-                freed = asyncio.get_running_loop().create_future()
-                if host.active:
-                    host.freed = freed
-                if self.active >= self.total or not host.active:
-                    self._queue.append(freed)
-                try:
-                    await freed
-                except asyncio.CancelledError:
-                    self._wake_next()
-                    raise
+                await self._until_open(host)
                 continue
-            if host.polite:
-                host.polite = False
-                await asyncio.sleep(2 * _POLL)
-                continue
-            slot = board.take_slot(host.name, options.per_host) if options.per_host else None
-            if options.per_host and slot is None:
-                await asyncio.sleep(_POLL)
-                continue
-            delay = board.delay(host.name, options.rate)
+            slot, delay = self._try_shared_limits(host)
             if not delay:
                 return slot
-            if slot is not None:
-                board.release_slot(host.name, slot)
             await asyncio.sleep(delay)
+
+    async def _until_open(self, host: Host) -> None:
+        self._shut[host] = opened = asyncio.get_running_loop().create_future()
+        try:
+            await opened
+        finally:
+            del self._shut[host]
+            # Whether or not this request takes the turn, there may be one for another host.
+            if self._shut:
+                asyncio.get_running_loop().call_soon(self._wake)
+
+    def _try_shared_limits(self, host: Host) -> tuple[int | None, float]:
+        """A slot if they are counted, or the seconds to wait before trying again."""
+        board, options, slot = self._board, self._options, None
+        if host.polite:
+            host.polite = False
+            return None, 2 * _POLL
+        if options.per_host and (slot := board.take_slot(host.name, options.per_host)) is None:
+            return None, _POLL
+        delay = board.delay(host.name, options.rate)
+        if delay and slot is not None:
+            board.release_slot(host.name, slot)
+        return slot, delay
 
     def leave(self, host: Host, slot: int | None) -> None:
         host.active -= 1
         self.active -= 1
         if slot is not None:
             host.polite = self._board.release_slot(host.name, slot)
-        if host.freed is not None and not host.freed.done():
-            host.freed.set_result(None)
-        if self._queue:
-            self._wake_next()
+        if self._shut:
+            self._wake()
 
-    def _wake_next(self) -> None:
-        while self._queue:
-            with contextlib.suppress(asyncio.InvalidStateError):
-                return self._queue.popleft().set_result(None)
+    def _wake(self) -> None:
+        for host, opened in self._shut.items() if self.active < self.total else ():
+            if not opened.done() and self._is_open(host):
+                return opened.set_result(None)
         return None
 
-    def may_keep_alive(self, host: Host) -> bool:
-        """Idle connections to thousands of hosts would use up the descriptors."""
-        if (now := time.monotonic()) - self._idle_since > KEEP_ALIVE:
-            self._idle, self._idle_since = 0, now
-            for each in self._hosts.values():
-                each.idle = 0
-        if host.active > host.idle:
-            if len(self._hosts) > 1 and self._idle >= self._sockets // 4:
-                return False
-            host.idle += 1
-            self._idle += 1
-        return True
-
     def served(self, host: Host) -> None:
+        host.served += 1
         if host.limit < self._per_host:
-            host.calm += 1
-            host.limit = min(
-                self._per_host, host.limit + min(1, 0.05 + host.calm / host.limit / 50)
-            )
+            calm = host.served - host.throttled_at
+            host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))
         if self.total < self._most and time.monotonic() > self._short_until:
             self.total += 1
 
     def throttled(self, host: Host, pause: float | None) -> None:
-        host.limit = max(1.0, min(host.limit, host.active) - 1.0)
-        host.calm = 0
+        # A stray refusal of the last request of a batch says little, so one can only halve it.
+        host.limit = max(1.0, host.limit / 2, min(host.limit, host.active) - 1.0)
+        host.throttled_at = host.served
         if pause:
             self._board.pause(host.name, pause)
 
     def out_of_descriptors(self) -> None:
         self.total = max(1, min(self.total, self.active * 3 // 4))
-        self._short_until = time.monotonic() + 60
+        self._short_until = time.monotonic() + _SHORTAGE

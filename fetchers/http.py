@@ -8,52 +8,37 @@ those bytes differ, `Changed` is raised, so bytes of two versions never join.
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import re
-import time
-import zlib
 
-import aiohttp
 from xxhash import xxh3_128
 
-from aiocache.errors import FetchError, NotFoundError
+from aiocache.errors import FetchError
 from aiocache.fetchers import decoding, retry, urls
+from aiocache.fetchers.attempts import Attempts
 from aiocache.fetchers.base import (
-    UNDECLARED_LIMIT,
     Changed,
     NoRanges,
     NotModified,
     Observer,
+    Refused,
     Request,
     Version,
     too_large,
+    undeclared_limit,
 )
-from aiocache.fetchers.client import Client, Denied, Refused, Reply
+from aiocache.fetchers.client import Client, Reply
 from aiocache.fetchers.gates import Gates
 from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.transfer import Interrupted, TooSlow, Transfer
+from aiocache.fetchers.wire import Response
 
-_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-(\d{1,19})|\*)/(?:(\d{1,19})|\*)")
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-\d{1,19}|\*)/(\d{1,19})")
+#: Values of Content-Encoding that mean none. The last few are common mistakes in buckets.
+_PLAIN = ("", "identity", "none", "aws-chunked", "utf-8", "binary")
 #: A transfer that got this much further before it broke earns its retries anew.
 _PROGRESS = 4096
 _LONGEST_VALIDATOR = 1024
-
-
-class _Interrupted(Exception):
-    """The transfer broke in a way that another attempt may not."""
-
-
-def _salvage(content: aiohttp.StreamReader) -> bytes:
-    """The bytes that came before a failure, and once they are gone, the failure.
-
-    aiohttp raises at once and has no public way to its buffer. Without these bytes, a server that
-    always breaks off early would never let a download get anywhere.
-    """
-    drain = getattr(content, "_read_nowait", None)
-    with contextlib.suppress(*retry.NETWORK_ERRORS):
-        if drain is not None and (buffered := drain(-1)):
-            return bytes(buffered)
-    raise content.exception() or _Interrupted("the connection was lost")
+_BREAKS = (*retry.NETWORK_ERRORS, Interrupted)
 
 
 class HttpSource:
@@ -74,52 +59,51 @@ class HttpSource:
 
 
 class HttpBody:
+    _transfer: Transfer
+
     def __init__(self, client: Client, request: Request) -> None:
         self.size: int | None = None
         self.version = request.expect or Version()
         self.confirmed = True
         self._client = client
         self._request = request
+        self._attempts = Attempts(client, request.url)
         self._known = request.expect is not None
+        self._joinable = True
         self._position = self._position_at_failure = request.start
-        self._handed_out = xxh3_128()
-        self._attempts = self._failures = 0
-        self._slept = 0.0
-        self._done = False
-        # The current response.
-        self._reply: Reply | None = None
-        self._decoder: decoding.Decoder | None = None
-        self._open_ended = False
+        self._handed_out = self._skipped = xxh3_128()
+        #: Bytes of the current response that have been handed out before.
         self._skip = 0
-        self._skipped = self._handed_out
-        self._waited = 0.0
-        self._arrived = 0
+        self._reply: Reply | None = None
+        self._done = False
 
     async def connect(self) -> None:
         """Get a response that goes on from the current position."""
         while True:
-            self._attempts += 1
+            self._attempts.count += 1
+            joins = self._joinable and self.version.validator
+            start = self._position if joins else self._request.start
             try:
-                self._reply = await self._client.get(self._request.url, self._conditions())
-                status = self._reply.response.status
-                if status in (200, 203, 206, 304, 416):
-                    return self._accept(self._reply)
-                await self._after_status(self._reply)
-            except Denied as denied:
-                raise self._error(retry.advice(denied.status), denied.status) from None
+                reply = await self._client.get(self._request.url, self._conditions(start))
+                if reply.response.status not in (200, 203, 206, 304, 416):
+                    await self._attempts.after_status(reply)
+                    continue
+                self._reply = reply
+                self._client.gates.served(reply.host)
+                if reply.response.status == 416:
+                    return await self._accept_end(_content_range(reply.response)[1])
+                return self._accept(reply.response, start)
             except Refused as refusal:
-                raise self._error(str(refusal)) from refusal.__cause__
+                raise self._attempts.error(str(refusal), refusal.status) from refusal.__cause__
             except FetchError:
                 raise
-            except (*retry.NETWORK_ERRORS, _Interrupted) as error:
-                await self._after_error(error)
+            except _BREAKS as error:
+                await self._after(error)
 
-    def _conditions(self) -> dict[str, str]:
+    def _conditions(self, start: int) -> dict[str, str]:
         request, headers = self._request, {}
-        can_resume = self.version.validator and self._decoder is None
-        if request.is_range or (self._position and can_resume):
-            last = "" if request.stop is None else request.stop - 1
-            headers["Range"] = f"bytes={self._position}-{last}"
+        if start or request.stop is not None:
+            headers["Range"] = f"bytes={start}-{'' if request.stop is None else request.stop - 1}"
             if self.version.validator:
                 headers["If-Range"] = self.version.validator
         if request.unless is not None and self._position == request.start:
@@ -129,116 +113,68 @@ class HttpBody:
                 headers["If-Modified-Since"] = request.unless.modified
         return headers
 
-    def _accept(self, reply: Reply) -> None:
-        response, request = reply.response, self._request
-        headers, status = response.headers, response.status
-        self._client.gates.served(reply.host)
+    def _accept(self, response: Response, asked_from: int) -> None:
+        request, status = self._request, response.status
         if status == 304:
-            if request.unless is None:
-                raise self._error("The server said 'not modified' unasked. Check it", status)
+            if request.unless is None or self._position > request.start:
+                raise Refused("The server said 'not modified' unasked. Check it", status)
             raise NotModified
-        encoding = headers.get("Content-Encoding", "").lower().strip()
-        encoded = encoding not in ("", "identity", "none", "aws-chunked", "utf-8", "binary")
-        if encoded and encoding not in decoding.SUPPORTED:
-            raise self._error(f"Content-Encoding {encoding!r} is not supported. Serve gzip", status)
-        span = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "").strip())
-        total = int(span[3]) if span and span[3] else None
-        if status == 416:
-            return self._accept_end(total)
-        size = None if encoded else total if status == 206 else response.content_length
-        ranges = not encoded and (status == 206 or headers.get("Accept-Ranges") == "bytes")
-        self._identify(headers.get("ETag", ""), headers.get("Last-Modified", ""), ranges, size)
-        if request.is_range and (encoded or status != 206):
+        encoded, partial = _is_encoded(response), status == 206
+        start, size = _content_range(response) if partial else (0, response.content_length)
+        size = None if encoded else size
+        ranges = not encoded and (partial or response.headers.get("Accept-Ranges") == "bytes")
+        self._identify(_version(response, ranges), size)
+        misplaced = partial and (encoded or start != asked_from)
+        if request.is_range and (misplaced or not partial):
             raise NoRanges(size)
-        if status == 206 and (encoded or not (span and span[1]) or int(span[1]) != self._position):
-            if request.is_range:
-                raise NoRanges(size)
-            self._decoder = decoding.Decoder()  # So that the next request is for the whole.
-            raise _Interrupted("the server sent another range than was asked for")
-        self._skip, self._skipped = (0 if status == 206 else self._position), xxh3_128()
-        self._decoder = decoding.Decoder() if encoded else None
-        chunked = "chunked" in headers.get("Transfer-Encoding", "").lower()
-        self._open_ended = response.content_length is None and not chunked and not encoded
-        self._waited, self._arrived = 0.0, 0
-        return None
+        self._joinable = self._joinable and not (encoded or misplaced)
+        if misplaced:
+            raise Interrupted("the server sent another range than was asked for")
+        if skip := self._position - (asked_from if partial else 0):
+            self._skipped = xxh3_128()
+        self._skip = skip
+        self._transfer = Transfer(response, self._client.options, encoded=encoded)
 
-    def _identify(self, etag: str, modified: str, ranges: bool, size: int | None) -> None:
-        usable = len(etag) + len(modified) <= _LONGEST_VALIDATOR and (etag + modified).isprintable()
-        version = Version(etag, modified, ranges) if usable else Version(ranges=ranges)
-        if self._known:
-            resized = None not in (size, self.size) and size != self.size
-            if version.differs(self.version) or resized:
-                raise Changed
-        else:
+    def _identify(self, version: Version, size: int | None) -> None:
+        if not self._known:
             self.version, self._known = version, True
-        self.size = self.size if size is None else size
-        limit = self._client.options.max_bytes
-        if isinstance(limit, int) and not self._request.is_range and (size or 0) > limit:
-            raise too_large(urls.redact(self._request.url), limit, 200)
+        elif version.differs(self.version) or (None not in (size, self.size) and size != self.size):
+            raise Changed
+        if size is not None:
+            self.size, limit = size, self._client.options.max_bytes
+            if isinstance(limit, int) and size > limit and not self._request.is_range:
+                raise too_large(urls.redact(self._request.url), limit, 200)
 
-    def _accept_end(self, total: int | None) -> None:
-        """There is nothing at or after the position."""
-        if not self._request.is_range and not self._position:
-            raise self._error(retry.advice(416), 416)
-        if total is not None and total > self._position:
-            raise NoRanges(total) if self._request.is_range else Changed
-        if self._position > self._request.start and total not in (None, self._position):
+    async def _accept_end(self, total: int | None) -> None:
+        """The server says that there is nothing at or after the position."""
+        self.close()
+        request, position = self._request, self._position
+        if total is None and position:
+            total = await self._probe_size()
+        if total is None or total > position:
+            if request.is_range:
+                raise NoRanges(total)
+            if not (position and self._joinable):
+                raise Refused(retry.advice(416), 416)
+            self._joinable = False
+            raise Interrupted("the server refuses to send the rest")
+        if self.size not in (None, total) or total < position > request.start:
             raise Changed
-        if self.size is not None and self._position < self.size:
-            raise Changed
-        self.size = 0 if total is None and not self._position else total
-        self._finish()
+        self.size, self._done = total, True
 
     async def read(self) -> bytes:
         while not self._done:
             try:
-                chunk = await self._next()
-                if chunk and self._skip:
-                    chunk = self._pass_over(chunk)
-                    if not chunk:
-                        continue
-                if chunk:
+                if not (chunk := await self._transfer.read()):
+                    await self._at_end()
+                elif not self._skip or (chunk := self._pass_over(chunk)):
                     return self._hand_out(chunk)
-                await self._at_end()
             except FetchError:
                 raise
-            except (*retry.NETWORK_ERRORS, _Interrupted, zlib.error) as error:
-                await self._after_error(error)
+            except _BREAKS as error:
+                await self._after(error)
                 await self.connect()
         return b""
-
-    async def _next(self) -> bytes:
-        if self._decoder is None:
-            return await self._receive()
-        while not (piece := self._decoder.take()):
-            if not (raw := await self._receive()):
-                if self._arrived and not self._decoder.ended:
-                    raise _Interrupted("the compressed body is cut short")
-                break
-            self._decoder.feed(raw)
-        return piece
-
-    async def _receive(self) -> bytes:
-        assert self._reply is not None
-        content, options = self._reply.response.content, self._client.options
-        chunk = content.read_nowait() if content.exception() is None else _salvage(content)
-        if not chunk and not content.at_eof():
-            began = time.monotonic()
-            async with asyncio.timeout(options.stall_timeout):
-                try:
-                    chunk = await content.readany()
-                except retry.NETWORK_ERRORS:
-                    chunk = _salvage(content)
-            self._waited += time.monotonic() - began
-        self._arrived += len(chunk)
-        if self._waited > options.stall_timeout and chunk:
-            if self._arrived < options.min_rate * self._waited:
-                self._position_at_failure = self._position
-                raise _Interrupted(
-                    f"the body came more slowly than min_rate={options.min_rate} B/s"
-                )
-            self._waited, self._arrived = 0.0, 1
-        return chunk
 
     def _pass_over(self, chunk: bytes) -> bytes:
         seen, rest = chunk[: self._skip], chunk[self._skip :]
@@ -255,34 +191,34 @@ class HttpBody:
             self._finish()
         self._position += len(chunk)
         if self.size is None:
-            limit = self._client.options.max_bytes
-            limit = limit if isinstance(limit, int) else UNDECLARED_LIMIT
-            if self._position - request.start > limit:
+            if self._position > (limit := undeclared_limit(self._client.options.max_bytes)):
                 raise too_large(urls.redact(request.url), limit, 200)
         elif self._position > self.size:
             raise Changed
         elif self._position == self.size:
             self._finish()
-        if not self._done and not request.is_range:
+        # A range with a validator is never read again from its start.
+        if not (self._done or (request.is_range and self.version.validator)):
             self._handed_out.update(chunk)
         return chunk
 
     async def _at_end(self) -> None:
+        open_ended = self._transfer.open_ended
         if self._skip:
-            raise _Interrupted("the body is cut short") if self._open_ended else Changed
-        if self.size is None and self._open_ended:
+            raise Interrupted("the body is cut short") if open_ended else Changed
+        if self.size is None and open_ended:
             self.close()
             self.size = await self._probe_size()
             self.confirmed = self.size is not None
             if self.size is not None and self.size < self._position:
                 raise Changed
         if self.size is not None and self._position < self.size:
-            raise _Interrupted("the body is cut short")
+            raise Interrupted("the body is cut short")
         self._finish()
 
     async def _probe_size(self) -> int | None:
-        """A body that ends when the connection closes looks the same whole and cut."""
-        probe = HttpBody(self._client, Request(self._request.url, 0, 1, expect=self.version))
+        expect = self.version if self._known else None
+        probe = HttpBody(self._client, Request(self._request.url, 0, 1, expect))
         try:
             await probe.connect()
         except NoRanges as whole:
@@ -293,59 +229,13 @@ class HttpBody:
             probe.close()
         return probe.size
 
-    async def _after_status(self, reply: Reply) -> None:
-        status, headers = reply.response.status, reply.response.headers
-        if not retry.status_may_pass(status):
-            raise self._error(retry.advice(status), status)
-        asked = retry.retry_after(headers.get("Retry-After"), headers.get("Date"), time.time())
-        if asked is not None and self._slept + asked > retry.LONGEST_WAIT:
-            raise self._error(f"The server asks us to wait {asked:.0f} s. Try again then", status)
-        if status in retry.THROTTLING or asked:
-            self._client.observer.throttled()
-            self._client.gates.throttled(reply.host, asked)
-        if not await self._pause(asked or 0.0):
-            raise self._error(retry.advice(status), status)
-
-    async def _after_error(self, error: BaseException) -> None:
-        if retry.out_of_descriptors(error) and self._slept < 30:
-            self._client.gates.out_of_descriptors()
-            self._slept += 0.1
-            self.close()
-            return await asyncio.sleep(0.1)
-        if retry.error_may_pass(error) and await self._pause(0.0):
-            return None
-        if isinstance(error, TimeoutError):
-            cause = f"Nothing came for {self._client.options.stall_timeout:g} s"
-            remedy = "Check the server, or raise HttpOptions(stall_timeout=...)"
-        else:
-            cause = f"The transfer failed: {urls.scrub(str(error)) or type(error).__name__}"
-            remedy = "Check the server and the network"
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            remedy = "For a private authority, set SSL_CERT_FILE or HttpOptions(verify=path)"
-        # Only errors of the operating system are sure not to show the URL with its secrets.
-        kept = error if isinstance(error, OSError) and "://" not in str(error) else None
-        raise self._error(f"{cause}. {remedy}") from kept
-
-    async def _pause(self, at_least: float) -> bool:
-        """Wait before another attempt, or return False if there are to be no more."""
+    async def _after(self, error: BaseException) -> None:
         self.close()
-        progressed = self._position - self._position_at_failure >= _PROGRESS
+        gained = self._position - self._position_at_failure
+        if gained >= _PROGRESS and not isinstance(error, TooSlow):
+            self._attempts.earn_anew()
         self._position_at_failure = self._position
-        if progressed:
-            self._failures, self._slept = 0, 0.0
-        self._failures += 1
-        if self._failures > self._client.options.retries or self._slept > retry.LONGEST_WAIT:
-            return False
-        self._client.observer.retried()
-        wait = 0.0 if progressed and not at_least else at_least + retry.backoff(self._failures)
-        self._slept += wait
-        await asyncio.sleep(wait)
-        return True
-
-    def _error(self, message: str, status: int | None = None) -> FetchError:
-        kind = NotFoundError if status in (404, 410) else FetchError
-        shown = urls.redact(self._request.url)
-        return kind(message, url=shown, status=status, attempts=self._attempts)
+        await self._attempts.after_error(error)
 
     def _finish(self) -> None:
         self._done = True
@@ -355,3 +245,23 @@ class HttpBody:
         if self._reply is not None:
             reply, self._reply = self._reply, None
             self._client.finish(reply)
+
+
+def _content_range(response: Response) -> tuple[int | None, int | None]:
+    """Where the body starts, and the object's size. Without the size, a range is of no use."""
+    span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+    return (int(span[1]) if span[1] else None, int(span[2])) if span else (None, None)
+
+
+def _is_encoded(response: Response) -> bool:
+    encoding = response.headers.get("Content-Encoding", "").lower().strip()
+    if encoding not in _PLAIN and encoding not in decoding.SUPPORTED:
+        message = f"Content-Encoding {encoding[:40]!r} is not supported. Serve gzip, or none"
+        raise Refused(message, response.status)
+    return encoding not in _PLAIN
+
+
+def _version(response: Response, ranges: bool) -> Version:
+    etag, modified = response.headers.get("ETag", ""), response.headers.get("Last-Modified", "")
+    usable = len(etag) + len(modified) <= _LONGEST_VALIDATOR and (etag + modified).isprintable()
+    return Version(etag, modified, ranges) if usable else Version(ranges=ranges)

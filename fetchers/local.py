@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import io
 import os
@@ -22,11 +23,9 @@ def _explained(url: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
-        advice = (
-            "Check the path"
-            if "/" in url[:1] or "://" in url
-            else ("Check the path and the working directory; a URL starts with http:// or https://")
-        )
+        advice = "Check the path"
+        if not url.startswith("/") and "://" not in url:
+            advice += " and the working directory; a URL starts with http:// or https://"
         raise NotFoundError(f"There is no such file. {advice}", url=urls.redact(url)) from error
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -60,11 +59,20 @@ def size(url: str) -> int:
 
 class LocalSource:
     async def open(self, request: Request) -> LocalBody:
-        body: LocalBody = await wrap(LocalBody)(request)
-        return body
+        opening = asyncio.get_running_loop().run_in_executor(None, LocalBody, request)
+        try:
+            return await asyncio.shield(opening)
+        except asyncio.CancelledError:
+            opening.add_done_callback(_close_unwanted)
+            raise
 
     async def close(self) -> None:
         """Nothing is kept open between bodies."""
+
+
+def _close_unwanted(opened: asyncio.Future[LocalBody]) -> None:
+    if not opened.cancelled() and opened.exception() is None:
+        opened.result().close()
 
 
 class LocalBody:
@@ -78,12 +86,16 @@ class LocalBody:
         self._left = max(
             0, min(size, size if request.stop is None else request.stop) - request.start
         )
-        self._file.seek(request.start)
-        unchanged = request.unless is not None and request.unless.etag == self.version.etag
-        if unchanged or (request.expect is not None and request.expect.differs(self.version)):
+        self._file.seek(min(request.start, size))
+        try:
+            if request.unless is not None and request.unless.etag == self.version.etag:
+                raise NotModified
+            if request.expect is not None and request.expect.differs(self.version):
+                raise Changed
+            self._ready = self._read()  # A small file costs one thread hop in all.
+        except BaseException:
             self.close()
-            raise NotModified if unchanged else Changed
-        self._ready = self._read()  # A small file costs one thread hop in all.
+            raise
 
     def _look(self) -> tuple[Version, int]:
         status = os.fstat(self._file.fileno())

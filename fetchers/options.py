@@ -67,12 +67,18 @@ class HttpOptions:
             object.__setattr__(self, "headers", _by_origin(self.headers))
         if self.auth is not None and not callable(self.auth):
             raise TypeError("auth must be a function of (url, refresh) that returns headers.")
-        if not isinstance(self.verify, bool) and not os.path.exists(self.verify):
-            raise ValueError(f"verify={self.verify!r} does not exist. Name a CA file or folder.")
+        if not isinstance(self.verify, bool):
+            if not os.path.exists(self.verify):
+                raise ValueError(
+                    f"verify={self.verify!r} does not exist. Name a CA file or folder."
+                )
+            object.__setattr__(self, "verify", os.path.abspath(self.verify))
 
 
 def check_headers(headers: Headers) -> dict[str, str]:
     """Messages never show a value, which may be a secret."""
+    if not isinstance(headers, Mapping):
+        raise ValueError(f"Headers must be a dict, not {type(headers).__name__}.")
     for name, value in headers.items():
         if not isinstance(name, str) or not _TOKEN.fullmatch(name):
             raise ValueError("A header's name holds characters that HTTP does not allow.")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -13,12 +15,17 @@ from collections.abc import Callable
 from aiocache import _fork
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import UNDECLARED_LIMIT, NoRanges, Request, Version, too_large
+from aiocache.fetchers.base import NoRanges, Request, Version, too_large, undeclared_limit
 from aiocache.fetchers.options import HttpOptions
 
 #: Commands running at once, per process.
 _RUNNING = 32
 _STDERR_KEPT = 500
+#: A shell or a verbose tool repeats the command's arguments.
+_SECRET = re.compile(
+    r"((?:bearer|basic) +|(?:token|secret|password|key)\w*(?:=|: *)|(?:-u|--user) +)[^\s'\"]{6,}",
+    re.IGNORECASE,
+)
 
 
 class PipeSource:
@@ -68,6 +75,8 @@ class PipeBody:
             )
         assert self._process.stdout and self._process.stderr
         self._out, self._err = self._process.stdout.fileno(), self._process.stderr.fileno()
+        with contextlib.suppress(OSError):  # Fewer, larger reads, if the user's quota allows.
+            fcntl.fcntl(self._out, fcntl.F_SETPIPE_SZ, 1 << 18)
         os.set_blocking(self._out, False)
         os.set_blocking(self._err, False)
         self._loop.add_reader(self._err, self._keep_stderr)
@@ -93,15 +102,15 @@ class PipeBody:
             ) from None
         if not chunk and self._process.returncode:
             self._keep_stderr()
-            said = " ".join(urls.scrub(self._stderr.decode(errors="replace")).split())
+            said = urls.scrub(self._stderr.decode(errors="replace"))
+            said = " ".join(_SECRET.sub(r"\1***", said).split())
             saying = f", saying {said[-_STDERR_KEPT:]!r}" if said else ""
             raise FetchError(
                 f"The command exited with {self._process.returncode}{saying}. Run it to see why",
                 url=self._shown,
             )
         self._count += len(chunk)
-        limit = self._options.max_bytes
-        if self._count > (limit := limit if isinstance(limit, int) else UNDECLARED_LIMIT):
+        if self._count > (limit := undeclared_limit(self._options.max_bytes)):
             raise too_large(self._shown, limit)
         return chunk
 
@@ -109,7 +118,7 @@ class PipeBody:
         await asyncio.sleep(0)  # A fast command must not keep the loop to itself.
         while True:
             try:
-                return os.read(self._out, 1 << 20)
+                return os.read(self._out, 1 << 18)
             except BlockingIOError:
                 readable = asyncio.Event()
                 self._loop.add_reader(self._out, readable.set)

@@ -48,7 +48,7 @@ def retry_after(value: str | None, date: str | None, now: float) -> float | None
     if not value:
         return None
     if value.strip().replace(".", "", 1).isdecimal():
-        return float(value)
+        return min(float(value), 1e9)
     then, server_now = _timestamp(value), _timestamp(date)
     return None if then is None else max(0.0, then - (now if server_now is None else server_now))
 
@@ -69,6 +69,8 @@ def advice(status: int) -> str:
             "Access was refused. Check the credentials (HttpOptions headers= or auth=), or"
             " whether the URL's signature has expired"
         )
+    if status == 407:
+        return "The proxy refused access. Check the user and password in HTTP_PROXY"
     if status in THROTTLING:
         return "The server is throttling. Set HttpOptions per_host= or rate=, or raise retries="
     if status_may_pass(status):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -15,17 +16,19 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._~:/?\[\]@!$&'()*+,;=%-]+|%(?![0-9A-Fa-f]{2})")
 
+_TOKENS = {f"{p}security-token" for p in ("", "x-amz-", "x-oss-", "x-cos-")}
 #: Parameters that show a URL is presigned, and all those that then change with each signing.
 _SIGNING = [
-    ({f"{p}signature"}, {p + name for name in names.split()})
+    ({f"{p}signature"}, {p + name for name in names.split()} | _TOKENS)
     for p, names in (
-        ("x-amz-", "algorithm credential date expires signedheaders signature security-token"),
+        ("x-amz-", "algorithm credential date expires signedheaders signature"),
         ("x-goog-", "algorithm credential date expires signedheaders signature"),
         ("x-oss-", "signature-version credential date expires additional-headers signature"),
+        ("q-", "sign-algorithm ak sign-time key-time header-list url-param-list signature"),
     )
 ]
 _SIGNING += [
-    ({"signature", signer}, {"signature", signer, "expires", "policy", "x-amz-security-token"})
+    ({"signature", signer}, {"signature", signer, "expires", "policy"} | _TOKENS)
     for signer in ("awsaccesskeyid", "googleaccessid", "ossaccesskeyid", "key-pair-id", "keyname")
 ]
 _AZURE = "sig sv ss srt sp se st spr sip sr si sdd ses skoid sktid skt ske sks skv saoid suoid scid"
@@ -34,7 +37,9 @@ _SIGNING.append(({"sig", "sv"}, set(_AZURE.split())))
 _SECRET_NAME = re.compile(
     r"sig|token|key|secret|pass|pwd|auth|cred|policy|sess|code|jwt|mac|hash", re.I
 )
-_URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,20}://[^\s'\"<>]+")
+_URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,20}://(?:[^\s'\"<>]|'(?=[\w/?&.]))+")
+_FILE_NAME = re.compile(r"[\w./+-]*/[\w.+-]+\.\w{1,7}")
+_PORT = re.compile(r"[^:]*(:\d*)?|\[.*\](:\d*)?")
 
 
 def scheme(url: str) -> str:
@@ -45,12 +50,16 @@ def scheme(url: str) -> str:
     return match[1].lower() if match else "file"
 
 
+def is_http(url: str) -> bool:
+    return url.startswith(HTTP) or scheme(url) in ("http", "https")
+
+
 def local_path(url: str) -> str:
     if not _SCHEME.match(url):
         return url
     host, slash, path = url[len("file://") :].partition("/")
     if host not in ("", "localhost"):
-        raise ValueError(f"{url} names another host. A local file is file:///absolute/path.")
+        raise ValueError("it names another host, where a local file is file:///absolute/path")
     return unquote(slash + path, errors="surrogateescape")
 
 
@@ -58,7 +67,9 @@ def identity(url: str) -> str:
     """What names the object: the whole URL, less its fragment and the parts of a signature."""
     kind = scheme(url)
     if kind == "file":
-        return os.path.abspath(local_path(url))
+        with contextlib.suppress(ValueError):  # Opening it will say what is wrong.
+            return os.path.abspath(local_path(url))
+        return url
     if kind == "pipe":
         return url
     url = url.partition("#")[0]
@@ -96,7 +107,9 @@ def _origin(start: str) -> str:
 
 def credentials(url: str) -> str | None:
     start = split(url)[0]
-    return unquote(start.partition("://")[2].rpartition("@")[0]) if "@" in start else None
+    if "@" not in start:
+        return None
+    return unquote(start.partition("://")[2].rpartition("@")[0], errors="surrogateescape")
 
 
 def wire_target(url: str) -> str:
@@ -108,20 +121,31 @@ def wire_target(url: str) -> str:
 
 def redact(url: str) -> str:
     """For messages: no password, no parameter that looks like a secret, no command line."""
-    if url.startswith(PIPE):
-        words = (word for word in url[len(PIPE) :].split() if re.fullmatch(r"[\w./+-]+", word))
-        first = url[len(PIPE) :].split(None, 1)[:1]
-        program = next(words, "") if first and "=" not in first[0] else "..."
-        named = " ".join(redact(found) for found in _URL_IN_TEXT.findall(url[len(PIPE) :]))
-        return f"{PIPE}{program} ... {named}".rstrip()
-    start, rest = split(url)
-    if start:
-        if "@" in start:
-            start = f"{start.partition('://')[0]}://***@{start.rpartition('@')[2]}"
-        path, mark, query = rest.partition("#")[0].partition("?")
-        rest = path + mark + "&".join(map(_redact_pair, query.split("&")))
-    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], start + rest)
+    text = _redact_command(url[len(PIPE) :]) if url.startswith(PIPE) else _redact_url(url)
+    shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
     return shown if len(shown) <= 2000 else f"{shown[:2000]}..."
+
+
+def _redact_command(command: str) -> str:
+    """The program, and the URLs and files that tell one such command from the next."""
+    program, *words = command.split() or [""]
+    named = [_redact_url(found) for found in _URL_IN_TEXT.findall(command)]
+    named += [word for word in words if _FILE_NAME.fullmatch(word)]
+    shown = [program] if re.fullmatch(r"[\w./+-]+", program) else []
+    return PIPE + " ".join([*shown, "...", *named])
+
+
+def _redact_url(url: str) -> str:
+    start, rest = split(url)
+    if not start and not re.search(r"\?[\w.-]+=", url):
+        return url  # A path. With a query, it is a URL that lacks its scheme.
+    kind, slashes, authority = start.partition("://")
+    if "@" in rest and not _PORT.fullmatch(authority.rpartition("@")[2]):
+        authority, rest = "@", rest.rpartition("@")[2]  # A password with a bare slash in it.
+    if "@" in authority:
+        authority = f"***@{authority.rpartition('@')[2]}"
+    path, mark, query = rest.partition("#")[0].partition("?")
+    return kind + slashes + authority + path + mark + "&".join(map(_redact_pair, query.split("&")))
 
 
 def _redact_pair(pair: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import hashlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiocache._core import keys
 from aiocache._core.flights import Beginning, Flight, Stored
@@ -68,6 +68,7 @@ class Download:
         self._version = version
         self._avoid: list[Log] = []
         self._scratch_failed = False
+        self._one_lane = False
 
     async def whole(self, old: Summary | None, partial: Blob | None) -> Stored:
         """`old` is a cached copy that is stale or has the wrong digest."""
@@ -85,7 +86,10 @@ class Download:
                 if old is not None:
                     await self._services.io(self._forget)
                 raise
-            except (Changed, large.NoRoom, Damaged, Missing):
+            except Changed:
+                # Behind a load balancer, each connection may give the same bytes another ETag.
+                self._one_lane = partial is None
+            except (large.NoRoom, Damaged, Missing):
                 pass
             partial = self._flight.partial = None
         raise CorruptDataError(
@@ -127,27 +131,26 @@ class Download:
         chunks: list[bytes] = []
         if size is None or size <= limit:
             flight.partial = Beginning(chunks, size, body.version)
-            if size is None or size <= _FREE_BUFFER:
-                ended = await self._gather(body, chunks, _FREE_BUFFER)
-            else:
-                ended = False
-            if ended:
+            flight.advance()
+            if (size or 0) <= _FREE_BUFFER and await self._gather(body.read, chunks, _FREE_BUFFER):
                 return await self._keep_small(body, chunks, replaces)
-            await services.buffers.take(share := size or min(limit, 2 * MIB))
-            try:
-                if await self._gather(body, chunks, limit):
+            room = services.gates.host_of(self._target.url).room
+            async with room.share(size or min(limit, 2 * MIB)) as share:
+                if await self._gather(lambda: share.read(body), chunks, limit):
                     return await self._keep_small(body, chunks, replaces)
-            finally:
-                services.buffers.give_back(share)
         if replaces:
             await services.io(self._forget)
-        return await self._keep_large(body, size, b"".join(chunks), is_range)
+        held = b"".join(chunks)
+        chunks.clear()
+        return await self._keep_large(body, size, held, is_range)
 
-    async def _gather(self, body: Body, chunks: list[bytes], limit: int) -> bool:
+    async def _gather(
+        self, read: Callable[[], Awaitable[bytes]], chunks: list[bytes], limit: int
+    ) -> bool:
         """False if the body has more than `limit` bytes."""
         total = sum(map(len, chunks))
         while total <= limit:
-            if not (chunk := await body.read()):
+            if not (chunk := await read()):
                 return True
             chunks.append(chunk)
             total += len(chunk)
@@ -172,17 +175,16 @@ class Download:
         entry = tiers.entry(target.key, data, body.version.encode())
         self._count(len(data))
         if body.confirmed or target.sha256 is not None:
-            if not tiers.store_quick(entry, self._version):
-                await services.io(tiers.store, entry, self._version)
+            await services.publisher.store(entry, self._version)
         return entry
 
     async def _keep_large(self, body: Body, size: int | None, held: bytes, is_range: bool) -> Blob:
         self._services.note_size(size or LARGEST_PACKED)
-        blob = await self._services.io(self._make_blob, size, body.version.encode())
+        blob = await self._new_blob(size, body.version)
         filler = Filler(self._services, self._flight, self._target.url, blob)
         async with self._filling(blob):
-            joinable = body.version.ranges and body.version.validator and not is_range
-            if size is not None and size >= PARALLEL_FROM and joinable:
+            in_parts = body.version.joinable and not (is_range or self._one_lane)
+            if size is not None and size >= PARALLEL_FROM and in_parts:
                 await filler.fill([(0, size)], body)
             else:
                 size = await filler.pour(body, 0, None, held)
@@ -194,8 +196,7 @@ class Download:
 
     async def _resume(self, blob: Blob) -> Blob:
         """Go on with a download that was killed, or mend the damaged blocks of a finished one."""
-        version = Version.decode(blob.meta)
-        if blob.size is None or not version.validator or not version.ranges:
+        if blob.size is None or not Version.decode(blob.meta).joinable:
             raise Changed
         filler = Filler(self._services, self._flight, self._target.url, blob)
         async with self._filling(blob):
@@ -217,11 +218,20 @@ class Download:
                     raise self._nowhere(blob.size) from error
                 self._scratch_failed |= blob.log is None
                 self._avoid += [blob.log] if blob.log else []
-            version = Version.decode(blob.meta)
-            resumable = blob.size is not None and version.ranges and version.validator
+            resumable = blob.size is not None and Version.decode(blob.meta).joinable
             spoilt = (Changed, large.NoRoom, CorruptDataError, NotFoundError, Damaged, Missing)
             if isinstance(error, spoilt) or not resumable:
-                await asyncio.shield(self._services.io(large.drop, self._tiers, blob))
+                await self._services.io(large.drop, self._tiers, blob)
+            raise
+
+    async def _new_blob(self, size: int | None, version: Version) -> Blob:
+        making = asyncio.create_task(self._services.io(self._make_blob, size, version.encode()))
+        try:
+            return await asyncio.shield(making)
+        except asyncio.CancelledError:
+            # Made after the claim had gone, it would displace the next download's blob.
+            with contextlib.suppress(Exception):
+                await self._services.io(large.drop, self._tiers, await making)
             raise
 
     def _make_blob(self, size: int | None, meta: bytes) -> Blob:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
-import time
+from collections.abc import Iterator
 
 from aiofiles.os import wrap
 
@@ -16,11 +16,14 @@ from aiocache.fetchers.base import Body, Changed, NoRanges, Request, Version
 from aiocache.stores import large
 from aiocache.stores.blobs import BLOCK, Blob
 
+Span = tuple[int, int]
+
 #: Objects from this size on are fetched over several connections, in parts taken in order.
 PARALLEL_FROM = 32 * MIB
-LANES = 8
-#: What a connection gathers before it writes, unless that takes longer than `_LINGER` seconds.
-_WRITE, _LINGER = MIB, 0.02
+#: Connections for one object, and those that all of a host's objects may have beyond one each.
+LANES, _EXTRA_PER_HOST = 8, 28
+#: Bytes that may wait for the disk: of one connection, and of all in the process.
+_BACKLOG, _ALL_BACKLOGS = 2 * MIB, 16 * MIB
 
 # A block and its checksum are written in one hop, which a file from `aiofiles.open` cannot do.
 _write = wrap(large.write)
@@ -33,70 +36,95 @@ class Filler:
         self._url = url
         self._blob = blob
         self._version = Version.decode(blob.meta)
+        self._parts: collections.deque[Span] = collections.deque()
+        self._lanes: set[asyncio.Task[None]] = set()
         self.received = 0
 
     async def pour(self, body: Body, offset: int, stop: int | None, held: bytes = b"") -> int:
         """Write `held` and then the body, from `offset` to `stop` or its end. Returns where to."""
-        buffers, ended = self._services.buffers, False
-        while not ended:
-            # Wait for the first bytes before taking memory, so that a stalled host holds none.
-            chunks = [held, await body.read()]
-            await buffers.take(_WRITE)
-            try:
-                size, due = len(held) + len(chunks[1]), time.monotonic() + _LINGER
-                left = 1 << 62 if stop is None else stop - offset
-                while chunks[-1] and size < min(_WRITE, left) and time.monotonic() < due:
-                    chunks.append(await body.read())
-                    size += len(chunks[-1])
-                ended = not chunks[-1] or size >= left
-                data = memoryview(b"".join(chunks))
-                count = min(size, left) if ended else size // BLOCK * BLOCK
-                held = bytes(data[count:])
-                del chunks
-                if count:
-                    await self._store(offset, data[:count])
-                del data
-            finally:
-                buffers.give_back(_WRITE)
-            offset += count
-        if stop is not None and offset != stop:
-            raise Changed
-        return offset
+        funnel = _Funnel(self, offset, held)
+        try:
+            while funnel.end != stop and (chunk := await body.read()):
+                funnel.add(chunk if stop is None else chunk[: stop - funnel.end])
+                if funnel.waiting > min(
+                    _BACKLOG, _ALL_BACKLOGS / (self._services.gates.active + 1)
+                ):
+                    await funnel.drain()
+            if stop not in (None, funnel.end):
+                raise Changed
+            await funnel.drain(last=True)
+        finally:
+            await funnel.settle()
+        return funnel.end
 
-    async def _store(self, offset: int, data: memoryview) -> None:
+    async def store(self, offset: int, data: memoryview) -> None:
         services = self._services
         await _write(services.tiers, self._blob, offset, data, executor=services.threads)
         self.received += len(data)
         if self._flight is not None:
             self._flight.advance()
 
-    async def fill(self, gaps: list[tuple[int, int]], lead: Body | None = None) -> None:
+    async def fill(self, gaps: list[Span], lead: Body | None = None) -> None:
         """Fetch `gaps` by ranges. `lead` is an open response that starts where the first does."""
-        assert self._blob.size is not None
-        step = min(32, max(8, self._blob.size // LANES // MIB)) * MIB
-        parts = collections.deque(
-            (start, min(start + step, stop))
-            for low, stop in gaps
-            for start in range(low, stop, step)
-        )
-        lanes = [self._lane(parts, lead if not n else None) for n in range(min(LANES, len(parts)))]
-        tasks = [asyncio.create_task(lane) for lane in lanes]
+        host = self._services.gates.host_of(self._url)
+        if lead is not None and host.lanes >= _EXTRA_PER_HOST:
+            return await self.fetch(*gaps[0], lead)
+        self._parts.extend(self._split(gaps))
         try:
-            await asyncio.gather(*tasks)
-            return
+            await self._run_lanes(lead)
         except NoRanges:
-            pass
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        await self._fill_whole()
+            body = await self._services.open(Request(self._url, expect=self._version))
+            await self.fetch(0, self._blob.size or 0, body)
 
-    async def _lane(self, parts: collections.deque[tuple[int, int]], body: Body | None) -> None:
-        while parts:
-            start, stop = parts.popleft()
-            await self.fetch(start, stop, body)
-            body = None
+    def _split(self, gaps: list[Span]) -> Iterator[Span]:
+        most = min(32, max(8, (self._blob.size or 0) // LANES // MIB))
+        followed = self._flight is not None and self._flight.followed
+        for start, stop in gaps:
+            while start < stop:
+                # Short parts at first let a reader go at the pace of all lanes almost at once.
+                step = min(most, max(4, start // LANES // MIB)) if followed else most
+                yield start, min(start + step * MIB, stop)
+                start += step * MIB
+
+    async def _run_lanes(self, lead: Body | None) -> None:
+        lanes = self._lanes
+        try:
+            if self._parts:
+                lanes.add(asyncio.create_task(self._lane(self._parts.popleft(), lead)))
+            while lanes:
+                self._add_lanes()
+                done, _ = await asyncio.wait(lanes, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
+                for lane in done:
+                    lane.result()
+                lanes -= done
+        finally:
+            for lane in lanes:
+                lane.cancel()
+            await asyncio.gather(*lanes, return_exceptions=True)
+
+    def _add_lanes(self) -> None:
+        host = self._services.gates.host_of(self._url)
+
+        def give_back(_: object) -> None:
+            host.lanes -= 1
+
+        while self._parts and len(self._lanes) < LANES and host.lanes < _EXTRA_PER_HOST:
+            host.lanes += 1
+            self._lanes.add(lane := asyncio.create_task(self._lane(self._parts.popleft(), None)))
+            lane.add_done_callback(give_back)
+
+    async def _lane(self, part: Span, body: Body | None) -> None:
+        await self.fetch(*part, body)
+        while self._parts:
+            # A reader far ahead may have fetched some of it meanwhile.
+            if missing := await self._services.io(self._trim, *self._parts.popleft()):
+                await self.fetch(*missing)
+
+    def _trim(self, start: int, stop: int) -> Span | None:
+        missing = [n for n, sum_ in enumerate(self._blob.checksums(start, stop)) if not sum_]
+        if not missing:
+            return None
+        return start + missing[0] * BLOCK, min(stop, start + (missing[-1] + 1) * BLOCK)
 
     async def fetch(self, start: int, stop: int, body: Body | None = None) -> None:
         body = body or await self._services.open(Request(self._url, start, stop, self._version))
@@ -105,9 +133,48 @@ class Filler:
                 raise Changed
             await self.pour(body, start, stop)
 
-    async def _fill_whole(self) -> None:
-        body = await self._services.open(Request(self._url, expect=self._version))
-        with contextlib.closing(body):
-            if body.size != self._blob.size or body.version.validator != self._version.validator:
-                raise Changed
-            await self.pour(body, 0, self._blob.size)
+
+class _Funnel:
+    """Writes whole blocks as soon as the last write has ended, while more of the body is read.
+
+    So a reader never waits for bytes that have arrived, and a stalled host holds no memory.
+    """
+
+    def __init__(self, filler: Filler, offset: int, held: bytes) -> None:
+        self._filler = filler
+        self._chunks: list[bytes] = []
+        self._writing: asyncio.Task[None] | None = None
+        self.end, self.waiting = offset, 0
+        self.add(held)
+
+    def add(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+        self.waiting += len(chunk)
+        self.end += len(chunk)
+        if self.waiting >= BLOCK and (self._writing is None or self._writing.done()):
+            self._start(BLOCK)
+
+    def _start(self, unit: int) -> None:
+        if self._writing is not None:
+            self._writing.result()
+        self._writing = asyncio.create_task(self._write(unit))
+
+    async def _write(self, unit: int) -> None:
+        while count := self.waiting // unit * unit:
+            offset, data = self.end - self.waiting, b"".join(self._chunks)
+            self._chunks = [data[count:]] if count < len(data) else []
+            self.waiting -= count
+            await self._filler.store(offset, memoryview(data)[:count])
+
+    async def drain(self, *, last: bool = False) -> None:
+        if self._writing is not None:
+            await asyncio.shield(self._writing)
+        if last and self.waiting:
+            self._start(1)
+            await self.drain()
+
+    async def settle(self) -> None:
+        """What has arrived is kept, and nothing is written once the claim has been given up."""
+        if self._writing is not None:
+            with contextlib.suppress(Exception):
+                await self._writing

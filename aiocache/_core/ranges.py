@@ -20,7 +20,8 @@ from aiocache._core.keys import Target
 from aiocache._core.services import Services
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request, Version
+from aiocache.fetchers.base import Changed, NotModified, Request, Version
+from aiocache.stores import large
 from aiocache.stores.machine import Count
 from aiocache.stores.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
@@ -87,7 +88,7 @@ class RangeDownload:
                 with contextlib.suppress(Changed):
                     return await self._fetch(start, stop)
             raise CorruptDataError(
-                f"{urls.redact(self._target.url)} has changed since other ranges of it were read."
+                f"{urls.redact(self._target.url)} changed while ranges of it were being read."
                 " They have been dropped from the cache: read them again."
             ) from None
 
@@ -95,56 +96,72 @@ class RangeDownload:
         services, tiers, target = self._services, self._tiers, self._target
         if found := await services.io(find_range, tiers, target, start, stop):
             return found
-        outline = await services.io(self._known)
-        expect = unless = None
-        if outline is not None:
-            if not outline.version.ranges:
-                raise NoRanges(outline.size)
-            held = await services.io(tiers.summary, outline.key_of(target, start, stop))
-            if outline.entry.checked < target.since and not any(outline.version[:2]):
-                await services.io(self._forget)
-                outline = None
-            else:
-                expect, unless = outline.version, outline.version if held else None
+        outline, unless = await services.io(self._recall, start, stop)
+        expect = outline.version if outline else None
         try:
-            body = await services.open(Request(target.url, start, stop, expect, unless))
+            return await self._download(Request(target.url, start, stop, expect, unless), outline)
         except NotModified:
             assert outline is not None
-            tiers.counts[Count.not_modified] += 1
-            await services.io(tiers.confirm, outline.entry.key, outline.entry.checksum)
-            if found := await services.io(tiers.get, outline.key_of(target, start, stop), ANY_TIME):
+            if found := await services.io(self._confirmed, outline, start, stop):
                 return found
-            body = await services.open(Request(target.url, start, stop, expect))
-        with contextlib.closing(body):
-            outline = await services.io(self._agree, outline, body)
-            start, stop = outline.clip(start, stop)
-            if start >= stop:
-                return tiers.entry(target.key, b"")
-            part = Target(target.url, outline.key_of(target, start, stop))
-            download = Download(services, self._flight, part, self._version)
-            return await download.keep(body, stop - start, is_range=True)
+        return await self._download(Request(target.url, start, stop, expect), outline)
+
+    def _recall(self, start: int, stop: int | None) -> tuple[Outline | None, Version | None]:
+        """The outline if it is still of use, and its version if a 304 would renew this range."""
+        if (outline := self._known()) is None:
+            return None, None
+        version = outline.version
+        if outline.entry.checked < self._target.since and not (version.etag or version.modified):
+            self._forget()
+            return None, None
+        is_held = self._tiers.summary(outline.key_of(self._target, start, stop))
+        return outline, version if is_held else None
+
+    def _confirmed(self, outline: Outline, start: int, stop: int | None) -> Stored | None:
+        self._tiers.counts[Count.not_modified] += 1
+        self._tiers.confirm(outline.entry.key, outline.entry.checksum)
+        return self._tiers.get(outline.key_of(self._target, start, stop), ANY_TIME)
+
+    async def _download(self, request: Request, outline: Outline | None) -> Stored:
+        services, target = self._services, self._target
+        download = None
+        while True:
+            with contextlib.closing(await services.open(request)) as body:
+                assert body.size is not None
+                if request.start >= body.size > 0:
+                    # A reply without content names no version, so it cannot begin an outline.
+                    if outline is not None and outline.size != body.size:
+                        raise Changed
+                    return self._tiers.entry(target.key, b"")
+                outline = await services.io(self._agree, outline, body.size, body.version)
+                start, stop = outline.clip(request.start, request.stop)
+                if start >= stop:
+                    return self._tiers.entry(target.key, b"")
+                part = Target(target.url, outline.key_of(target, start, stop))
+                download = download or Download(services, self._flight, part, self._version)
+                # A place that fails is not tried again, and the last one raises.
+                with contextlib.suppress(large.NoRoom):
+                    return await download.keep(body, stop - start, is_range=True)
 
     def _known(self) -> Outline | None:
         return find_outline(self._tiers, self._target, ANY_TIME)
 
-    def _agree(self, outline: Outline | None, body: Body) -> Outline:
-        """The outline that `body` belongs to."""
+    def _agree(self, outline: Outline | None, size: int, version: Version) -> Outline:
+        """The outline that a reply belongs to."""
         tiers = self._tiers
-        if body.size is None:
-            raise NoRanges
         outline = outline or self._known()
         if outline is not None:
-            if outline.size != body.size or outline.version.differs(body.version):
+            if outline.size != size or outline.version.differs(version):
                 raise Changed
             if outline.entry.checked < self._target.since:
                 tiers.confirm(outline.entry.key, outline.entry.checksum)
             return outline
-        meta = body.version._replace(ranges=True).encode()
-        token = hashlib.sha256(b"%d %d %b" % (self._version, body.size, meta)).digest()[:16]
-        entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, body.size), meta)
+        meta = version.encode()
+        token = hashlib.sha256(b"%d %d %b" % (self._version, size, meta)).digest()[:16]
+        entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, size), meta)
         if not tiers.store_quick(entry, self._version):
             tiers.store(entry, self._version)
-        return Outline(token, body.size, entry)
+        return Outline(token, size, entry)
 
     def _forget(self) -> None:
         self._tiers.forget(self._target.key)

@@ -1,0 +1,105 @@
+"""The attempts at one request: the waits between them, and the error when they are used up."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+import aiohttp
+
+from aiocache.errors import FetchError, NotFoundError
+from aiocache.fetchers import retry, urls
+from aiocache.fetchers.client import Client, Reply
+
+#: Seconds for which a request waits for a descriptor to come free.
+_DESCRIPTOR_WAIT = 30.0
+#: So many times the retries go to a request that gets 429 from a host that is serving others.
+_CROWDED = 3
+
+
+class Attempts:
+    """`after_status` and `after_error` return when it is time for the next attempt, or raise."""
+
+    def __init__(self, client: Client, url: str) -> None:
+        self.count = 0
+        self._client = client
+        self._url = url
+        self._failures = 0
+        self._slept = 0.0
+        self._progressed = False
+        self._served_before: int | None = None
+
+    def earn_anew(self) -> None:
+        self._failures, self._slept, self._progressed = 0, 0.0, True
+
+    async def after_status(self, reply: Reply) -> None:
+        """Finishes `reply`."""
+        try:
+            asked = self._note_refusal(reply)
+        finally:
+            self._client.finish(reply)
+        status, served = reply.response.status, reply.host.served
+        if self._served_before is None:
+            self._served_before = served
+        patience = _CROWDED if status == 429 and served > self._served_before else 1
+        if not await self._pause(asked, patience):
+            raise self.error(retry.advice(status), status)
+
+    def _note_refusal(self, reply: Reply) -> float:
+        """The seconds that the server asks us to wait."""
+        status, headers = reply.response.status, reply.response.headers
+        if not retry.status_may_pass(status):
+            raise self.error(retry.advice(status), status)
+        asked = retry.retry_after(headers.get("Retry-After"), headers.get("Date"), time.time())
+        if asked is not None and self._slept + asked > retry.LONGEST_WAIT:
+            raise self.error(f"The server asks us to wait {asked:.0f} s. Try again then", status)
+        if status in retry.THROTTLING or asked:
+            self._client.observer.throttled()
+            self._client.gates.throttled(reply.host, asked)
+        return asked or 0.0
+
+    async def after_error(self, error: BaseException) -> None:
+        if retry.out_of_descriptors(error) and self._slept < _DESCRIPTOR_WAIT:
+            self._client.gates.out_of_descriptors()
+            self._slept += 0.1
+            await asyncio.sleep(0.1)
+        elif not (retry.error_may_pass(error) and await self._pause()):
+            # Only errors of the operating system are sure not to show the URL with its secrets.
+            kept = error if isinstance(error, OSError) and "://" not in str(error) else None
+            raise self.error(self._explain(error)) from kept
+
+    def _explain(self, error: BaseException) -> str:
+        if isinstance(error, TimeoutError):
+            return (
+                f"Nothing came for {self._client.options.stall_timeout:g} s. Check the server, or"
+                " raise HttpOptions(stall_timeout=...)"
+            )
+        said, remedy = str(error), "Check the server and the network"
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            said, remedy = f"the proxy answered {error.status}", "Check HTTPS_PROXY and NO_PROXY"
+        elif isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
+            said = "the reply is not valid HTTP"  # It may echo the request.
+        elif isinstance(error, aiohttp.ServerDisconnectedError):
+            said = "the server hung up"  # Its text can hold half the headers.
+        elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+            remedy = "For a private authority, set SSL_CERT_FILE or HttpOptions(verify=path)"
+        elif retry.out_of_descriptors(error):
+            remedy = "Raise ulimit -n"
+        return f"The transfer failed: {urls.scrub(said) or type(error).__name__}. {remedy}"
+
+    async def _pause(self, at_least: float = 0.0, patience: int = 1) -> bool:
+        """False if there are to be no more attempts."""
+        self._failures += 1
+        allowed = self._client.options.retries * patience
+        if self._failures > allowed or self._slept > retry.LONGEST_WAIT:
+            return False
+        self._client.observer.retried()
+        wait = 0.0 if self._progressed else at_least + retry.backoff(self._failures)
+        self._progressed = False
+        self._slept += wait
+        await asyncio.sleep(wait)
+        return True
+
+    def error(self, message: str, status: int | None = None) -> FetchError:
+        kind = NotFoundError if status in (404, 410) else FetchError
+        return kind(message, url=urls.redact(self._url), status=status, attempts=self.count)

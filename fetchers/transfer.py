@@ -1,0 +1,94 @@
+"""The body of one response: decoded, and watched for stalls."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import zlib
+
+import aiohttp
+
+from aiocache.fetchers import decoding, retry
+from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.wire import Response
+
+#: Encoded bytes that may come beyond twice what they decode to. A body could be endless padding.
+_OVERHEAD = 1 << 20
+
+
+class Interrupted(Exception):
+    """The transfer broke in a way that another attempt may not."""
+
+
+class TooSlow(Interrupted):
+    pass
+
+
+class Transfer:
+    def __init__(self, response: Response, options: HttpOptions, *, encoded: bool) -> None:
+        self._response = response
+        self._options = options
+        self._decoder = decoding.Decoder() if encoded else None
+        self._framed = (
+            response.content_length is not None
+            or "chunked" in response.headers.get("Transfer-Encoding", "").lower()
+        )
+        #: Whether it looks the same whole and cut. An encoding marks its own end.
+        self.open_ended = not self._framed and not encoded
+        self._received = self._decoded = 0
+        # Since the rate was last judged: seconds spent waiting, and bytes.
+        self._waited = 0.0
+        self._arrived = 0
+
+    async def read(self) -> bytes:
+        if self._decoder is None:
+            return await self._receive()
+        try:
+            return await self._decode(self._decoder)
+        except zlib.error as error:
+            raise Interrupted(f"the compressed body is damaged ({error})") from None
+
+    async def _decode(self, decoder: decoding.Decoder) -> bytes:
+        while not (piece := decoder.take()):
+            if self._received > 2 * self._decoded + _OVERHEAD:
+                raise Interrupted("the compressed body goes on without content")
+            if not (raw := await self._receive()):
+                if not decoder.ended and (self._received or not self._framed):
+                    raise Interrupted("the compressed body is cut short")
+                break
+            self._received += len(raw)
+            decoder.feed(raw)
+        self._decoded += len(piece)
+        return piece
+
+    async def _receive(self) -> bytes:
+        content, options = self._response.content, self._options
+        chunk = content.read_nowait() if content.exception() is None else _salvage(content)
+        if not chunk and not content.at_eof():
+            began = time.monotonic()
+            try:
+                chunk = await self._response.wait()
+            except (*retry.NETWORK_ERRORS, RuntimeError):
+                chunk = _salvage(content)
+            self._waited += time.monotonic() - began
+        self._arrived += len(chunk)
+        if self._waited > options.stall_timeout and chunk:
+            if self._arrived < options.min_rate * self._waited:
+                raise TooSlow(f"the body came more slowly than min_rate={options.min_rate} B/s")
+            self._waited, self._arrived = 0.0, 0
+        return chunk
+
+
+def _salvage(content: aiohttp.StreamReader) -> bytes:
+    """The bytes that came before a failure, and once they are gone, the failure.
+
+    aiohttp raises at once and has no public way to its buffer. Without these bytes, a server that
+    always breaks off early would never let a download get anywhere.
+    """
+    drain = getattr(content, "_read_nowait", None)
+    with contextlib.suppress(*retry.NETWORK_ERRORS):
+        if drain is not None and (buffered := drain(-1)):
+            return bytes(buffered)
+    if isinstance(error := content.exception(), aiohttp.ClientPayloadError) or error is None:
+        raise Interrupted("the body is cut short")
+    raise error
