@@ -1,0 +1,210 @@
+"""Any list of URLs, whatever its name says, as a stream of (URL, SHA-256 or None).
+
+What cannot be told from the content is refused with the option that settles it. What is passed
+over, such as a title or a row with no URL, is told to `note`.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, cast
+
+from aiocache._lists import records, tables, text
+from aiocache._lists.layout import URL_START, Layout, Note, Row, place_of, shown
+from aiocache._lists.tables import EXTENSION, Line
+from aiocache.errors import FormatError
+from aiocache.fetchers import urls
+
+Entry = tuple[str, str | None]
+
+#: Lines that are looked at to find a table's shape, unless a URL comes sooner.
+_SAMPLE = 100
+_DIGEST = re.compile(r"(?i)(?:sha-?256[:=])?([0-9a-f]{64})")
+_NO_VALUE = {"", "na", "n/a", "nan", "null", "none", "-", "\\n"}
+#: A file's name, then what may be a delimiter and a label, or may be more of the URL.
+_MAYBE_LABELLED = re.compile(rf"^(?:\w+://[^/]*/)?[^?]*?{EXTENSION}([ ,;|])[^/]*$")
+_URL_INSIDE = re.compile(r"(?i)[\s,;|\"]https?://")
+
+
+def read(
+    stream: BinaryIO, file: str, layout: Layout, note: Note, *, remote: bool = False
+) -> Iterator[Entry]:
+    """A `remote` list is someone else's, so it may name neither local files nor commands."""
+    empty = first_empty = 0
+    for number, given, digest in _rows(stream, file, layout, note):
+        url = _as_url(given, file, number)
+        if not url:
+            empty, first_empty = empty + 1, first_empty or number
+            continue
+        if remote and urls.scheme(url) not in ("http", "https"):
+            raise FormatError(
+                f"{shown(url)} is not an http(s) URL, and a list from the network may name nothing"
+                " else. If you trust the list, download it and give its path.",
+                file=file,
+                line=number,
+            )
+        yield url, None if digest is None else _as_digest(digest, file, number)
+    if empty:
+        note(f"{file}: skipped {empty:,} with no URL, the first of them on line {first_empty}.")
+
+
+def rough_length(stream: BinaryIO, file: str, layout: Layout) -> int:
+    """About how many entries a seekable list has, in a fraction of the time that `read` takes."""
+    is_parquet = stream.read(4) == records.PARQUET_MAGIC
+    stream.seek(0)
+    if is_parquet:
+        return records.parquet_length(stream, file)
+    return sum(block.count(b"\n") for block in text.utf8_blocks(stream, file, layout.encoding))
+
+
+def _as_url(value: object, file: str, number: int) -> str:
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if value is None or isinstance(value, str):
+        url = (value or "").strip().strip("\u200b\ufeff")
+        return "" if len(url) < 5 and url.lower() in _NO_VALUE else url
+    message = f"{shown(value)} is not a URL. Name the column of URLs with --column."
+    raise FormatError(message, file=file, line=number)
+
+
+def _as_digest(value: object, file: str, number: int) -> str | None:
+    if isinstance(value, bytes):
+        value = value.hex() if len(value) == 32 else value.decode(errors="replace")
+    if found := _DIGEST.fullmatch(written := str(value).strip()):
+        return found[1].lower()
+    if written.lower() in _NO_VALUE:
+        return None
+    raise FormatError(
+        f"{shown(value)} is not a SHA-256, which has 64 hexadecimal digits. Mend it, or give"
+        " --sha256-column another column, or '' to check none.",
+        file=file,
+        line=number,
+    )
+
+
+def _rows(stream: BinaryIO, file: str, layout: Layout, note: Note) -> Iterator[Row]:
+    head = text.read_head(stream)
+    rejoined = cast(BinaryIO, io.BufferedReader(text.Rejoined(head, stream)))
+    if layout.format != "parquet" and not head.startswith(records.PARQUET_MAGIC + b"\x15"):
+        lines = text.lines(rejoined, file, layout.encoding, option="--encoding")
+        yield from _text_rows(enumerate(lines, 1), file, layout, note)
+    elif stream.seekable():
+        yield from records.parquet_rows(stream, layout, file)
+    else:  # Parquet has its table of contents at the end.
+        with tempfile.TemporaryFile() as spool:
+            shutil.copyfileobj(rejoined, spool)
+            yield from records.parquet_rows(spool, layout, file)
+
+
+def _text_rows(lines: Iterator[Line], file: str, layout: Layout, note: Note) -> Iterator[Row]:
+    sample = _sample(lines)
+    lines = itertools.chain(sample, lines)
+    starts = [line.lstrip() for _, line in sample if line.strip() and not line.startswith("#")]
+    if not starts:
+        return _plain_rows(lines, file, layout)
+    if layout.format == "auto" and re.match(r"(?i)<(!doctype|html|\?xml|head|body)", starts[0]):
+        raise FormatError(
+            f"This is a web page, not a list: it starts {shown(starts[0])}. Use the link to the"
+            " raw file.",
+            file=file,
+        )
+    is_json = re.match(r'\{\s*("|$)|\[\s*(["{]|$)', starts[0])
+    if layout.format == "jsonl" or (layout.format == "auto" and is_json):
+        return records.json_rows(lines, layout, file)
+    shape = tables.shape_of(sample, layout)
+    if _is_table(shape, layout, starts[-1]):
+        if shape.start > 1 and not shape.header:
+            _note_title(sample, shape.start, file, note)
+        return tables.rows(lines, shape, layout, file)
+    start = _first_entry(sample, shape)
+    if not tables.is_named(shape.names, layout):
+        _note_title(sample, start, file, note)
+    return _plain_rows((line for line in lines if line[0] >= start), file, layout)
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    """It ends at the first URL, so that a slow pipe's first entry is not kept waiting."""
+    sample: list[Line] = []
+    for number, line in lines:
+        if line.strip() or sample:
+            sample.append((number, line))
+        if len(sample) == _SAMPLE or (
+            "://" in line and not line.startswith("#") and _has_url(line)
+        ):
+            break
+    return sample
+
+
+def _has_url(line: str) -> bool:
+    return any(URL_START.match(cell) for cell in re.split(r'[\t,;|"]\s*', line.strip()))
+
+
+def _is_table(shape: tables.Shape, layout: Layout, last: str) -> bool:
+    if layout.format == "lines":
+        return False
+    wide = len(shape.names) > 1
+    if layout.format != "auto" or layout.column or layout.sha256_column or layout.delimiter:
+        return wide or not shape.header or bool(layout.sha256_column) or _misnamed(shape, layout)
+    quoted = last.startswith('"')
+    url_first = URL_START.match(last) is not None
+    told_apart = shape.delimiter == "\t" or quoted or (bool(shape.holding_urls) and not url_first)
+    return wide and (shape.header > 0 or told_apart)
+
+
+def _misnamed(shape: tables.Shape, layout: Layout) -> bool:
+    return layout.column not in (None, "1") and place_of(layout.column or "", shape.names) is None
+
+
+def _first_entry(sample: list[Line], shape: tables.Shape) -> int:
+    """Above the first URL, a line that does not look like a path is a title or a header."""
+    has_url = URL_START.match(tables.unquote(sample[-1][1])) is not None
+    for number, line in sample:
+        line = tables.unquote(line)
+        if not line or line.startswith("#") or number <= shape.header * (not has_url):
+            continue
+        like_path = re.search(rf"^\S*/\S*$|^[.~]*/|{EXTENSION}$", line) or os.path.exists(line)
+        if not has_url or like_path or URL_START.match(line):
+            return number
+    return sample[-1][0] + 1
+
+
+def _note_title(sample: list[Line], start: int, file: str, note: Note) -> None:
+    for number, line in sample:
+        if number < start and line.strip(' \t,;"') and not line.startswith("#"):
+            note(f"{file}, line {number}: skipped {shown(line)} as a title.")
+
+
+def _plain_rows(lines: Iterable[Line], file: str, layout: Layout) -> Iterator[Row]:
+    """Commas and spaces are legal in URLs, so only the first entry is doubted for having one."""
+    doubt = layout.format != "lines"
+    for number, line in lines:
+        line = tables.unquote(line)
+        if not line or line[0] == "#" or (len(line) < 5 and line.lower() in ("url", "urls")):
+            continue
+        if doubt or "\t" in line:
+            _refuse_columns(line, file, number)
+            doubt = False
+        yield number, line, None
+
+
+def _refuse_columns(line: str, file: str, number: int) -> None:
+    if line.startswith(urls.PIPE):
+        return
+    labelled = _MAYBE_LABELLED.match(line)
+    if "\t" in line:
+        advice = "Give every line the same columns, or only its URL"
+    elif labelled and not re.search(rf"{EXTENSION}$", line):
+        how = "--column 1" + " --delimiter ' '" * (labelled[1] == " ")
+        advice = f"If so pass {how}; if each line is one URL, pass --format lines"
+    elif _URL_INSIDE.search(line.partition("?")[0]):
+        advice = "If so pass --column and --delimiter; if each line is one URL, pass --format lines"
+    else:
+        return
+    message = f"{shown(line)} seems to have several columns. {advice}."
+    raise FormatError(message, file=file, line=number)

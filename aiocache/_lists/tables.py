@@ -1,0 +1,190 @@
+"""CSV and TSV. The delimiter and the header row are found from the first lines."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from aiocache._lists.layout import (
+    URL_START,
+    Layout,
+    Row,
+    find_columns,
+    place_of,
+    shown,
+    usual_url_place,
+)
+from aiocache._lists.text import LONGEST_LINE
+from aiocache.errors import FormatError
+
+DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
+#: The end of a file's name, after which a delimiter is no part of the URL.
+EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{1,4}"
+
+Line = tuple[int, str]
+
+_ENDS_AS_FILE = re.compile(rf"{EXTENSION}$")
+_RUNS_ON = re.compile(rf"{EXTENSION} |\s[0-9a-fA-F]{{64}}\b")
+
+
+class Shape(NamedTuple):
+    delimiter: str
+    #: Line number of the header, or 0 if there is none and the names are empty.
+    header: int
+    names: list[str]
+    #: Line number of the first row of data.
+    start: int
+    holding_urls: list[int]
+
+
+def shape_of(sample: list[Line], layout: Layout) -> Shape:
+    """The reading of `sample` that makes most sense as a table. It may have a single column."""
+    given = layout.delimiter or ("\t" if layout.format == "tsv" else None)
+    shapes = [_shape(sample, delimiter, layout) for delimiter in given or DELIMITERS]
+    return max(shapes, key=lambda shape: _merit(shape, layout))
+
+
+def _merit(shape: Shape, layout: Layout) -> tuple[bool, ...]:
+    wide = len(shape.names) > 1
+    named = is_named(shape.names, layout)
+    return named and wide, named, wide and bool(shape.holding_urls), wide and shape.header > 0, wide
+
+
+def is_named(cells: list[str], layout: Layout) -> bool:
+    if layout.column is None or layout.column.isdecimal():
+        return usual_url_place(cells) is not None
+    return place_of(layout.column, cells) is not None
+
+
+def _shape(sample: list[Line], delimiter: str, layout: Layout) -> Shape:
+    rows = [(number, _split(line, delimiter)) for number, line in sample]
+    rows = [(number, cells) for number, cells in rows if any(cells)] or [(1, [""])]
+    first = next((n for n, (_, cells) in enumerate(rows) if any(map(URL_START.match, cells))), None)
+    header = _header_among(rows[:first], None if first is None else len(rows[first][1]), layout)
+    data = rows[first or 0 :] if header is None else rows[header + 1 :]
+    holding = {n for _, cells in data for n, cell in enumerate(cells) if URL_START.match(cell)}
+    if header is None:
+        number, cells = data[0]
+        return Shape(delimiter, 0, [""] * len(cells), number, sorted(holding))
+    number, names = rows[header]
+    return Shape(delimiter, number, names, number + 1, sorted(n for n in holding if n < len(names)))
+
+
+def _header_among(
+    rows: list[tuple[int, list[str]]], width: int | None, layout: Layout
+) -> int | None:
+    """`rows` are those above the first URL, whose row has `width` cells. Titles may come first."""
+    named = [n for n, (_, cells) in enumerate(rows) if is_named(cells, layout)]
+    if width is None:  # Without a URL to go by, a label such as "link" must not make a header.
+        named = [n for n in named if not any(map(_ENDS_AS_FILE.search, rows[n][1]))]
+    if named:
+        return max(named, key=lambda n: sum(map(bool, rows[n][1])))
+    if width is not None and rows and len(rows[-1][1]) >= width:
+        return max(reversed(range(len(rows))), key=lambda n: sum(map(bool, rows[n][1])))
+    return None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if '"' not in line or (delimiter == "\t" and line.count('"') % 2):
+        return [cell.strip() for cell in line.split(delimiter)]
+    csv.field_size_limit(LONGEST_LINE)
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def unquote(cell: str) -> str:
+    cell = cell.strip()
+    quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
+    return cell[1:-1].replace('""', '"').strip() if quoted else cell
+
+
+def rows(lines: Iterable[Line], shape: Shape, layout: Layout, file: str) -> Iterator[Row]:
+    url_at, digest_at = find_columns(
+        layout, shape.names, shape.holding_urls, file, shape.header or shape.start
+    )
+    width, needed = len(shape.names), max(url_at, digest_at or 0) + 1
+    for number, cells in _records((each for each in lines if each[0] >= shape.start), shape, file):
+        if len(cells) != width:
+            if not "".join(cells).strip() or cells[0].startswith("#"):
+                continue
+            _check_uneven(cells, shape, url_at, file, number)
+            cells += [""] * (needed - len(cells))
+        url = unquote(cells[url_at])
+        repeated_header = shape.header and url == shape.names[url_at]
+        if not repeated_header and (url or "".join(cells).strip()):
+            yield number, url, None if digest_at is None else unquote(cells[digest_at])
+
+
+def _check_uneven(cells: list[str], shape: Shape, url_at: int, file: str, number: int) -> None:
+    """Programs leave out empty last cells, and labels hold stray delimiters. Neither matters
+    unless it may have moved or cut the URL."""
+    url = unquote(cells[url_at]) if url_at < len(cells) else ""
+    delimiter = DELIMITERS.get(shape.delimiter, repr(shape.delimiter))
+    width = len(shape.names)
+    if len(cells) < width:
+        moved = not URL_START.match(url) and any("://" in cell for cell in cells)
+        if not moved and not _RUNS_ON.search(url) and not (URL_START.match(url) and " " in url):
+            return
+        advice = f"Put a {delimiter} between the columns."
+    else:
+        in_place = URL_START.match(url) or url_at not in shape.holding_urls
+        whole = shape.delimiter == "\t" or _ENDS_AS_FILE.search(url)
+        if (in_place and whole) or not "".join(cells[width:]).strip():
+            return
+        advice = f"Put double quotes around a cell that holds a {delimiter}."
+    raise FormatError(
+        f"Expected {width} columns separated by a {delimiter}, but found {len(cells)} in"
+        f" {shown(shape.delimiter.join(cells))}. {advice}",
+        file=file,
+        line=number,
+    )
+
+
+def _records(lines: Iterator[Line], shape: Shape, file: str) -> Iterator[tuple[int, list[str]]]:
+    """Most TSV files do not quote, and a caption may well start with a quote mark. So in them a
+    line that splits like a row is one, whatever quotes it has."""
+    delimiter = shape.delimiter
+    csv.field_size_limit(LONGEST_LINE)
+    in_last_cell = False
+    for number, line in lines:
+        cells = line.split(delimiter)
+        if in_last_cell and not _is_row(cells, shape) and not URL_START.match(line):
+            in_last_cell = line.count('"') % 2 == 0
+        elif '"' not in line or (delimiter == "\t" and _is_row(cells, shape)):
+            in_last_cell = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
+            yield number, cells
+        else:
+            in_last_cell = False
+            yield number, _quoted_record(line, lines, delimiter, file, number)
+
+
+def _is_row(cells: list[str], shape: Shape) -> bool:
+    if len(cells) != len(shape.names):
+        return False
+    held = [unquote(cells[place]) for place in shape.holding_urls]
+    return not any(held) or any(map(URL_START.match, held))
+
+
+def _quoted_record(
+    line: str, more: Iterator[Line], delimiter: str, file: str, number: int
+) -> list[str]:
+    used = 0
+
+    def continued() -> Iterator[str]:
+        nonlocal used
+        yield f"{line}\n"
+        for _, following in more:
+            used += 1
+            yield f"{following}\n"
+
+    try:
+        return next(
+            csv.reader(continued(), delimiter=delimiter, skipinitialspace=True, strict=True)
+        )
+    except csv.Error as error:
+        if not used and "end of data" not in str(error):  # Text after a closing quote.
+            return _split(line, delimiter)
+        message = 'A quote opens on this line and is not closed. Write a quote in a cell as "".'
+        raise FormatError(message, file=file, line=number) from None
