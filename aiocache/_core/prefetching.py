@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import itertools
 import json
 import tempfile
+import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
 
@@ -26,6 +28,7 @@ Wanted = tuple[Url, str | None]
 
 _BATCH = 128
 _FAILURES_KEPT = 1000
+_CHECKERS, _UNCHECKED = 4, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,17 +56,25 @@ class Prefetch:
 
     The counts may be read from any thread. `on_failure` gets the URL as given, its digest and the
     error, for objects that did not fit too. It may run on the event loop, so it must be quick.
+    `check` runs in a thread on each object once it is cached. If it raises, the object has failed.
     """
 
     def __init__(
         self,
         operations: Operations,
         on_failure: Callable[[str, str | None, Exception], None] | None = None,
+        check: Callable[[str], object] | None = None,
     ) -> None:
         self._operations = operations
         self._runner = operations.runner
         self._tiers = operations.handle.attach()
         self._on_failure = on_failure
+        self._check = check
+        self._checkers = concurrent.futures.ThreadPoolExecutor(_CHECKERS, "aiocache-check")
+        self._unchecked = 0
+        #: Guards the counts, and tells of each check that ends.
+        self._counting = threading.Condition()
+        self._partial: list[Blob] = []
         self.total = self.downloaded = self.downloaded_bytes = 0
         self.already_cached = self.failed = self.not_kept = 0
         self._failures: list[tuple[str, Exception]] = []
@@ -90,11 +101,15 @@ class Prefetch:
 
         if items:
             await self._runner.on_loop(enqueue)
+        if self._unchecked > _UNCHECKED:
+            await self._runner.blocking(self._await_checks, _UNCHECKED)
 
     async def drain(self) -> None:
         """Wait until everything added is on disk, or has failed."""
         if self._outstanding:
             await self._runner.on_loop(lambda e: e.background.until(lambda: not self._outstanding))
+        if self._unchecked:
+            await self._runner.blocking(self._await_checks, 0)
         await self._runner.blocking(self._tiers.mover.flush)
 
     async def finish(self) -> PrefetchReport:
@@ -112,7 +127,26 @@ class Prefetch:
     def close(self) -> None:
         if self._outstanding:
             self._runner.post(lambda engine: engine.background.withdraw(self))
+        self._checkers.shutdown(wait=False, cancel_futures=True)
         self._spool.close()
+
+    @property
+    def arriving(self) -> int:
+        """Bytes that have come of large objects that are not whole yet. It reads the disk."""
+        if not self._outstanding:
+            return 0
+
+        def note(engine: Engine) -> None:
+            flights = (flight for flight, _ in engine.background._flying.values())
+            self._partial = [f.partial for f in flights if isinstance(f.partial, Blob)]
+
+        self._runner.post(note)  # For the next call: a progress bar must not wait for the loop.
+        total = 0
+        for blob in self._partial:
+            with contextlib.suppress(OSError, ValueError, Damaged, Missing):
+                if blob.size and not blob.is_complete():
+                    total += blob.size - sum(stop - start for start, stop in blob.gaps())
+        return total
 
     def _sort(self, batch: list[Wanted]) -> list[Item]:
         items: list[Item] = []
@@ -126,10 +160,8 @@ class Prefetch:
                 continue
             if ticket is not None:
                 items.append((target, ticket, self))
-                continue
-            self.already_cached += 1
-            if target.key:
-                self._landed.append(target)
+            else:
+                self._arrive(target, None)
         self._write_spool()
         return items
 
@@ -168,18 +200,47 @@ class Prefetch:
         outcome = flight.outcome()
         if isinstance(outcome, Exception):
             return self._fail(target.url, target.sha256, outcome)
-        self._landed.append(target)
         # Of two seats on one flight, only the first counts its download.
         size, flight.downloaded = flight.downloaded, None
-        if size is None:
-            self.already_cached += 1
-        else:
-            self.downloaded += 1
-            self.downloaded_bytes += size
+        return self._arrive(target, size)
+
+    def _arrive(self, target: Target, size: int | None) -> None:
+        if self._check is None:
+            return self._succeed(target, size)
+        with self._counting, contextlib.suppress(RuntimeError):  # After `close`.
+            self._checkers.submit(self._run_check, self._check, target, size)
+            self._unchecked += 1
         return None
 
+    def _run_check(self, check: Callable[[str], object], target: Target, size: int | None) -> None:
+        try:
+            check(target.url)
+        except Exception as error:
+            self._fail(target.url, target.sha256, error)
+        else:
+            self._succeed(target, size)
+        finally:
+            with self._counting:
+                self._unchecked -= 1
+                self._counting.notify_all()
+
+    def _await_checks(self, left: int) -> None:
+        with self._counting:
+            self._counting.wait_for(lambda: self._unchecked <= left)
+
+    def _succeed(self, target: Target, size: int | None) -> None:
+        if target.key:
+            self._landed.append(target)
+        with self._counting:
+            if size is None:
+                self.already_cached += 1
+            else:
+                self.downloaded += 1
+                self.downloaded_bytes += size
+
     def _fail(self, url: str, digest: str | None, error: Exception) -> None:
-        self.failed += 1
+        with self._counting:
+            self.failed += 1
         if len(self._failures) < _FAILURES_KEPT:
             self._failures.append((urls.redact(url), error.with_traceback(None)))
         if self._on_failure is not None:
