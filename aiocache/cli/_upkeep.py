@@ -1,0 +1,164 @@
+"""`stats`, `verify` and `clear`. None of them makes a cache where there is none."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+from typing import Any
+
+import click
+
+from aiocache._sizes import format_size
+from aiocache._sync import SyncCache
+from aiocache.cli import _options, _output
+from aiocache.cli._output import plural
+from aiocache.stores import budgets
+from aiocache.stores.folder import Folder, resolve
+from aiocache.stores.upkeep import Stats
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+@click.command()
+@_options.common
+@click.option("--watch", is_flag=True, help="Keep printing, with rates, until Ctrl-C.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.05, 86400),
+    default=1.0,
+    metavar="SECONDS",
+    help="Time between the updates of --watch. Default: 1.",
+)
+def stats(directory: str | None, as_json: bool, watch: bool, interval: float) -> None:
+    """Show what the cache holds, and what its processes are doing."""
+    folder = Folder(resolve(directory))
+    before: tuple[float, Stats] | None = None
+    while True:
+        if folder.exists():
+            now = time.monotonic(), look(folder)
+            rates = _rates(before, now) if watch else {}
+            fields = {"exists": True, **dataclasses.asdict(now[1]), **rates}
+            text, before = _describe(now[1], rates), now
+        else:
+            fields, text = _absence(folder)
+        if watch and not as_json:
+            if sys.stdout is not None and sys.stdout.isatty():
+                sys.stdout.write(_CLEAR_SCREEN)
+            text = f"{time.strftime('%H:%M:%S')}  {text}\n"
+        _output.result(as_json, fields, text)
+        if not watch:
+            return
+        time.sleep(interval)
+
+
+def look(folder: Folder) -> Stats:
+    """Attaches briefly with every tier off, so a job that starts meanwhile sets the budgets."""
+    with SyncCache(folder.directory, memory=0, shared=0, disk=0) as cache:
+        found = cache.stats()
+        stored = cache._handle.attach().session.folder.settings
+    # With no job attached, show the budgets that the next one would adopt.
+    shared = found.shared.budget or stored.get("shared") or budgets.default_shared()
+    disk = found.disk.budget or stored.get("disk")
+    disk = disk or budgets.default_disk(folder.path, found.disk.used)
+    return dataclasses.replace(
+        found,
+        handles=found.handles - 1,
+        shared=dataclasses.replace(found.shared, budget=shared),
+        disk=dataclasses.replace(found.disk, budget=disk),
+    )
+
+
+def _absence(folder: Folder) -> tuple[dict[str, Any], str]:
+    fields = {"exists": False, "directory": folder.directory}
+    return fields, f"There is no cache in {folder.directory}. Name another with --dir."
+
+
+def _hits(found: Stats) -> int:
+    return found.memory.hits + found.shared.hits + found.disk.hits
+
+
+def _rates(before: tuple[float, Stats] | None, now: tuple[float, Stats]) -> dict[str, float]:
+    """Counts start again when the last process leaves, so a fall counts as no change."""
+    (began, old), (ended, new) = before or now, now
+    changes = {
+        "hits_per_second": _hits(new) - _hits(old),
+        "downloads_per_second": new.downloads - old.downloads,
+        "bytes_per_second": new.downloaded_bytes - old.downloaded_bytes,
+    }
+    return {name: round(n / (ended - began), 1) if n > 0 else 0.0 for name, n in changes.items()}
+
+
+def _describe(found: Stats, rates: dict[str, float]) -> str:
+    row = "{:<8}{:>12}{:>11}{:>11}{:>14}{:>12}".format
+    lines = [found.directory, row("tier", "entries", "used", "budget", "hits", "evictions")]
+    lines.append(row("memory", "-", "-", "-", f"{found.memory.hits:,}", "-"))
+    for name, tier in (("shared", found.shared), ("disk", found.disk)):
+        sizes = format_size(tier.used), format_size(tier.budget)
+        lines.append(
+            row(name, f"{tier.entries:,}", *sizes, f"{tier.hits:,}", f"{tier.evictions:,}")
+        )
+    if pinned := found.shared.pinned + found.disk.pinned:
+        lines.append(f"{format_size(pinned)} was dropped but is kept alive by views or open files.")
+    if not found.handles:
+        return "\n".join([*lines, "No process is using the cache. Hits are counted while one is."])
+    lines += [
+        f"{plural(found.handles, 'handle')} open; {format_size(found.backlog)} to write to disk",
+        f"{plural(found.downloads, 'download')} ({format_size(found.downloaded_bytes)}) in"
+        f" {plural(found.requests, 'request')}: {found.retries:,} retried, {found.throttled:,}"
+        f" throttled, {found.not_modified:,} not modified",
+        f"{plural(found.failures, 'failure')}, {found.damaged:,} damaged,"
+        f" {plural(found.bad_samples, 'bad sample')}",
+    ]
+    if rates:
+        lines.append(
+            f"Now {rates['hits_per_second']:,.0f} hits/s, {rates['downloads_per_second']:,.0f}"
+            f" downloads/s, {format_size(rates['bytes_per_second'])}/s"
+        )
+    return "\n".join(lines)
+
+
+@click.command()
+@_options.common
+def verify(directory: str | None, as_json: bool) -> int:
+    """Check every entry, and drop those that are damaged.
+
+    Exits with 1 if it found damage. It is safe beside a running job.
+    """
+    folder = Folder(resolve(directory))
+    if not folder.exists():
+        raise ValueError(_absence(folder)[1])
+    with SyncCache(folder.directory, memory=0) as cache:
+        report = cache.verify()
+    text = f"Checked {plural(report.checked, 'entry', 'entries')}"
+    text += f" ({format_size(report.checked_bytes)})."
+    if report.damaged:
+        text += f" Dropped {report.damaged:,} damaged; a prefetch or a read fetches them again."
+    if report.index_rebuilt:
+        text += " The index was damaged and has been rebuilt."
+    fields = {"ok": report.ok, "directory": folder.directory, **dataclasses.asdict(report)}
+    _output.result(as_json, fields, text + " All are sound." * report.ok)
+    return 0 if report.ok else _output.INCOMPLETE
+
+
+@click.command()
+@_options.common
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first. Only a terminal is ever asked.")
+def clear(directory: str | None, as_json: bool, yes: bool) -> None:
+    """Empty the cache. Its budgets, and files that it did not make, stay."""
+    folder = Folder(resolve(directory))
+    if not folder.exists():
+        fields, text = _absence(folder)
+        return _output.result(as_json, {"ok": True, **fields, "entries": 0, "freed_bytes": 0}, text)
+    before = look(folder)
+    entries = max(before.disk.entries, before.shared.entries)
+    held = plural(entries, "entry", "entries")
+    if not yes and entries and sys.stdin is not None and sys.stdin.isatty():
+        question = f"Remove {held} ({format_size(before.disk.used)}) from {folder.directory}?"
+        click.confirm(_output.printable(question), abort=True, err=True)
+    with SyncCache(folder.directory, memory=0) as cache:
+        cache.clear()
+        freed = max(0, before.disk.used - cache.stats().disk.used)
+    fields = {"ok": True, "exists": True, "directory": folder.directory}
+    text = f"Removed {held} from {folder.directory}, freeing {format_size(freed)} on disk."
+    return _output.result(as_json, {**fields, "entries": entries, "freed_bytes": freed}, text)
