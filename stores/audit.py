@@ -2,51 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import secrets
 
 from aiocache.stores import media, records
 from aiocache.stores.files import File
-from aiocache.stores.index import PAGE, Header, IndexDamaged, Slot
+from aiocache.stores.index import DROPS_KEPT, PAGE, Header, IndexDamaged, Slot
 from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
 from aiocache.stores.writer import Writer, pages
 
 
 def repair(writer: Writer) -> None:
-    """Finish or undo what a killed writer left. It costs one segment's walk, not the index's.
+    """Finish or undo what a killed writer left. It walks a few segments, not the index's.
 
     The saved header is from before its last few steps. So the open segments may hold more than it
     says, the last of it cut short, and records may be live that no slot points to. Those must be
     buried, or a later rebuild would bring back a value that has since been replaced.
     """
     header = writer.header
-    if header.victim:
-        _bury_unlisted(writer, header.victim, 0)
-        header.victim = 0
-    for lane in (MAIN, STAGING):
-        segment, number, fill, _ = writer.open_of(lane)
-        if segment and (row := writer.table.get(number)) and row.segment == segment:
-            header.entries += _bury_unlisted(writer, segment, fill)
-            writer.table.put(
-                row._replace(size=pages(_size_of(writer, media.segment_name(segment))))
-            )
+    rows = _checked_rows(writer)
+    fills = {segment: fill for segment, _, fill, _ in (header.main_open, header.staging_open)}
+    newest = max((row.segment for row in rows if row.is_blob), default=0)
     header.main_open = header.staging_open = (0, 0, 0, 0)
+    empty = []
+    for position, row in enumerate(rows):
+        if row.lane != RETIRED and (row.segment in fills or row.segment in (header.victim, newest)):
+            listed = _bury_unlisted(writer, row.segment)
+            if row.segment in fills:
+                header.entries += sum(offset >= fills[row.segment] for offset in listed)
+                size = pages(_size_of(writer, media.segment_name(row.segment)))
+                rows[position] = row._replace(size=size)
+                writer.table.put(rows[position])
+            if not listed:
+                empty.append(rows[position])
+    header.victim = 0
+    header.clock = max([header.clock, *(row.tick for row in rows)])
+    # Which segments it retired was not saved, so readers must let go of all their mappings.
+    header.drops = (header.drops + DROPS_KEPT) & 0xFFFFFFFF
+    _recount(writer, rows)
+    for row in empty:
+        writer.drop(row)
+
+
+def _checked_rows(writer: Writer) -> list[Row]:
+    """The table's rows. Raises `IndexDamaged` if there is a segment that none of them counts."""
     rows = list(writer.table.rows())
     if not set(media.segment_files(writer.log.medium).values()) <= {row.segment for row in rows}:
         raise IndexDamaged
-    _recount(writer, rows)
-    for row in rows:
-        if row.is_blob and row.segment >= header.next_segment - 1:
-            _bury_unlisted(writer, row.segment, 0)
+    return rows
 
 
-def _bury_unlisted(writer: Writer, segment: int, offset: int) -> int:
-    """Returns how many records from `offset` on are listed."""
-    residents = writer.residents(segment, offset)
+def _bury_unlisted(writer: Writer, segment: int) -> list[int]:
+    """Returns the offsets of the records that are listed."""
+    residents = writer.residents(segment)
     for found, place in residents:
         if place is None:
             writer.bury(segment, found.offset)
-    return sum(place is not None for _, place in residents)
+    return [found.offset for found, place in residents if place is not None]
 
 
 def _size_of(writer: Writer, name: str) -> int:
@@ -73,7 +86,10 @@ def rebuild(writer: Writer) -> None:
     names = media.segment_files(log.medium)
     segments = sorted(set(names.values()))
     header = writer.header = Header(nonce=secrets.randbits(63) + 1)
-    header.next_segment = max(segments, default=0) + 1
+    # Processes whose files were deleted under them may still be writing, and must not share a
+    # segment with us. On disk, the numbers also keep the order in which segments were written.
+    follows = log.medium.durable and segments and segments[-1] < 3 << 30
+    header.next_segment = segments[-1] + 1 if follows else secrets.randbelow(1 << 30) + 1
     writer.index.reset(header)
     writer.table.reset()
     log.let_go()
@@ -110,43 +126,34 @@ def _relist(writer: Writer, row: Row) -> bool:
 
 
 def clear(writer: Writer) -> None:
-    """Drop every entry. Segments that views still use are retired."""
-    header = writer.header
+    """Drop every entry. Segments that views still use are retired.
+
+    On disk the header is invalid from the reset to the end, so a kill means a rebuild.
+    """
     writer.seal(MAIN)
     writer.seal(STAGING)
-    rows = list(writer.table.rows())
-    for row in rows:
-        if row.is_blob:
-            writer.bury(row.segment, 0, lasting=writer.is_pinned(row))
-    if not writer.log.medium.durable:
-        writer.index.reset(header)
+    rows = _checked_rows(writer)
+    writer.index.reset(writer.header)
+    writer.header.horizon = 0
     for row in rows:
         writer.drop(row)
     if writer.log.medium.durable:
         folder = File(os.open(writer.log.medium.path("."), os.O_RDONLY))
-        os.fsync(folder.fd)
-        writer.index.reset(header)
-    header.horizon = 0
+        with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(folder.fd)
 
 
 def check_structure(writer: Writer) -> None:
     """Raise `IndexDamaged` unless every bucket is sound and the table matches the files."""
     header = writer.header
-    entries = sum(
-        sum(1 for _ in writer.index.places(bucket, header.buckets))
-        for bucket in range(header.buckets)
-    )
-    rows = list(writer.table.rows())
-    if not set(media.segment_files(writer.log.medium).values()) <= {row.segment for row in rows}:
-        raise IndexDamaged
-    header.entries = entries
+    header.entries = sum(map(writer.index.count, range(header.buckets)))
+    rows = _checked_rows(writer)
     _recount(writer, rows)
     for lane in (MAIN, STAGING):
         writer.account(lane, writer.open_of(lane)[2])
+    present = media.segment_files(writer.log.medium)
     for row in rows:
-        if row.lane == RETIRED or not os.path.exists(
-            writer.log.medium.path(media.segment_name(row.segment))
-        ):
+        if row.lane == RETIRED or media.segment_name(row.segment) not in present:
             if row.lane != RETIRED and writer.open_of(row.lane)[0] == row.segment:
                 writer.seal(row.lane)
             writer.drop(writer.table.get(row.number) or row)

@@ -79,6 +79,9 @@ class Blob:
         row = writer.new_row(lane, cost(entry, reserved), is_blob=True)
         content = writer.create(media.content_name(row.segment))
         content.pin()
+        os.ftruncate(
+            content.fd, max(0, _DESCRIPTION.unpack(entry.data)[1])
+        )  # For a rebuild to count.
         sums = writer.create(media.segment_name(row.segment))
         sums.write(0, records.pack_head(entry), entry.data)
         blob = cls(entry, sums, content, writer.log, row.segment)
@@ -113,8 +116,9 @@ class Blob:
         return True
 
     def is_live(self) -> bool:
-        """False once it has been replaced, invalidated or cleared."""
-        return self._sums.read(records.LIVE_AT, 1) == b"\1"
+        """False once it has been replaced, invalidated, cleared or deleted."""
+        linked = self.log is None or os.fstat(self._sums.fd).st_nlink > 0
+        return linked and self._sums.read(records.LIVE_AT, 1) == bytes([records.LIVE])
 
     def finish(self, size: int) -> None:
         self._sums.write(self._seal_at, self._seal(size))

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from aiocache._sizes import MIB
+from aiocache.stores import policy
 from aiocache.stores.media import SHM_FOLDER
 
 
@@ -34,16 +35,25 @@ def free_space(path: str) -> int:
     return status.f_bavail * status.f_frsize
 
 
+def shared_memory_size() -> int:
+    """All of /dev/shm. A mount without a limit reports none."""
+    try:
+        status = os.statvfs(SHM_FOLDER)
+    except OSError:
+        return 0
+    return status.f_blocks * status.f_frsize or usable_memory()
+
+
 def default_memory() -> int:
     """Per process, so small: it need only hold what a worker has fetched ahead."""
     return min(128 * MIB, usable_memory() // 64)
 
 
-def default_shared() -> int:
+def default_shared(used: int) -> int:
     """A DataLoader passes its batches through /dev/shm too, so most of it stays free."""
-    return min(free_space(SHM_FOLDER) // 3, usable_memory() // 4)
+    return min((free_space(SHM_FOLDER) + used) // 3, usable_memory() // 4)
 
 
 def default_disk(folder: str, used: int) -> int:
     """Half of what the cache could have, and never so little that opening it would evict."""
-    return max((free_space(folder) + used) // 2, used + used // 8)
+    return max((free_space(folder) + used) // 2, used + policy.segment_size(used))

@@ -9,12 +9,16 @@ from __future__ import annotations
 
 import struct
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from aiocache.stores import machine as layout
 from aiocache.stores.locks import LockTimeout, Mutex
 from aiocache.stores.machine import Machine
+
+T = TypeVar("T")
 
 _CLAIM = struct.Struct("<8sQ")
 _FREE = bytes(_CLAIM.size)
@@ -31,19 +35,19 @@ class _TryLock:
     def __init__(self, machine: Machine, byte: int) -> None:
         self._mutex = Mutex(machine.locks, byte)
         self._busy_since = self._last_try = 0.0
-        self.release = self._mutex.release
 
-    def acquire(self) -> bool:
+    def run(self, action: Callable[[], T]) -> T | None:
+        """None if the lock is busy."""
         try:
-            self._mutex.acquire(0)
+            result = self._mutex.run(action, 0)
         except LockTimeout:
             now = time.monotonic()
             if not self._busy_since or now - self._last_try > 60:
                 self._busy_since = now
             self._last_try = now
-            return False
+            return None
         self._busy_since = 0.0
-        return True
+        return result
 
     def is_stuck(self) -> bool:
         return self._last_try - self._busy_since > _GIVE_UP_ON_LOCK
@@ -65,26 +69,25 @@ class Claims:
         return at >= 0 and self._is_held(at)
 
     def try_claim(self, key: bytes) -> bool:
-        machine, memory = self._machine, self._memory
         start, at = self._locate(key)
         if at >= 0 and self._is_held(at):
             return False
-        if not self._lock.acquire():
-            return self._lock.is_stuck()
-        try:
-            at = memory.find(key[:8], start, start + _WINDOW)
-            if at >= 0:
-                if self._is_held(at):
-                    return False
-                self._finish(key)  # Its dead owner may have stored it.
-            else:
-                at = self._vacancy(start)
-            if at >= 0:
-                machine.beat()
-                memory[at : at + _CLAIM.size] = _CLAIM.pack(key[:8], machine.token)
-            return True
-        finally:
-            self._lock.release()
+        won = self._lock.run(lambda: self._take(key, start))
+        return self._lock.is_stuck() if won is None else won
+
+    def _take(self, key: bytes, start: int) -> bool:
+        machine, memory = self._machine, self._memory
+        at = memory.find(key[:8], start, start + _WINDOW)
+        if at < 0:
+            at = self._vacancy(start)
+        elif self._is_held(at):
+            return False
+        else:
+            self._finish(key)  # Its dead owner may have stored it.
+        if at >= 0:
+            machine.beat()
+            memory[at : at + _CLAIM.size] = _CLAIM.pack(key[:8], machine.token)
+        return True
 
     def release(self, key: bytes) -> None:
         self._finish(key)
@@ -151,18 +154,19 @@ class HostBoard:
                 return float(wait)
         if not rate:
             return 0.0
-        if not self._lock.acquire():
+        turn = self._lock.run(lambda: self._take_turn(host, rate, now))
+        if turn is None:
             return 0.0 if self._lock.is_stuck() else 0.001
-        try:
-            row = self._row(host, now)
-            due = _HOST.unpack_from(self._machine.memory, row)[1]
-            if due > now:
-                return float(due - now)
-            # A timer fires late by a little. Making that up keeps the mean at `rate`.
-            struct.pack_into("<d", self._machine.memory, row + 8, max(due, now - 0.01) + 1 / rate)
-            return 0.0
-        finally:
-            self._lock.release()
+        return turn
+
+    def _take_turn(self, host: bytes, rate: float, now: float) -> float:
+        row = self._row(host, now)
+        due = _HOST.unpack_from(self._machine.memory, row)[1]
+        if due > now:
+            return float(due - now)
+        # A timer fires late by a little. Making that up keeps the mean at `rate`.
+        struct.pack_into("<d", self._machine.memory, row + 8, max(due, now - 0.01) + 1 / rate)
+        return 0.0
 
     def pause(self, host: bytes, seconds: float) -> None:
         now = time.monotonic()

@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import dataclasses
+import enum
+import time
 
 from aiocache.stores import policy, records
-from aiocache.stores.index import GHOSTS_AT, PAGE, IndexDamaged, Place
+from aiocache.stores.index import GHOSTS_AT, IndexDamaged, Place
+from aiocache.stores.janitor import PERIOD
 from aiocache.stores.policy import Use
 from aiocache.stores.records import Found
 from aiocache.stores.table import MAIN, STAGING, Row
 from aiocache.stores.writer import Writer
 
-#: Records that one call may look at in search of a cold segment before it takes the oldest.
+#: Records that one entry may look at in search of a cold segment before it takes the oldest.
 _PATIENCE = 4 * policy.SEGMENT_RECORDS
+#: Seconds of evicting after which others get a turn at the lock.
+_TURN = 0.2
+
+
+class Arrival(enum.Enum):
+    """Why an entry comes to a tier. Under `epoch` that decides what it may displace."""
+
+    #: Downloaded or put. It is about to be read, so it is staged if it cannot stay.
+    NEW = enum.auto()
+    #: Read from the tier below. It is taken only if it can stay, but it counts as a miss.
+    PROMOTED = enum.auto()
+    #: Evicted from the tier above. It is taken only into free room.
+    SPILLED = enum.auto()
 
 
 class Postponed(Exception):
@@ -23,82 +39,103 @@ class WouldBlock(Postponed):
     """It takes an eviction, which the event loop does not wait for."""
 
 
+class Pause(Postponed):
+    """Others need a moment without our lock."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
 class SpillFirst(Postponed):
     """These entries must reach the next tier, outside our lock, before their segment goes."""
 
-    def __init__(self, segment: int, keys: list[bytes]) -> None:
-        self.segment = segment
+    def __init__(self, keys: list[bytes]) -> None:
         self.keys = keys
 
 
-class RoomMaker:
-    """`spilled` holds the segments already spilled, or is None in the last tier."""
+@dataclasses.dataclass(slots=True)
+class Effort:
+    """What the attempts at one write have done so far. Segments are given by number."""
 
-    def __init__(
-        self, writer: Writer, *, spilled: Collection[int] | None = None, quick: bool = False
-    ) -> None:
+    #: Raise `WouldBlock` rather than evict.
+    quick: bool = False
+    #: Whether there is a tier below.
+    spills: bool = False
+    spilled: frozenset[int] = frozenset()
+    pinned: frozenset[int] = frozenset()
+    waited_for_readers: bool = False
+
+
+class RoomMaker:
+    def __init__(self, writer: Writer, effort: Effort) -> None:
         self._writer = writer
         self._header = writer.header
-        self._spilled = spilled
-        self._quick = quick
+        self._effort = effort
         self._looked_at = 0
-        self._pinned: set[int] = set()
+        self._turn_ends = 0.0
 
-    def lane_for(self, key: bytes, size: int, flags: int, *, stage: bool = True) -> int | None:
-        """The lane that now has room for `size` more bytes, or None to bypass this tier.
-
-        Without `stage`, an `epoch` entry is taken only if it can stay.
-        """
-        writer, header = self._writer, self._header
-        room = policy.room(writer.budget, (header.buckets + 2) * PAGE)
+    def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
+        """The lane that now has room for `size` more bytes, or None to bypass this tier."""
+        self._looked_at = 0
+        room = self._writer.room()
         if size > room:
             return None
         if not flags & records.EPOCH:
             return MAIN if self._free(size, room, None) else None
-        keep = room - policy.staging_share(writer.budget)
-        while header.main + size > keep:
-            if not (stage and size <= keep and self._age_out()):
-                break
-        else:
-            return MAIN if self._free(size, room, MAIN) else None
-        if not stage or not self._free(size, room, STAGING):
-            return None
-        self._note_miss(key)
-        return STAGING
+        if self._may_stay(size, room, arrival) and self._free(size, room, MAIN):
+            return MAIN
+        staged = arrival is Arrival.NEW and self._free(size, room, STAGING)
+        if arrival is not Arrival.SPILLED:
+            self._note_miss(key, 0 if staged else size)
+        return STAGING if staged else None
 
     def grow(self, row: Row, extra: int, flags: int) -> bool:
         """Find room for `extra` more bytes of a pinned blob."""
-        room = policy.room(self._writer.budget, (self._header.buckets + 2) * PAGE)
-        lane = STAGING if flags & records.EPOCH else None
+        room, lane = self._writer.room(), STAGING if flags & records.EPOCH else None
         return row.size + extra <= room and self._free(extra, room, lane)
 
+    def _may_stay(self, size: int, room: int, arrival: Arrival) -> bool:
+        keep = room - policy.staging_reserve(self._writer.budget, self._header.staging, size)
+        while self._header.main + size > keep:
+            if arrival is Arrival.SPILLED or size > keep or not self._age_out():
+                return False
+        return True
+
+    def _fits(self, size: int, room: int) -> bool:
+        # One retired segment is overlooked: idle readers take a moment to let go of it.
+        header = self._header
+        pinned = max(0, header.retired - self._writer.segment_size)
+        return header.main + header.staging + pinned + size <= room
+
     def _free(self, size: int, room: int, epoch_lane: int | None) -> bool:
-        writer, header = self._writer, self._header
-
-        def fits() -> bool:
-            pinned = max(0, header.retired - writer.segment_size)
-            return header.main + header.staging + pinned + size <= room
-
-        if fits():
+        if self._fits(size, room):
             return True
-        if self._quick:
+        if self._effort.quick:
             raise WouldBlock
-        writer.reclaim()
-        while not fits():
+        self._writer.reclaim()
+        retired = self._header.retired
+        while not self._fits(size, room):
+            if self._header.retired > retired and not self._effort.waited_for_readers:
+                # Evicting on would retire one segment after another and free none of them.
+                self._effort.waited_for_readers = True
+                raise Pause(1.5 * PERIOD)
             row = self._victim(size, epoch_lane)
             if row is None:
                 return False
-            self._evict(row, recency=epoch_lane is None)
+            if not self._passes_over(row):
+                self._evict(row, recency=epoch_lane is None)
         return True
 
     def _victim(self, size: int, epoch_lane: int | None) -> Row | None:
-        main, staging = self._oldest(MAIN), self._oldest(STAGING)
+        staging = self._oldest(STAGING)
+        if epoch_lane == MAIN:
+            return staging
+        main = self._oldest(MAIN)
         if main is None or staging is None:
             return main or staging
         if epoch_lane is None:
             return min(main, staging, key=lambda row: row.tick)
-        share = policy.staging_share(self._writer.budget)
-        short = epoch_lane == STAGING and self._header.staging + size <= share // 2
+        short = self._header.staging + size <= policy.staging_share(self._writer.budget) // 2
         return main if short else staging
 
     def _oldest(self, lane: int) -> Row | None:
@@ -108,10 +145,26 @@ class RoomMaker:
         row = self._writer.table.oldest(lane, header.clock)
         if row is None:
             raise IndexDamaged  # Bytes are counted that no row holds.
-        return None if row.segment in self._pinned else row
+        return None if row.segment in self._effort.pinned else row
+
+    def _passes_over(self, row: Row) -> bool:
+        """Send a pinned segment to the back if dropping it would only cost its hits."""
+        writer, header = self._writer, self._header
+        may_retire = header.retired + row.size <= policy.pinned_allowance(writer.budget)
+        if (may_retire and not row.is_blob) or not writer.is_pinned(row):
+            return False
+        if not row.is_blob:
+            writer.ask_to_unmap(row.segment)
+        self._effort.pinned |= {row.segment}
+        header.clock += 1
+        writer.table.put(row._replace(tick=header.clock))
+        return True
 
     def _examine(self, row: Row) -> tuple[Row, list[tuple[Found, Place]], list[Use]]:
-        writer = self._writer
+        writer, now = self._writer, time.monotonic()
+        self._turn_ends = self._turn_ends or now + _TURN
+        if now > self._turn_ends:
+            raise Pause(0.002)
         if writer.open_of(row.lane)[0] == row.segment:
             writer.seal(row.lane)
             row = writer.table.get(row.number) or row
@@ -133,16 +186,18 @@ class RoomMaker:
         self._drop(row, live, carried)
 
     def _age_out(self) -> bool:
-        """Drop the main lane's oldest segment if no job reads it any more."""
+        """Drop the main lane's oldest segment if no job reads it any more. False to stop trying."""
         writer, header, log = self._writer, self._header, self._writer.log
-        newcomer = log.staged >= policy.NEWCOMER_MISSES and not log.inherited_hit
+        newcomer = log.misses >= policy.NEWCOMER_MISSES and not log.inherited_hit
         if not (header.horizon or newcomer) or (row := self._oldest(MAIN)) is None:
             return False
         foreign = newcomer and row.born < log.created and row.tick <= log.first_clock
         if row.tick >= header.horizon and not foreign:
             return False
-        if self._quick:
+        if self._effort.quick:
             raise WouldBlock
+        if self._passes_over(row):
+            return True
         row, live, uses = self._examine(row)
         newest = max((use.stamp for use in uses), default=0)
         if foreign and newest <= log.first_clock:
@@ -152,12 +207,16 @@ class RoomMaker:
         else:
             tick = max(row.tick + 1, newest if foreign else median)
             writer.table.put(row._replace(tick=min(tick, header.clock)))
-            return False
+            return row.is_blob > 0 and tick <= header.clock  # Looking at a blob costs little.
         return True
 
-    def _note_miss(self, key: bytes) -> None:
+    def _note_miss(self, key: bytes, refused: int) -> None:
+        """`refused` bytes move the clock as if written, or a full tier's would stand still."""
         writer, header = self._writer, self._header
-        writer.log.staged += 1
+        writer.log.misses += 1
+        header.refused += min(refused, writer.segment_size)
+        if header.refused >= writer.segment_size:
+            header.clock, header.refused = header.clock + 1, 0
         offset = GHOSTS_AT + policy.ghost_number(key) * policy.GHOST.size
         before = writer.index.read(offset, policy.GHOST.size)
         after, horizon = policy.sight_ghost(before, key, header.clock)
@@ -166,24 +225,18 @@ class RoomMaker:
         header.horizon = max(header.horizon, min(horizon, header.clock))
 
     def _drop(self, row: Row, live: list[tuple[Found, Place]], carried: set[int]) -> None:
-        writer, header = self._writer, self._header
-        no_allowance = header.retired + row.size > policy.pinned_allowance(writer.budget)
-        if (row.is_blob or no_allowance) and writer.is_pinned(row):
-            # Dropping it would free nothing, so it may as well go on serving hits.
-            self._pinned.add(row.segment)
-            header.clock += 1
-            writer.table.put(row._replace(tick=header.clock))
-            return
-        if self._spilled is not None and row.segment not in self._spilled:
+        writer, header, effort = self._writer, self._header, self._effort
+        if effort.spills and row.segment not in effort.spilled:
             kept_out = records.VOLATILE | records.BLOB
             if keys := [found.key for found, _ in live if not found.flags & kept_out]:
-                raise SpillFirst(row.segment, keys if row.lane == MAIN else [])
+                effort.spilled |= {row.segment}
+                raise SpillFirst(keys if row.lane == MAIN else [])
         header.victim = row.segment
         writer.index.save(header, busy=True)
         for position, (found, place) in enumerate(live):
             entry = writer.log.entry_at(place.slot, found.key) if position in carried else None
             if entry is not None:
-                writer.append(entry, MAIN, place.stamp)
+                writer.append(entry, MAIN, place)
             else:
                 writer.unlist(place)
                 header.evictions += 1

@@ -13,7 +13,7 @@ import fcntl
 import functools
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 Buffer = bytes | bytearray | memoryview
 
@@ -35,8 +35,8 @@ class File:
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
-    def __del__(self, close: object = os.close) -> None:
-        close(self.fd)  # type: ignore[operator]
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.fd)
 
     def size(self) -> int:
         return os.fstat(self.fd).st_size

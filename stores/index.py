@@ -37,8 +37,9 @@ MEAN_LOAD = 40
 LARGEST_MAPPED = 2 << 30
 
 _EMPTY = bytes(SLOT.size)
+_SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
 _MAGIC = b"AIOINDX1"
-_HEADER = struct.Struct("<8s4I Q 3Q 2Q 3I 4I4I")
+_HEADER = struct.Struct("<8s4I Q 3Q 2Q 4I 4I4I")
 #: The first fields of the header, which readers use without the lock.
 GLANCE = struct.Struct("<8x4I")
 _BUSY_AT = _HEADER.size + 8
@@ -60,6 +61,10 @@ class Slot(NamedTuple):
     flags: int
     #: The low half of the record's checksum, which tells two values of one key apart.
     check: int
+
+
+#: A `Slot`, or the plain tuple that a hot path uses in its place.
+SlotFields = tuple[bytes, int, int, int, int, int, int]
 
 
 class Place(NamedTuple):
@@ -92,6 +97,8 @@ class Header:
     horizon: int = 0
     #: The segment whose entries are being carried forward, for the repair after a kill.
     victim: int = 0
+    #: Bytes turned away since the clock last ticked for that reason.
+    refused: int = 0
     #: The open segment of each lane: its number, table row, bytes and records.
     main_open: tuple[int, int, int, int] = (0, 0, 0, 0)
     staging_open: tuple[int, int, int, int] = (0, 0, 0, 0)
@@ -146,7 +153,7 @@ class Index:
             raw[: _HEADER.size]
         ):
             raise IndexDamaged
-        fields: tuple[Any, ...] = (*values[1:14], values[14:18], values[18:22])
+        fields: tuple[Any, ...] = (*values[1:15], values[15:19], values[19:23])
         return Header(*fields), raw[_BUSY_AT] != 0
 
     def save(self, header: Header, *, busy: bool) -> None:
@@ -176,12 +183,9 @@ class Index:
     def find(self, key: bytes, buckets: int) -> Place | None:
         bucket = bucket_of(key, buckets)
         page = self.read((bucket + 1) * PAGE, PAGE)
-        number = _find(page, key[:TAG_SIZE])
-        if number >= 0:
-            return _place(page, bucket, number)
-        # Only a sound bucket can show that a key is absent.
         self._check(page, bucket)
-        return None
+        number = _find(page, key[:TAG_SIZE])
+        return None if number < 0 else _place(page, bucket, number)
 
     def stamp(self, place: Place, clock: int) -> None:
         self.write((place.bucket + 1) * PAGE + STAMPS_AT + 4 * place.number, U32.pack(clock))
@@ -209,6 +213,12 @@ class Index:
         for number, (tag, segment, *_) in enumerate(SLOT.iter_unpack(page[SLOTS_AT:STAMPS_AT])):
             if segment and bucket_of(tag, buckets) == bucket:
                 yield _place(page, bucket, number)
+
+    def count(self, bucket: int) -> int:
+        """The bucket's slots in use, counted without building them."""
+        page = self.read((bucket + 1) * PAGE, PAGE)
+        self._check(page, bucket)
+        return SLOTS - _SEGMENTS.unpack_from(page, SLOTS_AT).count(0)
 
     def _split(self, header: Header) -> None:
         new = header.buckets

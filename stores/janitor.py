@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 
 #: Seconds between rounds while there is work, which lets writes gather into batches.
-_PERIOD = 0.05
+PERIOD = 0.05
 
 
 class Janitor:
@@ -33,7 +33,7 @@ class Janitor:
         self._wanted.set()
 
     def _run(self) -> None:
-        while self._wanted.wait() and not self._stopping.wait(_PERIOD):
+        while self._wanted.wait() and not self._stopping.wait(PERIOD):
             self._wanted.clear()
             if self._chores() or self._stopping.is_set():
                 self._wanted.set()

@@ -10,11 +10,11 @@ import tempfile
 from aiocache._sizes import MIB
 from aiocache.stores import blobs, budgets, records
 from aiocache.stores.blobs import Blob
-from aiocache.stores.eviction import RoomMaker
+from aiocache.stores.eviction import Arrival, RoomMaker
 from aiocache.stores.files import File, memory_file
 from aiocache.stores.log import Log
 from aiocache.stores.records import LARGEST_PACKED, Entry
-from aiocache.stores.tiers import Tiers
+from aiocache.stores.tiers import PUT_TRIES, Tiers
 from aiocache.stores.writer import Writer
 
 #: A blob of undeclared size takes its budget in steps of this.
@@ -32,26 +32,29 @@ def create(
     entry = blobs.describe(key, size, meta, tiers.flags)
     for log in (tiers.disk, tiers.shared):
         if log is not None and log not in avoid:
-            if blob := _create_in(tiers, log, entry, GROWTH if size is None else size, version):
+            reserved = GROWTH if size is None else size
+            if blob := _create_in(tiers, log, entry, reserved, version, Arrival.NEW):
                 return blob
     return None
 
 
 def _create_in(
-    tiers: Tiers, log: Log, entry: Entry, size: int, version: int, *, stage: bool = True
+    tiers: Tiers, log: Log, entry: Entry, size: int, version: int, arrival: Arrival
 ) -> Blob | None:
     def make(writer: Writer, room: RoomMaker) -> Blob | None:
-        if not tiers.mover.is_current(entry.key, version):
-            return None
+        if arrival is not Arrival.NEW and (place := writer.find(entry.key)):
+            row = writer.table.find(place.slot.segment)
+            if row is not None and writer.is_pinned(row):
+                return None  # Another process is making this copy.
         writer.remove(entry.key)
-        lane = room.lane_for(entry.key, blobs.cost(entry, size), entry.flags, stage=stage)
+        lane = room.lane_for(entry.key, blobs.cost(entry, size), entry.flags, arrival)
         if lane is None:
             return None
         if budgets.free_space(log.medium.path("index")) < size:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return Blob.create(writer, entry, size, lane)
 
-    return tiers.mover.in_tier(log, make)
+    return tiers.mover.if_current(log, entry.key, version, make)
 
 
 def scratch(key: bytes, size: int | None, meta: bytes, *, in_memory: bool) -> Blob:
@@ -80,8 +83,7 @@ def write(tiers: Tiers, blob: Blob, offset: int, data: bytes | memoryview) -> No
         blob.write(offset, data)
     except OSError as error:
         if blob.log is not None:
-            session = tiers.session
-            (session.disk_failed if blob.log is session.disk else session.shared_failed)(error)
+            tiers.session.failed(blob.log, error)
         raise NoRoom from error
 
 
@@ -125,19 +127,28 @@ def drop(tiers: Tiers, blob: Blob) -> None:
 
 def put(tiers: Tiers, key: bytes, data: memoryview) -> None:
     """Make `data` the value of `key`. If no tier can take it, the key has no value."""
-    version = tiers.forget(key)
+    for _ in range(PUT_TRIES):
+        version = tiers.forget(key)
+        if _store(tiers, key, data, version):
+            return
+        if tiers.version(key) == version:
+            if len(data) < tiers.memory.budget:
+                tiers.remember(tiers.entry(key, bytes(data)), version)
+            return
+
+
+def _store(tiers: Tiers, key: bytes, data: memoryview, version: int) -> bool:
     avoid: list[Log] = []
     while blob := create(tiers, key, len(data), b"", version, avoid):
         try:
             for offset in range(0, len(data), blobs.STRIDE):
                 write(tiers, blob, offset, data[offset : offset + blobs.STRIDE])
-            return finish(tiers, blob, len(data))
+            finish(tiers, blob, len(data))
+            return True
         except NoRoom:
             drop(tiers, blob)
             avoid += [blob.log] if blob.log else []
-    if len(data) < tiers.memory.budget:
-        tiers.remember(tiers.entry(key, bytes(data)), version)
-    return None
+    return False
 
 
 def copy(tiers: Tiers, blob: Blob, log: Log | None, version: int) -> Blob | None:
@@ -145,7 +156,8 @@ def copy(tiers: Tiers, blob: Blob, log: Log | None, version: int) -> Blob | None
     if log is None or blob.size is None:
         return None
     entry = blob.entry._replace(flags=tiers.flags | records.BLOB)
-    twin = _create_in(tiers, log, entry, blob.size, version, stage=False)
+    arrival = Arrival.SPILLED if log.medium.durable else Arrival.PROMOTED
+    twin = _create_in(tiers, log, entry, blob.size, version, arrival)
     if twin is None:
         return None
     try:
@@ -165,12 +177,11 @@ def view(tiers: Tiers, blob: Blob) -> memoryview:
     if not blob.size:
         return memoryview(b"")
     if blob.log is not None and blob.log is tiers.disk:
-        key, shared = blob.entry.key, tiers.shared
-        version = tiers.version(key)
-        # One that another process is copying now is left to it.
-        vacant = shared is not None and shared.slot_of(key) is None
-        fits = vacant and shared is not None and blob.size <= shared.budget() // 2
+        version, shared = tiers.version(blob.entry.key), tiers.shared
+        fits = shared is not None and blob.size <= shared.budget() // 2
         if fits and blob.is_live() and (twin := copy(tiers, blob, shared, version)):
             return memoryview(twin.map())
+        blob.check()
+    elif blob.log is not None and blob.log.verifies:
         blob.check()
     return memoryview(blob.map())

@@ -1,23 +1,28 @@
 """Local files that stay for the length of a `with` block, whatever the tiers do meanwhile.
 
 A lease is a hard link to a blob's file, or a copy, pinned by its holder. One that is not pinned was
-left by a killed process, and whoever takes the next lease removes it.
+left by a killed process, and whoever takes the next lease removes it. Another host's pins may not
+show here, so a name tells which boot made it, and another boot's lease is left alone for a day.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import secrets
+import time
+from pathlib import Path
 
 from aiocache.stores import media
 from aiocache.stores.blobs import Blob
 from aiocache.stores.files import File, memory_file
 from aiocache.stores.tiers import Tiers
 
-_NAME = re.compile(r"lease-[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")
+_NAME = re.compile(r"lease-([0-9a-f]{8})[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")
 _SUFFIX = re.compile(r"(\.tar)?\.[A-Za-z0-9]{1,10}$")
+_DAY = 86400
 
 
 class Lease:
@@ -49,7 +54,7 @@ class Lease:
         sweep(tiers)
         suffix = _SUFFIX.search(name)
         while True:
-            path = f"{folder}/lease-{secrets.token_hex(8)}{suffix[0] if suffix else ''}"
+            path = f"{folder}/lease-{_boot()}{secrets.token_hex(8)}{suffix[0] if suffix else ''}"
             self._made = path
             if isinstance(content, Blob):
                 if content.log is None or content.log is not tiers.disk:
@@ -74,12 +79,26 @@ def _folder(tiers: Tiers) -> str:
     return f"{tiers.session.folder.path}/leases"
 
 
+@functools.cache
+def _boot() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return secrets.token_hex(4)
+
+
 def sweep(tiers: Tiers) -> None:
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(_folder(tiers))):
-            if _NAME.fullmatch(entry.name):
+            if match := _NAME.fullmatch(entry.name):
                 with contextlib.suppress(OSError):
-                    file = File(os.open(entry.path, os.O_RDWR | os.O_NOFOLLOW))
-                    if file.seize():
-                        os.unlink(entry.path)
-                        file.unlock()
+                    _remove_if_left(entry.path, match[1])
+
+
+def _remove_if_left(path: str, boot: str) -> None:
+    file, probe = (File(os.open(path, os.O_RDWR | os.O_NOFOLLOW)) for _ in range(2))
+    if file.seize():
+        pins_show = boot == _boot() and not probe.seize()
+        if pins_show or time.time() - os.fstat(file.fd).st_ctime > _DAY:
+            os.unlink(path)
+        file.unlock()

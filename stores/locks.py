@@ -7,16 +7,22 @@ alive, so it closes every lock file at once. For the same reason a lock file is 
 from __future__ import annotations
 
 import fcntl
+import operator
 import os
 import struct
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from aiocache import _fork
 
+T = TypeVar("T")
+
 _FLOCK = struct.Struct("hhqqi4x")
 _open_files: set[LockFile] = set()
+#: A wait of this many seconds that times out shows a stopped holder.
+_LONG_WAIT = 0.2
 
 
 class LockTimeout(Exception):
@@ -78,28 +84,40 @@ class Mutex:
     def __init__(self, file: LockFile | None, byte: int = 0) -> None:
         self.file = file
         self._byte = byte
-        self._threads = threading.Lock()
+        # Never taken twice. It is an RLock only because that knows its owner.
+        self._threads = threading.RLock()
+        self._is_ours: Callable[[], bool] = operator.attrgetter("_is_owned")(self._threads)
         self._stuck = False
 
-    def acquire(self, timeout: float, *, patient: bool = False) -> None:
-        if self._stuck and not patient:
-            timeout = min(timeout, 0.001)
+    def run(self, action: Callable[[], T], timeout: float, *, patient: bool = False) -> T:
+        """`action()` under the lock, which a Ctrl-C at any instant does not leave held."""
+        if self._is_ours():
+            raise LockTimeout  # A signal handler has interrupted the holder.
+        try:
+            try:
+                self._acquire(timeout if patient or not self._stuck else min(timeout, 0.001))
+                return action()
+            finally:
+                self._release()
+        except BaseException:
+            self._release()
+            raise
+
+    def _acquire(self, timeout: float) -> None:
         if not self._threads.acquire(True, timeout):
             raise LockTimeout
         try:
             if self.file is not None:
                 self.file.lock(self._byte, timeout)
-        except BaseException as error:
-            self._stuck |= timeout >= 1 and isinstance(error, LockTimeout)
-            self.release()
+        except LockTimeout:
+            self._stuck |= timeout >= _LONG_WAIT
             raise
         self._stuck = False
 
-    def release(self) -> None:
-        try:
+    def _release(self) -> None:
+        if self._is_ours():
             if self.file is not None:
                 self.file.unlock(self._byte)
-        finally:
             self._threads.release()
 
 

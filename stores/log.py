@@ -21,7 +21,7 @@ from collections.abc import Callable
 
 from aiocache.stores import media, records
 from aiocache.stores.files import File
-from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot
+from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot, SlotFields
 from aiocache.stores.locks import LockFile, Mutex
 from aiocache.stores.records import HEAD, Entry
 from aiocache.stores.table import Table
@@ -45,25 +45,32 @@ class Log:
         self.created = created
         self.first_clock = self.first_segment = 0
         self.inherited_hit = False
-        self.staged = 0
+        self.misses = 0
         self.rebuilds = 0
-        self._verify = medium.durable or not ORDERED_MEMORY
+        #: Whether every read checks the checksum.
+        self.verifies = medium.durable or not ORDERED_MEMORY
         self._files: dict[int, File] = {}
         self._most_files = max(16, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 12, 1024))
         self._nonce = 0
         self._index_path = medium.path(media.INDEX)
         self._inodes = (0, 0)
 
-    def attach(self) -> None:
+    def attach(self) -> LockFile:
         """Open index, table and lock, making them if need be. Needs the mutex's thread lock."""
         index = File(self.medium.open(media.INDEX, os.O_CREAT))
         table = File(self.medium.open(media.TABLE, os.O_CREAT))
         self.index, self.table = self._make_index(index), Table(table)
-        old, self.mutex.file = self.mutex.file, LockFile(lambda: self.medium.open(media.INDEX))
+        old, new = self.mutex.file, LockFile(lambda: self.medium.open(media.INDEX))
+        self.mutex.file = new
         self._inodes = os.fstat(index.fd).st_ino, os.fstat(table.fd).st_ino
         self.let_go()
         if old is not None:
             old.close()
+        return new
+
+    def is_locked(self) -> bool:
+        """Whether another handle is writing."""
+        return self.mutex.file is not None and self.mutex.file.held_by_others(0)
 
     def _make_index(self, file: File) -> Index:
         return Index(file)
@@ -124,7 +131,7 @@ class Log:
         return slot
 
     def entry_at(
-        self, slot: Slot, key: bytes, *, with_data: bool = True, verify: bool = False
+        self, slot: SlotFields, key: bytes, *, with_data: bool = True, verify: bool = False
     ) -> Entry | None:
         """The record that `slot` points to, if it is `key`'s. `key` may be just the slot's tag."""
         _, segment, offset, length, head_size, _, check = slot
@@ -135,7 +142,7 @@ class Log:
                 return None
             _, live, flags, meta_size, found, size, checksum, checked = HEAD.unpack_from(head)
             agrees = size == length and checksum & 0xFFFFFFFF == check and found.startswith(key)
-            if live != 1 or not agrees:
+            if live != records.LIVE or not agrees:
                 return None
             meta = head[HEAD.size : HEAD.size + meta_size]
             if not with_data:
@@ -146,7 +153,7 @@ class Log:
             return None
         if len(data) != length:
             return None
-        if (self._verify or verify) and records.checksum_of(found, data, meta, flags) != checksum:
+        if (self.verifies or verify) and records.checksum_of(found, data, meta, flags) != checksum:
             return None
         return Entry(found, data, meta, checked, flags, checksum)
 
@@ -160,14 +167,6 @@ class Log:
                     files.pop(next(iter(files)), None)
             files[segment] = file
         return file
-
-    def confirm(self, key: bytes, checksum: int, when: float) -> None:
-        """Note that the source still has the value with this checksum."""
-        place = self.find(key, touch=True)
-        if place is not None and place.slot.check == checksum & 0xFFFFFFFF:
-            file = self.segment(place.slot.segment)
-            if self.entry_at(place.slot, key, with_data=False):
-                file.write(place.slot.offset + records.CHECKED_AT, records.CHECKED.pack(when))
 
     def forget_segment(self, segment: int) -> None:
         self._files.pop(segment, None)

@@ -35,6 +35,7 @@ MEMBERS = 1024
 
 # The block, in 8-byte words.
 _FOLDER_ID, SHARED_BUDGET, DISK_BUDGET, _WARNED, DISK_PAUSED_UNTIL = 1, 2, 3, 4, 5
+SHARED_INTENT, DISK_INTENT = 6, 7
 BACKLOG_HEAD, BACKLOG_TAIL, BACKLOG_PUSHED, BACKLOG_DONE = 8, 9, 10, 11
 _ROW = 16
 _MEMBERS_AT = 64
@@ -77,12 +78,17 @@ def version_at(key: bytes) -> int:
     return _VERSIONS_AT + (key[14] << 6 | key[13] & 62 | key[15] & 1)
 
 
+def is_value(key: bytes) -> bool:
+    return bool(key[15] & 1)
+
+
 class Machine:
     def __init__(self, name: str | None, folder_id: int) -> None:
         """With no `name` the block is private: for when /dev/shm is missing or full."""
         self.name = name
         self._medium = None if name is None else SharedMedium(name)
         self.locks, file = self._enter()
+        self.first = False
         try:
             self.first = not self.locks.held_by_others(FIRST_MEMBER, MEMBERS)
             self._join(file, folder_id)
@@ -126,7 +132,8 @@ class Machine:
         self.words = words = memoryview(self.memory).cast("Q")
         if self.first:
             self.memory[8 * _MEMBERS_AT : 8 * _VERSIONS_AT] = bytes(8 * MEMBERS * _ROW)
-            words[_WARNED] = words[DISK_PAUSED_UNTIL] = 0
+            for word in (_WARNED, DISK_PAUSED_UNTIL, SHARED_INTENT, DISK_INTENT):
+                words[word] = 0
         words[_FOLDER_ID], words[0] = folder_id, _MAGIC
         number = next((n for n in range(MEMBERS) if self.locks.try_lock(FIRST_MEMBER + n)), None)
         if number is None:
@@ -156,6 +163,8 @@ class Machine:
                 finish()
                 if os.fstat(self.locks.fd).st_nlink:
                     self._remove_all()
+                elif self.name is not None:  # Deleted under us, but we may have made more since.
+                    abandoned(self.name, remove=True)
         except LockTimeout:
             pass  # A stopped member has the door, so we are not the last.
         finally:
@@ -183,8 +192,11 @@ class Machine:
     def total(self, count: Count) -> int:
         return sum(self.words[_MEMBERS_AT + count : _VERSIONS_AT : _ROW])
 
-    def bump(self, key: bytes) -> None:
-        self.words[version_at(key)] = next(self.unique)
+    def bump(self, key: bytes) -> tuple[int, int]:
+        """Change the key's version. Returns the old one and the new."""
+        word, after = version_at(key), next(self.unique)
+        before, self.words[word] = self.words[word], after
+        return before, after
 
     def bump_all(self) -> None:
         word = next(self.unique).to_bytes(8, "little")
@@ -213,7 +225,8 @@ def leftovers(*, remove: bool = False) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if abandoned(name, remove=remove)}
 
 
-def abandoned(name: str, *, remove: bool) -> bool:
+def abandoned(name: str, *, remove: bool, as_reaper: bool = False) -> bool:
+    """Memory that has a reaper is left to it, since it will first finish the writes to disk."""
     medium = SharedMedium(name)
     try:
         locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT if remove else 0))
@@ -221,6 +234,8 @@ def abandoned(name: str, *, remove: bool) -> bool:
         return isinstance(error, FileNotFoundError)
     try:
         if not locks.try_lock(DOOR) or locks.held_by_others(FIRST_MEMBER, MEMBERS):
+            return False
+        if not as_reaper and locks.held_by_others(REAPER):
             return False
         if remove and os.fstat(locks.fd).st_nlink:
             _remove(medium)

@@ -56,6 +56,9 @@ class SharedMedium:
         except posix_ipc.ExistentialError:
             code = errno.EEXIST if flags & os.O_EXCL else errno.ENOENT
             raise OSError(code, os.strerror(code), full) from None
+        except OSError as error:  # posix_ipc gives a text and no number.
+            code = error.errno or (errno.EMFILE if "files open" in str(error) else errno.ENOSPC)
+            raise OSError(code, str(error), full) from None
         except (posix_ipc.Error, MemoryError, ValueError) as error:
             raise OSError(errno.EACCES, str(error), full) from None
         if os.fstat(fd).st_uid != os.geteuid():
@@ -105,7 +108,7 @@ class FolderMedium:
     def names(self) -> list[str]:
         try:
             return os.listdir(self._folder)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def unlink(self, name: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 
+from aiocache.stores.machine import is_value, version_at
 from aiocache.stores.records import Entry
 
 #: Python's own cost of holding one entry, so that tiny objects count for what they take.
@@ -23,6 +24,8 @@ class MemoryTier:
         self.used = 0
         self.evictions = 0
         self.entries: OrderedDict[bytes, tuple[Entry, int]] = OrderedDict()
+        #: The keys of the user's own values, by the version word that they share.
+        self._values: dict[int, set[bytes]] = {}
         self._lock = threading.Lock()
 
     def get(self, key: bytes, version: int) -> Entry | None:
@@ -42,23 +45,38 @@ class MemoryTier:
             self._remove(entry.key)
             if (cost := _cost(entry)) <= self.budget:
                 while self.used + cost > self.budget:
-                    evicted.append(self.entries.popitem(last=False)[1])
-                    self.used -= _cost(evicted[-1][0])
+                    key, held = self.entries.popitem(last=False)
+                    self._release(key, held[0])
+                    evicted.append(held)
                 self.evictions += len(evicted)
                 self.entries[entry.key] = entry, version
                 self.used += cost
+                if is_value(entry.key):
+                    self._values.setdefault(version_at(entry.key), set()).add(entry.key)
         return evicted
 
-    def discard(self, key: bytes) -> None:
-        if key in self.entries:
-            with self._lock:
-                self._remove(key)
+    def replaced(self, key: bytes, before: int, after: int) -> None:
+        """We changed a version for `key` alone, so the values that share it are still good."""
+        if not self.entries:
+            return
+        with self._lock:
+            self._remove(key)
+            for other in self._values.get(version_at(key), ()):
+                held = self.entries.get(other)
+                if held is not None and held[1] == before:
+                    self.entries[other] = held[0], after
 
     def clear(self) -> None:
         with self._lock:
             self.entries.clear()
+            self._values.clear()
             self.used = 0
 
     def _remove(self, key: bytes) -> None:
         if held := self.entries.pop(key, None):
-            self.used -= _cost(held[0])
+            self._release(key, held[0])
+
+    def _release(self, key: bytes, entry: Entry) -> None:
+        self.used -= _cost(entry)
+        if is_value(key):
+            self._values.get(version_at(key), set()).discard(key)

@@ -9,7 +9,7 @@ on either of two signs that no job reads them any more:
 
 - A key has missed three times. A whole epoch lies between its first and third miss, so whatever
   has not been read since the first is in no current dataset.
-- A job has staged `NEWCOMER_MISSES` entries without one hit on what was cached before it began.
+- A job has had `NEWCOMER_MISSES` misses without one hit on what was cached before it began.
 """
 
 from __future__ import annotations
@@ -41,6 +41,12 @@ def room(budget: int, index_bytes: int) -> int:
 
 def staging_share(budget: int) -> int:
     return max(budget // 25, min(2 * segment_size(budget), budget // 4))
+
+
+def staging_reserve(budget: int, staged: int, size: int) -> int:
+    """What the main lane must leave free when it takes `size` bytes. Objects larger than the
+    staging share need room for as many as are read at once, which the `staged` bytes show."""
+    return max(staging_share(budget), size, min(staged, 16 * size))
 
 
 def pinned_allowance(budget: int) -> int:

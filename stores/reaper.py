@@ -26,7 +26,7 @@ while os.fstat(fd).st_nlink:
             import json, site
             site.main()
             sys.path[:0] = json.loads(sys.argv[4])
-            from aiocache.stores.tiers import reap
+            from aiocache.stores.upkeep import reap
             reap(sys.argv[2], sys.argv[3])
     time.sleep(0.25)
 """
@@ -47,18 +47,9 @@ def ensure(machine: Machine, directory: str) -> None:
         if held.try_lock(REAPER):
             search = json.dumps([path for path in sys.path if isinstance(path, str) and path])
             python = [sys.executable, "-P", "-S", "-c", _WAIT]
+            arguments = [str(held.fd), directory, machine.name, search]
             subprocess.run(
-                [
-                    "/bin/sh",
-                    "-c",
-                    _DETACH,
-                    "sh",
-                    *python,
-                    str(held.fd),
-                    directory,
-                    machine.name,
-                    search,
-                ],
+                ["/bin/sh", "-c", _DETACH, "sh", *python, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

@@ -1,6 +1,6 @@
 """The record: one entry as it lies in a segment, the same in shared memory and on disk.
 
-    0   magic "AIO1"       4   live (1, or 0 once replaced)   5   flags      6   meta length
+    0   magic "AIO1"       4   live (0 once replaced)         5   flags      6   meta length
     8   key (16)          24   data length                   32   checksum  40   checked (Unix time)
     48  meta, padded so that the data starts on a multiple of 64;  data, padded likewise
 
@@ -20,6 +20,8 @@ from aiocache.stores.files import File
 HEAD = struct.Struct("<4sBBH16sQQd")
 MAGIC = b"AIO1"
 LIVE_AT, CHECKED_AT = 4, 40
+#: No single flipped bit turns a replaced record into a live one.
+LIVE = 0xA5
 CHECKED = struct.Struct("<d")
 ALIGN = 64
 
@@ -67,7 +69,7 @@ def record_size(entry: Entry) -> int:
 
 def pack_head(entry: Entry) -> bytes:
     key, data, meta, checked, flags, checksum = entry
-    head = HEAD.pack(MAGIC, 1, flags, len(meta), key, len(data), checksum, checked) + meta
+    head = HEAD.pack(MAGIC, LIVE, flags, len(meta), key, len(data), checksum, checked) + meta
     return head.ljust(aligned(len(head)), b"\0")
 
 
@@ -86,15 +88,15 @@ class Found(NamedTuple):
         return self.head + aligned(self.length)
 
 
-def walk(file: File, offset: int = 0) -> Iterator[Found]:
-    """The live records from `offset` to the end of the segment, or to its first damaged header."""
-    end = file.size()
+def walk(file: File) -> Iterator[Found]:
+    """A segment's live records, up to its first damaged header."""
+    offset, end = 0, file.size()
     while len(raw := file.read(offset, HEAD.size)) == HEAD.size:
         magic, live, flags, meta_length, key, length, checksum, _ = HEAD.unpack(raw)
         head = head_size(meta_length)
         if magic != MAGIC or offset + head + length > end or length > LARGEST_PACKED:
             return
-        if live == 1:
+        if live == LIVE:
             yield Found(key, offset, head, length, flags, checksum)
         if flags & BLOB:
             return

@@ -21,6 +21,7 @@ from aiocache.stores.shared import SharedLog
 _DISK_TROUBLE, _SHARED_TROUBLE = 1, 2
 #: Seconds for which a disk that refused a write is left alone.
 _DISK_REST = 5.0
+_NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
 class Wishes(NamedTuple):
@@ -40,15 +41,12 @@ class Session:
         self._quiet = quiet
         self.folder = folder = Folder(wishes.directory)
         folder.open()
-        self.machine = self._join()
+        self.machine, self.shared = self._join(wishes)
         self.words = words = self.machine.words
-        self.shared: SharedLog | None = None
         self.disk: Log | None = None
         if folder.trusted:
             medium = FolderMedium(folder.path, folder.restore)
             self.disk = Log(medium, lambda: words[DISK_BUDGET], wishes.created)
-        if self.machine.name is not None:
-            self.shared = SharedLog(self.machine.name, lambda: words[SHARED_BUDGET], wishes.created)
         try:
             self._open(wishes)
         except BaseException:
@@ -56,54 +54,50 @@ class Session:
             self.close_logs()
             raise
 
-    def _join(self) -> Machine:
+    def _join(self, wishes: Wishes) -> tuple[Machine, SharedLog | None]:
         folder_id = self.folder.settings.get("id", 0)
         name = self.folder.machine_name()
         try:
             try:
-                joined = Machine(name, folder_id)
+                joined, shared = _attach(name, folder_id, wishes.created)
             except OSError:
                 machine.leftovers(remove=True)
-                joined = Machine(name, folder_id)
+                joined, shared = _attach(name, folder_id, wishes.created)
         except (OSError, LockTimeout) as error:
+            if isinstance(error, OSError) and error.errno in _NO_DESCRIPTORS:
+                raise
+            cause = str(error) or "a stopped process holds its lock"
             self._warn_here(
-                f"Shared memory cannot be used ({error or 'a stopped process holds its lock'}), so"
-                " only the disk tier is on and processes may repeat each other's downloads. Make"
-                " room in /dev/shm (in Docker: --shm-size)."
+                f"Shared memory cannot be used ({cause}), so only the disk tier is on and processes"
+                " may repeat each other's downloads. Make room in /dev/shm (in Docker: --shm-size)."
             )
-            return Machine(None, folder_id)
+            return Machine(None, folder_id), None
         if joined.first:
             machine.leftovers(remove=True)
-        return joined
+        return joined, shared
 
     def _open(self, wishes: Wishes) -> None:
-        used = 0
         if self.disk is not None:
             try:
-                used = audit.used_bytes(transaction.read(self.disk, self.disk.header))
+                self.disk.attach()
             except OSError as error:
                 self.folder.problem = self.folder.problem or error
-            except LockTimeout:
-                used = 0
+        on_disk, in_shared = _used(self.disk), _used(self.shared)
         with self.machine.door():
             if wishes.shared != 0 and self.shared is not None:
-                self._settle("shared", wishes.shared, budgets.default_shared())
+                self._settle("shared", wishes.shared, budgets.default_shared(in_shared))
+                self._fit_shared(in_shared)
             if wishes.disk != 0:
-                self._settle("disk", wishes.disk, budgets.default_disk(self.folder.path, used))
-        if self.shared is not None:
-            self._open_shared(self.shared)
+                self._settle("disk", wishes.disk, budgets.default_disk(self.folder.path, on_disk))
         if self.folder.problem is not None and wishes.disk != 0:
-            self.disk_failed(self.folder.problem)
+            self._disk_failed(self.folder.problem)
         reaper.ensure(self.machine, wishes.directory)
 
-    def _open_shared(self, shared: SharedLog) -> None:
-        try:
-            shared.attach()
-            with contextlib.suppress(LockTimeout):
-                transaction.read(shared, shared.header)
-        except OSError as error:
-            self.shared = None
-            self.shared_failed(error)
+    def _fit_shared(self, used: int) -> None:
+        """A tier that filled /dev/shm would kill the DataLoader's workers with SIGBUS."""
+        budget = self.words[SHARED_BUDGET]
+        if budget > budgets.shared_memory_size():
+            self._shrink_shared(used, f"shared={format_size(budget)} is more than it holds")
 
     def _settle(self, tier: str, wish: int | None, default: int) -> None:
         """The first handle to use a tier sets its budget, which stands until the last has gone."""
@@ -129,28 +123,32 @@ class Session:
         until = self.words[DISK_PAUSED_UNTIL]
         return until != 0 and time.monotonic_ns() < until
 
-    def disk_failed(self, error: OSError) -> None:
-        if error.errno in (errno.EMFILE, errno.ENFILE):
+    def failed(self, log: Log, error: OSError) -> None:
+        """A write to the tier has failed. Missing files and descriptors come back by themselves."""
+        if error.errno in (errno.ENOENT, *_NO_DESCRIPTORS):
             return
+        if log.medium.durable:
+            self._disk_failed(error)
+        else:
+            self._shrink_shared(_used(log), str(error))
+
+    def _disk_failed(self, error: OSError) -> None:
+        cause = "it is read-only" if error.errno == errno.EBADF else error
         self.words[DISK_PAUSED_UNTIL] = time.monotonic_ns() + int(_DISK_REST * 1e9)
         self._warn_once(
             _DISK_TROUBLE,
-            f"The cache in {self.folder.directory} cannot be written to ({error}). Reading goes on,"
+            f"The cache in {self.folder.directory} cannot be written to ({cause}). Reading goes on,"
             " but new downloads are not kept on disk. Free some space, lower disk=, or use another"
             " directory.",
         )
 
-    def shared_failed(self, error: OSError) -> None:
+    def _shrink_shared(self, used: int, cause: str) -> None:
         """Give some memory back: the DataLoader needs /dev/shm more than we do."""
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            return
-        if self.shared is not None and error.errno == errno.ENOSPC:
-            with contextlib.suppress(Exception):
-                smaller = max(MIB, audit.used_bytes(self.shared.header()) // 2)
-                self.words[SHARED_BUDGET] = min(self.words[SHARED_BUDGET], smaller)
+        smaller = max(MIB, (used + budgets.free_space(SHM_FOLDER)) // 2)
+        self.words[SHARED_BUDGET] = min(self.words[SHARED_BUDGET], smaller)
         self._warn_once(
             _SHARED_TROUBLE,
-            f"{SHM_FOLDER} cannot take more ({error}), so the shared tier has been made smaller."
+            f"{SHM_FOLDER} is too small ({cause}), so the shared tier has been made smaller."
             " Enlarge it (in Docker: --shm-size), or lower shared=.",
         )
 
@@ -166,3 +164,20 @@ class Session:
         for log in (self.shared, self.disk):
             if log is not None:
                 log.close()
+
+
+def _attach(name: str, folder_id: int, created: float) -> tuple[Machine, SharedLog]:
+    """Both or neither: a member without the shared tier could not remove a value from it."""
+    joined = Machine(name, folder_id)
+    shared = SharedLog(name, lambda: joined.words[SHARED_BUDGET], created)
+    try:
+        shared.attach()
+    except BaseException:
+        joined.leave(lambda: None)
+        raise
+    return joined, shared
+
+
+def _used(log: Log | None) -> int:
+    header = None if log is None else transaction.guarded(log, log.header)
+    return 0 if header is None else audit.used_bytes(header)

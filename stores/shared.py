@@ -27,6 +27,7 @@ from aiocache.stores.index import (
     MappedIndex,
     Place,
     Slot,
+    SlotFields,
     drop_offset,
 )
 from aiocache.stores.log import READ_TRIES, Log
@@ -39,7 +40,6 @@ _glance, _u32, _slot, _head = (
     HEAD.unpack_from,
 )
 _SLOT_SIZE = SLOT.size
-_RawSlot = tuple[bytes, int, int, int, int, int, int]
 
 
 class SharedLog(Log):
@@ -71,7 +71,7 @@ class SharedLog(Log):
         slot = self.slot_of(key, touch)
         return None if slot is None else Place(Slot._make(slot), 0, 0, 0)
 
-    def slot_of(self, key: bytes, touch: bool = False) -> _RawSlot | None:
+    def slot_of(self, key: bytes, touch: bool = False) -> SlotFields | None:
         """`Index.find` on the mapping, with nothing built that a reader does not need."""
         memory = self._memory
         buckets, clock, _, _ = _glance(memory)
@@ -81,7 +81,7 @@ class SharedLog(Log):
         at = memory.find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT)
         if at < 0:
             return None if _glance(memory)[0] == buckets else self.slot_of(key, touch)
-        slot: _RawSlot = _slot(memory, at)
+        slot: SlotFields = _slot(memory, at)
         if touch:
             U32.pack_into(memory, page + STAMPS_AT + (at - page) // _SLOT_SIZE * 4, clock)
             if slot[1] < self.first_segment:
@@ -93,7 +93,7 @@ class SharedLog(Log):
             slot = self.slot_of(key, touch)
             if slot is None:
                 return None
-            if entry := self.entry_at(slot, key):  # type: ignore[arg-type]
+            if entry := self.entry_at(slot, key):
                 return entry
         return None
 
@@ -112,12 +112,14 @@ class SharedLog(Log):
         mapped = self._maps.get(segment)
         if mapped is None or end > mapped[1]:
             mapped = None if crowded else self._map(segment, end)
+            if self._drops != drops:
+                self._maps.pop(segment, None)  # Another thread may have just heard of its drop.
         if mapped is not None and head:
             area = mapped[0]
             _, _, _, meta_size, found, size, checksum, checked = _head(area, offset)
             if found == key and size == length and checksum & 0xFFFFFFFF == check:
                 data = area[offset + head : end]
-                if self._verify:
+                if self.verifies:
                     meta = bytes(area[offset + HEAD.size : offset + HEAD.size + meta_size])
                     if records.checksum_of(key, data, meta, flags) != checksum:
                         return None

@@ -52,7 +52,7 @@ class Table:
                 yield row
 
     def get(self, number: int) -> Row | None:
-        return _parse(number, self._file.read(number * _ROW_SIZE, _ROW_SIZE))
+        return _parse(number, self._file.read(number * _ROW_SIZE, _ROW_SIZE) or _FREE)
 
     def find(self, segment: int) -> Row | None:
         number = self._search(struct.pack("<I", segment))

@@ -6,37 +6,31 @@ block. All are safe from any thread. `since` is the oldest confirmation by the s
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import os
 import time
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from aiocache._sizes import MIB
-from aiocache.stores import budgets, machine, policy, records, transaction
+from aiocache.stores import budgets, policy, records
 from aiocache.stores.blobs import Blob
 from aiocache.stores.claims import Claims, HostBoard
-from aiocache.stores.eviction import RoomMaker, WouldBlock
-from aiocache.stores.folder import Folder
-from aiocache.stores.index import IndexDamaged, Slot
-from aiocache.stores.janitor import Janitor
-from aiocache.stores.locks import LockTimeout
+from aiocache.stores.eviction import Arrival, RoomMaker, WouldBlock
+from aiocache.stores.housekeeping import Housekeeper
+from aiocache.stores.index import Slot
 from aiocache.stores.log import Log
 from aiocache.stores.machine import Count, version_at
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Mover
 from aiocache.stores.records import BLOB, VOLATILE, Entry
+from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, Wishes
+from aiocache.stores.transaction import guarded
 from aiocache.stores.writer import Writer
-
-T = TypeVar("T")
 
 ANY_TIME = float("-inf")
 _MEMORY_HITS, _SHARED_HITS = int(Count.memory_hits), int(Count.shared_hits)
-#: Bytes evicted from memory that may wait for the janitor to spill them.
-_SPILLING = 16 * MIB
+#: A put starts again if a key that shares its version word is replaced meanwhile.
+PUT_TRIES = 8
 
 
 class Summary(NamedTuple):
@@ -64,9 +58,9 @@ class Tiers:
         self.memory = MemoryTier(0 if self.machine.name is None else memory)
         self.flags = (records.EPOCH if wishes.epoch else 0) | (0 if self.disk else VOLATILE)
         self._words = session.words
-        self._spilling: collections.deque[tuple[Entry, int]] = collections.deque()
-        self._spilling_bytes = 0
-        self.janitor = Janitor(self._chores)
+        self._housekeeper = Housekeeper(session, self.mover, self.shared, self.disk)
+        self.janitor = self._housekeeper.janitor
+        self._replacer = Replacer(session, self.mover, self.memory, self.janitor.wake)
         if self.shared is not None:
             self.shared.on_map = self.janitor.wake
 
@@ -120,62 +114,60 @@ class Tiers:
 
     def get_slow(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
         """What `get_quick` does not find: a blob, or an entry on disk, which is then promoted."""
-        version = self.version(key)
-        for log in (self.shared, self.disk):
-            if log is self.shared and not (log and (slot := log.slot_of(key)) and slot[5] & BLOB):
-                continue
+        version, part = self.version(key), None
+        slot = self.session.shared and self.session.shared.slot_of(key)
+        if slot and self.shared is None and self.disk is not None:
+            self.mover.flush()  # Another handle may still owe it to the disk.
+        for log in (self.shared if slot and slot[5] & BLOB else None, self.disk):
             found = None if log is None else self._read(log, key)
-            if found is None:
-                continue
-            if isinstance(found, Blob):
-                if not found.is_complete():
-                    if partial:
-                        return found
-                    continue
-                if found.entry.checked < since:
-                    continue
-            elif found.checked < since:
-                continue
-            elif log is self.disk:
-                self._promote(found._replace(flags=self.flags), version)
-            self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
-            return found
-        return None
+            if isinstance(found, Blob) and not found.is_complete():
+                part = found  # The disk may have the whole of what is being promoted.
+            elif found and (found.entry if isinstance(found, Blob) else found).checked >= since:
+                if isinstance(found, Entry) and log is self.disk:
+                    self._promote(found._replace(flags=self.flags), version)
+                self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
+                return found
+        return part if partial else None
 
     def _read(self, log: Log, key: bytes) -> Entry | Blob | None:
-        found = guarded(log, lambda: log.read(key))
-        if found is None:
-            return None
-        if not isinstance(found, Slot):
-            entry, found = found
-            if not entry.flags & BLOB:
-                return entry
-            if blob := guarded(log, lambda: Blob.open(log, entry, found)):
-                return blob
-        self.drop_unreadable(log, key, found)
+        for _ in range(2):
+            found = guarded(log, lambda: log.read(key))
+            if found is None:
+                return None
+            if not isinstance(found, Slot):
+                entry, found = found
+                if not entry.flags & BLOB:
+                    return entry
+                if blob := guarded(log, functools.partial(Blob.open, log, entry, found)):
+                    return blob
+            if self.drop_unreadable(log, key, found) is not False:
+                break
         return None
 
-    def drop_unreadable(self, log: Log, key: bytes, slot: Slot) -> bool:
-        """Remove a slot, unless it only seemed bad because a writer was moving its entry."""
+    def drop_unreadable(self, log: Log, key: bytes, slot: Slot) -> bool | None:
+        """Remove a slot that is bad under the lock too, and so not just being moved by a writer.
+
+        Returns whether it was damaged, or None if the tier cannot be written.
+        """
 
         def drop(writer: Writer, _: RoomMaker) -> bool:
             place = writer.find(key)
             if place is None or place.slot != slot:
                 return False
             log.forget_segment(slot.segment)
-            with contextlib.suppress(FileNotFoundError):
-                log.segment(slot.segment)  # If descriptors have run out, that is no damage.
+            # A buried record is a killed writer's. If descriptors have run out, this raises.
+            damaged = writer.liveness(slot) != 0
             entry = log.entry_at(slot, key, verify=True)
             if entry is not None and (not entry.flags & BLOB or Blob.open(log, entry, slot)):
                 return False
-            self.counts[Count.damaged] += 1
-            writer.bury(slot.segment, slot.offset)
-            return writer.remove(key)
+            self.counts[Count.damaged] += damaged
+            writer.remove(key)
+            return damaged
 
-        return bool(self.mover.in_tier(log, drop, urgent=True))
+        return self.mover.in_tier(log, drop, urgent=True)
 
     def _promote(self, entry: Entry, version: int) -> None:
-        if self.shared is None or not self.mover.to_shared(entry, version, owed=False, stage=False):
+        if not self.mover.move(self.shared, entry, version, Arrival.PROMOTED):
             self.remember(entry, version)
 
     def summary(
@@ -216,7 +208,7 @@ class Tiers:
         version = self.version(key)
         entry = self.memory.get(key, version) or (self.shared and self.shared.get(key))
         if entry and self.disk is not None and not entry.flags & BLOB:
-            self.mover.to_disk(entry._replace(flags=self.flags), version)
+            self.mover.move(self.disk, entry._replace(flags=self.flags), version, Arrival.NEW)
 
     def store_quick(self, entry: Entry, version: int) -> bool:
         """Keep a download. False if it takes `store`, which may wait."""
@@ -228,28 +220,25 @@ class Tiers:
         except WouldBlock:
             return False
 
-    def store(self, entry: Entry, version: int) -> None:
-        published = self.shared is not None and self._publish(entry, version, quick=False)
-        if not published and self.disk is not None:
-            self.mover.to_disk(entry, version)
+    def store(self, entry: Entry, version: int) -> bool:
+        """Whether the shared tier or the disk took it."""
+        if self._publish(entry, version, quick=False):
+            return True
+        return self.mover.move(self.disk, entry, version, Arrival.NEW)
 
     def _publish(self, entry: Entry, version: int, *, quick: bool) -> bool:
         owed = self.disk is not None
-        published = self.mover.to_shared(entry, version, owed=owed, quick=quick)
+        published = self.mover.move(
+            self.shared, entry, version, Arrival.NEW, owed=owed, quick=quick
+        )
         if published and owed:
             self.janitor.wake()
         return published
 
     def remember(self, entry: Entry, version: int) -> None:
         """Put `entry` in memory. What that evicts is spilled, unless the next tier has it."""
-        shared = self.shared
-        for old, old_version in self.memory.put(entry, version):
-            if shared is not None and shared.slot_of(old.key):
-                continue
-            if (shared or self.disk) and self._spilling_bytes < _SPILLING:
-                self._spilling.append((old, old_version))
-                self._spilling_bytes += len(old.data) + 512
-                self.janitor.wake()
+        for evicted in self.memory.put(entry, version):
+            self._housekeeper.spill(*evicted)
 
     def confirm(self, key: bytes, checksum: int) -> None:
         """The source says that the value with this checksum is still current."""
@@ -258,91 +247,35 @@ class Tiers:
             self.memory.put(entry._replace(checked=now), version)
         for log in (self.session.shared, self.session.disk):
             if log is not None:
-                guarded(log, functools.partial(log.confirm, key, checksum, now))
+                self.mover.in_tier(log, lambda writer, _: writer.confirm(key, checksum, now))
 
     def forget(self, key: bytes) -> int:
         """Remove `key` for every process, for good. Returns its new version."""
-        return self.replace(key, None)
+        return self._replacer.replace(key, None, owed=False)[0]
 
-    def replace(self, key: bytes, entry: Entry | None) -> int:
+    def replace(self, key: bytes, entry: Entry) -> None:
         """Make `entry` the value of `key`. If no tier can take it, the key has no value."""
-        version, placed = 0, entry is None
-        owed = self.disk is not None
+        owed, offered = self.disk is not None, None if self.shared is None else entry
+        for _ in range(PUT_TRIES):
+            version, added = self._replacer.replace(key, offered, owed=owed)
+            if added and owed:
+                self.janitor.wake()
+            if added or self.store(entry, version):  # Evicting is done outside the disk's lock.
+                return
+            if self.version(key) == version:
+                self.remember(entry, version)
+                return
 
-        def change(disk: Writer | None, shared: Writer | None) -> None:
-            nonlocal version, placed
-            if disk is not None:
-                disk.remove(key, lasting=True)
-                if disk.header.retired:
-                    self.janitor.wake()
-            if shared is not None:
-                shared.remove(key)
-            self.machine.bump(key)
-            version = self.version(key)
-            if entry and shared and self.shared and not (owed and self.mover.backlog.is_full()):
-                with contextlib.suppress(WouldBlock):
-                    room = RoomMaker(shared, quick=True)
-                    placed = self.mover.append(shared, room, entry, stage=True, owed=owed)
-
-        self.mover.exclusively(change, lambda log: guarded(log, lambda: log.find(key)) is not None)
-        self.memory.discard(key)
-        if entry is not None and not placed:
-            return self._place(key, entry, version)
-        if entry is not None and owed:
-            self.janitor.wake()
-        return version
-
-    def _place(self, key: bytes, entry: Entry, version: int) -> int:
-        """The rest of a `replace` that has to evict, which is done outside the disk's lock."""
-        if self.shared is not None and self._publish(entry, version, quick=False):
-            return version
-        if self.disk is not None and self.mover.to_disk(entry, version):
-            return version
-        if self.mover.is_current(key, version):
-            self.remember(entry, version)
-        elif self.summary(key) is None:
-            return self.replace(key, entry)  # It was another key that shares the version word.
-        return version
-
-    def _chores(self) -> bool:
-        mover, shared = self.mover, self.session.shared
-        self._spilling_bytes = 0
-        while self._spilling:
-            entry, version = self._spilling.popleft()
-            if self.shared is None or not mover.to_shared(entry, version, owed=False, stage=False):
-                if self.disk is not None:
-                    mover.to_disk(entry, version, stage=False)
-        mover.flush(wait=False)
-        if shared is not None:
-            shared.unpin_dropped()
-        return self._reclaim() or bool(mover.backlog) or bool(shared and shared.is_mapping())
-
-    def _reclaim(self) -> bool:
-        """Free what was dropped while pinned and no longer is. Returns whether there was any."""
-        found = False
-        for log in (self.session.shared, self.session.disk):
-            if log is not None and (header := guarded(log, log.header)) and header.retired:
-                self.mover.in_tier(log, lambda writer, _: writer.reclaim(), urgent=True)
-                found = True
-        return found
+    def clear(self) -> None:
+        self._replacer.clear()
 
     def close(self) -> None:
-        self.janitor.stop()
         try:
-            self.mover.flush()
-            self._reclaim()
+            self._housekeeper.finish()
         finally:
             self.machine.leave(self.mover.flush)
             self.session.close_logs()
             self.memory.clear()
-
-
-def guarded(log: Log, action: Callable[[], T]) -> T | None:
-    """A read from a tier that cannot be read is a miss."""
-    try:
-        return transaction.read(log, action)
-    except (OSError, LockTimeout, IndexDamaged):
-        return None
 
 
 def _summary(log: Log, key: bytes, touch: bool) -> Summary | None:
@@ -359,11 +292,3 @@ def _summary(log: Log, key: bytes, touch: bool) -> Summary | None:
         whole = blob is not None and blob.is_complete() and blob.content.size() == blob.size
         size = blob.size if blob and whole else None
     return None if size is None else Summary(size, entry.meta, entry.checked, entry.checksum)
-
-
-def reap(directory: str, name: str) -> None:
-    """Finish a killed job's writes if its folder is still there, and free its shared memory."""
-    with contextlib.suppress(Exception):
-        if Folder(directory).exists():
-            Tiers(Wishes(directory), quiet=True).close()
-    machine.abandoned(name, remove=True)

@@ -8,6 +8,7 @@ from typing import TypeVar
 from aiocache.stores import audit, media
 from aiocache.stores.eviction import Postponed
 from aiocache.stores.index import Header, IndexDamaged
+from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
 from aiocache.stores.writer import Writer
 
@@ -18,40 +19,44 @@ LOCK_WAIT = 2.0
 
 
 def write(
-    log: Log, action: Callable[[Writer], T], timeout: float = LOCK_WAIT, *, patient: bool = False
+    log: Log, action: Callable[[Writer], T], timeout: float | None = None, *, patient: bool = False
 ) -> T:
     """Run `action` under the lock, a second time if it meets a damaged index.
 
-    Raises `LockTimeout` or `OSError`. Any failure but `Postponed` leaves the header busy, so that
-    the next writer repairs it exactly as after a kill.
+    Raises `LockTimeout` or `OSError`. Any failure but `Postponed` or another tier's `LockTimeout`
+    leaves the header busy, so that the next writer repairs it exactly as after a kill.
     """
-    log.mutex.acquire(timeout, patient=patient)
+    timeout = LOCK_WAIT if timeout is None else timeout
+    return log.mutex.run(lambda: _locked(log, action, timeout), timeout, patient=patient)
+
+
+def _locked(log: Log, action: Callable[[Writer], T], timeout: float) -> T:
+    if log.mutex.file is None or (log.medium.durable and log.replaced(table_too=True)):
+        log.attach().lock(0, timeout)
     try:
-        if log.mutex.file is None or (log.medium.durable and log.replaced(table_too=True)):
-            log.attach()
-            assert log.mutex.file is not None
-            log.mutex.file.lock(0, timeout)
-        try:
-            header, busy = log.index.load()
-            log.observe(header)
-            log.index.mark_busy()
-            writer = Writer(log, header)
-            if busy:
-                audit.repair(writer)
-            return _run(writer, action)
-        except IndexDamaged:
-            writer = Writer(log, Header())
-            log.rebuilds += bool(media.segment_files(log.medium))
-            audit.rebuild(writer)
-            return _run(writer, action)
-    finally:
-        log.mutex.release()
+        header, busy = log.index.load()
+        log.observe(header)
+        log.index.mark_busy()
+        writer = Writer(log, header)
+        if busy:
+            audit.repair(writer)
+        return _run(writer, action)
+    except IndexDamaged:
+        pass
+    try:
+        writer = Writer(log, Header())
+        log.rebuilds += bool(media.segment_files(log.medium))
+        audit.rebuild(writer)
+        return _run(writer, action)
+    except IndexDamaged:
+        # Locks do nothing on this file system, and another writer is at work as well.
+        raise LockTimeout from None
 
 
 def _run(writer: Writer, action: Callable[[Writer], T]) -> T:
     try:
         result = action(writer)
-    except Postponed:
+    except (Postponed, LockTimeout):
         writer.index.save(writer.header, busy=False)
         raise
     writer.index.save(writer.header, busy=False)
@@ -71,3 +76,11 @@ def read(log: Log, action: Callable[[], T]) -> T:
 def _checkpoint_then(writer: Writer, action: Callable[[], T]) -> T:
     writer.index.save(writer.header, busy=True)
     return action()
+
+
+def guarded(log: Log, action: Callable[[], T]) -> T | None:
+    """A read from a tier that cannot be read is a miss."""
+    try:
+        return read(log, action)
+    except (OSError, LockTimeout):
+        return None

@@ -1,18 +1,24 @@
-"""Whole-cache operations: counting, verifying and clearing."""
+"""Whole-cache operations: counting, verifying, clearing, and reaping after a kill."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aiocache.errors import CacheError
 from aiocache.stores import audit, leases, records, transaction
 from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.index import Header, IndexDamaged, Slot
+from aiocache.stores.folder import Folder
+from aiocache.stores.index import Header, Place, Slot
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
-from aiocache.stores.machine import Count
-from aiocache.stores.tiers import Tiers, guarded
+from aiocache.stores.machine import Count, abandoned
+from aiocache.stores.session import Wishes
+from aiocache.stores.tiers import Tiers
+from aiocache.stores.transaction import guarded
 from aiocache.stores.writer import Writer
 
 
@@ -109,20 +115,8 @@ def _reclaim(writer: Writer) -> Header:
 
 
 def clear(tiers: Tiers) -> None:
-    def change(disk: Writer | None, shared: Writer | None) -> None:
-        leases.sweep(tiers)
-        for writer in (disk, shared):
-            if writer is not None:
-                audit.clear(writer)
-        tiers.mover.backlog.abandon()
-        tiers.machine.bump_all()
-
-    def holds_any(log: Log) -> bool:
-        header = guarded(log, log.header)
-        return header is not None and header.entries > 0
-
-    tiers.mover.exclusively(change, holds_any)
-    tiers.memory.clear()
+    tiers.clear()
+    leases.sweep(tiers)
 
 
 def verify(tiers: Tiers) -> VerifyReport:
@@ -142,22 +136,26 @@ def verify(tiers: Tiers) -> VerifyReport:
                 "The cache cannot be verified: a stopped process has its lock. Resume or end it."
             ) from None
         log.let_go()
-        bucket = 0
-        while (slots := guarded(log, lambda log=log, at=bucket: _slots(log, at))) is not None:  # type: ignore[misc]
-            for slot in slots:
-                size = _check(tiers, log, slot)
-                checked += 1
-                checked_bytes += size or 0
-                damaged += size is None
-            bucket += 1
+        for slot in _slots(log):
+            size = _check(tiers, log, slot)
+            checked += 1
+            checked_bytes += size or 0
+            damaged += size is None
         rebuilt |= log.rebuilds > 0
         log.rebuilds = 0
     return VerifyReport(checked, checked_bytes, damaged, rebuilt)
 
 
-def _slots(log: Log, bucket: int) -> list[Slot] | None:
-    buckets = log.header().buckets
-    return [place.slot for place in log.index.places(bucket, buckets)] if bucket < buckets else None
+def _slots(log: Log) -> Iterator[Slot]:
+    def in_bucket(bucket: int) -> list[Place] | None:
+        buckets = log.header().buckets
+        return list(log.index.places(bucket, buckets)) if bucket < buckets else None
+
+    for bucket in itertools.count():
+        places = guarded(log, functools.partial(in_bucket, bucket))
+        if places is None:
+            return
+        yield from (place.slot for place in places)
 
 
 def _check(tiers: Tiers, log: Log, slot: Slot) -> int | None:
@@ -167,10 +165,7 @@ def _check(tiers: Tiers, log: Log, slot: Slot) -> int | None:
         return len(entry.data)
     blob = None if entry is None else Blob.open(log, entry, slot)
     if blob is None:
-        with contextlib.suppress(IndexDamaged):
-            if tiers.drop_unreadable(log, slot.tag, slot) or tiers.session.disk_resting():
-                return None
-        return 0
+        return 0 if tiers.drop_unreadable(log, slot.tag, slot) is False else None
     if not blob.is_complete():
         return 0
     try:
@@ -181,3 +176,11 @@ def _check(tiers: Tiers, log: Log, slot: Slot) -> int | None:
             blob.unmark_damage()
         return None
     return blob.size
+
+
+def reap(directory: str, name: str) -> None:
+    """Finish a killed job's writes if its folder is still there, and free its shared memory."""
+    with contextlib.suppress(Exception):
+        if Folder(directory).exists():
+            Tiers(Wishes(directory), quiet=True).close()
+    abandoned(name, remove=True, as_reaper=True)

@@ -31,60 +31,91 @@ class Writer:
         self._durable = log.medium.durable
         self._sound: set[int] = set()
 
+    def room(self) -> int:
+        return policy.room(self.budget, (self.header.buckets + 2) * PAGE)
+
     def find(self, key: bytes) -> Place | None:
         return self.index.find(key, self.header.buckets)
 
-    def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
-        """Write `entry` and point its key at it. Any earlier value must have been removed."""
+    def holds(self, key: bytes, checksum: int) -> bool:
+        """Whether `key` has this value already. Any other value of it is removed."""
+        place = self.find(key)
+        if place is None:
+            return False
+        if place.slot.check == checksum & 0xFFFFFFFF:
+            if self.log.entry_at(place.slot, key, with_data=False):
+                return True
+        self.remove(key)
+        return False
+
+    def append(self, entry: Entry, lane: int, moved: Place | None = None) -> bool:
+        """Write `entry` and list it. Its key is not listed, or is `moved` with no gap between."""
         head = records.pack_head(entry)
         size = len(head) + records.aligned(len(entry.data))
         segment, number, fill, count = self._open_segment(lane, size)
         self.log.segment(segment).write(fill, head, entry.data)
         self._set_open(lane, (segment, number, fill + size, count + 1))
         self.account(lane, size)
-        return self.publish(entry, segment, fill, stamp)
+        return self.publish(entry, segment, fill, moved)
 
-    def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
+    def publish(self, entry: Entry, segment: int, offset: int, moved: Place | None = None) -> bool:
         head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
         slot = Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
-        if stamp is not None and (place := self.find(entry.key)):
-            self.index.update(place, slot, stamp)  # Carried forward: readers never see a gap.
-            return True
-        if self.index.insert(self.header, slot, self.header.clock):
-            return True
-        self.bury(segment, offset)
-        return False
+        if moved is not None:
+            self.index.update(moved, slot, moved.stamp)
+        elif not self.index.insert(self.header, slot, self.header.clock):
+            self.bury(segment, offset)
+            return False
+        return True
 
     def remove(self, key: bytes, *, lasting: bool = False) -> bool:
-        """Forget `key`. With `lasting`, neither a rebuild nor a power cut brings it back."""
+        """Forget `key`. With `lasting`, the record's burial is on the disk when this returns."""
         place = self.find(key)
         if place is None:
             return False
-        if self.log.entry_at(place.slot, key, with_data=False):
-            self.bury(place.slot.segment, place.slot.offset, lasting=lasting)
+        slot = place.slot
+        if self.liveness(slot):
+            self.bury(slot.segment, slot.offset, lasting=lasting)
         self.unlist(place)
-        if place.slot.flags & records.BLOB and (row := self.table.find(place.slot.segment)):
+        if slot.flags & records.BLOB and (row := self.table.find(slot.segment)):
             self.drop(row)
         return True
+
+    def liveness(self, slot: Slot) -> int | None:
+        """The live byte of the slot's record, or None if there is no such record."""
+        try:
+            head = self.log.segment(slot.segment).read(slot.offset, 16)
+        except FileNotFoundError:
+            return None
+        return head[records.LIVE_AT] if head[8:] == slot.tag else None
+
+    def confirm(self, key: bytes, checksum: int, when: float) -> None:
+        """Note that the source still has the value with this checksum."""
+        place = self.find(key)
+        if place and place.slot.check == checksum & 0xFFFFFFFF and self.liveness(place.slot):
+            file = self.log.segment(place.slot.segment)
+            file.write(place.slot.offset + records.CHECKED_AT, records.CHECKED.pack(when))
+            self.index.stamp(place, self.header.clock)
 
     def unlist(self, place: Place) -> None:
         self.index.update(place, None)
         self.header.entries = max(0, self.header.entries - 1)
 
     def bury(self, segment: int, offset: int, *, lasting: bool = False) -> None:
+        """Mark a record as replaced, so that no rebuild lists it again."""
         with contextlib.suppress(FileNotFoundError):
             file = self.log.segment(segment)
             write = file.write_through if lasting and self._durable else file.write
             write(offset + records.LIVE_AT, b"\0")
 
-    def residents(self, segment: int, offset: int = 0) -> list[tuple[Found, Place | None]]:
+    def residents(self, segment: int) -> list[tuple[Found, Place | None]]:
         """The segment's live records, each with its slot if the index still points to it."""
         try:
             file = File(self.log.medium.open(media.segment_name(segment)))
         except FileNotFoundError:
             return []
         result = []
-        for found in records.walk(file, offset):
+        for found in records.walk(file):
             place = self.find(found.key)
             current = place is not None and place.slot[1:3] == (segment, found.offset)
             result.append((found, place if current else None))
@@ -116,10 +147,12 @@ class Writer:
         """Close the lane's open segment, whose size from now on stands in its row."""
         segment, number, fill, _ = self.open_of(lane)
         if segment:
+            row = self.table.get(number)
+            if row is None or row.segment != segment:
+                raise IndexDamaged
             self._set_open(lane, _CLOSED)
             self.account(lane, -fill)
-            if (row := self.table.get(number)) and row.segment == segment:
-                self.resize(row, pages(fill))
+            self.resize(row, pages(fill))
 
     def drop(self, row: Row) -> None:
         """Free a sealed segment that no slot points to, or retire it while it is pinned."""
@@ -127,13 +160,19 @@ class Writer:
         if not self._unlink(row):
             if row.lane == RETIRED:
                 return
+            if row.is_blob:
+                self.bury(row.segment, 0, lasting=True)
             self.table.put(row._replace(lane=RETIRED))
             self.account(RETIRED, row.size)
-            self.index.write(drop_offset(header.drops), U32.pack(row.segment))
-            header.drops = (header.drops + 1) & 0xFFFFFFFF
+            self.ask_to_unmap(row.segment)
         self.account(row.lane, -row.size)
         limit = policy.pinned_allowance(self.budget) - self.segment_size
         header.crowded = int(header.retired > max(0, limit))
+
+    def ask_to_unmap(self, segment: int) -> None:
+        """Have every process let go of its idle mapping of the segment."""
+        self.index.write(drop_offset(self.header.drops), U32.pack(segment))
+        self.header.drops = (self.header.drops + 1) & 0xFFFFFFFF
 
     def reclaim(self) -> None:
         """Free the retired segments that are no longer pinned."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +27,11 @@ def flatten(data: Any) -> bytes | memoryview:
         raise TypeError(
             f"A value must be bytes or another buffer, not {type(data).__name__}. Encode it first."
         ) from None
-    if "O" in view.format.split(":")[0]:
+    if "O" in re.sub(r":[^:]*:", "", view.format):
         raise TypeError("An array of Python objects holds only addresses. Encode them first.")
-    if view.nbytes > LARGEST_PACKED and view.c_contiguous and len(view.format) == 1:
-        return view.cast("B")
+    if view.nbytes > LARGEST_PACKED and view.c_contiguous:
+        with contextlib.suppress(TypeError, ValueError):  # Only plain formats can be cast.
+            return view.cast("B")
     return view.tobytes()
 
 

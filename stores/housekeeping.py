@@ -1,0 +1,73 @@
+"""A handle's background chores: spilling, writing behind, and freeing what views have let go."""
+
+from __future__ import annotations
+
+import collections
+
+from aiocache._sizes import MIB
+from aiocache.stores.eviction import Arrival
+from aiocache.stores.janitor import Janitor
+from aiocache.stores.log import Log
+from aiocache.stores.memory import OVERHEAD
+from aiocache.stores.mover import Mover
+from aiocache.stores.records import Entry
+from aiocache.stores.session import Session
+from aiocache.stores.shared import SharedLog
+from aiocache.stores.transaction import guarded
+
+#: Bytes evicted from memory that may wait to be spilled. More are dropped.
+_SPILLING = 16 * MIB
+
+
+class Housekeeper:
+    """`shared` and `disk` are the tiers that this handle fills."""
+
+    def __init__(
+        self, session: Session, mover: Mover, shared: SharedLog | None, disk: Log | None
+    ) -> None:
+        self._session = session
+        self._mover = mover
+        self._shared = shared
+        self._disk = disk
+        self._spilling: collections.deque[tuple[Entry, int]] = collections.deque()
+        self._spilling_bytes = 0
+        self.janitor = Janitor(self._chores)
+
+    def spill(self, entry: Entry, version: int) -> None:
+        """Pass on an entry that memory has evicted. It never waits."""
+        if self._shared is not None and self._shared.slot_of(entry.key):
+            return
+        if (self._shared or self._disk) and self._spilling_bytes < _SPILLING:
+            self._spilling.append((entry, version))
+            self._spilling_bytes += len(entry.data) + OVERHEAD
+            self.janitor.wake()
+
+    def _chores(self) -> bool:
+        self._spill_waiting()
+        self._mover.flush(wait=False)
+        if self._shared is not None:
+            self._shared.unpin_dropped()
+        mapping = self._shared is not None and self._shared.is_mapping()
+        return self._reclaim() or bool(self._mover.backlog) or mapping
+
+    def _spill_waiting(self) -> None:
+        self._spilling_bytes = 0
+        for _ in range(len(self._spilling)):
+            entry, version = self._spilling.popleft()
+            if not self._mover.move(self._shared, entry, version, Arrival.SPILLED):
+                self._mover.move(self._disk, entry, version, Arrival.SPILLED)
+
+    def _reclaim(self) -> bool:
+        """Free what was dropped while pinned and no longer is. Returns whether there was any."""
+        found = False
+        for log in (self._session.shared, self._session.disk):
+            if log is not None and (header := guarded(log, log.header)) and header.retired:
+                self._mover.in_tier(log, lambda writer, _: writer.reclaim(), urgent=True)
+                found = True
+        return found
+
+    def finish(self) -> None:
+        self.janitor.stop()
+        self._spill_waiting()
+        self._mover.flush()
+        self._reclaim()

@@ -1,0 +1,144 @@
+"""Replacing, forgetting and clearing, so that no process is given the old value afterwards.
+
+The order is: take the disk's lock and remove the value there; take the shared tier's lock and
+remove it there; change the key's version. Memory tiers and moves between tiers go by that version.
+
+A tier whose lock cannot be had, or that cannot be written, is skipped only if it neither lists the
+key nor has it as its intent (see `mover`), before the change and after it. A stopped holder that
+has not declared the key yet will see the new version. Otherwise the caller gets an error.
+"""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+
+from aiocache.errors import CacheError
+from aiocache.stores import audit, media, transaction
+from aiocache.stores.eviction import Arrival, Effort, RoomMaker, WouldBlock
+from aiocache.stores.index import IndexDamaged
+from aiocache.stores.locks import LockTimeout
+from aiocache.stores.log import Log
+from aiocache.stores.memory import MemoryTier
+from aiocache.stores.mover import Mover
+from aiocache.stores.records import Entry
+from aiocache.stores.session import Session
+from aiocache.stores.writer import Writer
+
+#: Seconds to wait for the lock of a tier that cannot be skipped.
+REPLACE_WAIT = 10.0
+_QUICK = Effort(quick=True)
+
+
+class Replacer:
+    def __init__(
+        self, session: Session, mover: Mover, memory: MemoryTier, on_retired: Callable[[], None]
+    ) -> None:
+        self._session = session
+        self._mover = mover
+        self._memory = memory
+        self._on_retired = on_retired
+
+    def replace(self, key: bytes, entry: Entry | None, *, owed: bool) -> tuple[int, bool]:
+        """Remove `key`, and add `entry` to the shared tier if that takes no eviction.
+
+        Returns the key's new version, and whether `entry` was added.
+        """
+        mover, version, added = self._mover, 0, False
+
+        def on_disk(writer: Writer) -> None:
+            if writer.remove(key, lasting=True) and writer.header.retired:
+                self._on_retired()
+
+        def in_shared(writer: Writer | None) -> None:
+            nonlocal version, added
+            if writer is not None and writer.remove(key) and writer.header.retired:
+                self._on_retired()
+            before, version = self._session.machine.bump(key)
+            self._memory.replaced(key, before, version)
+            added = False
+            if entry and writer and not (owed and mover.backlog.is_full()):
+                try:
+                    room = RoomMaker(writer, _QUICK)
+                    added = mover.add(writer, room, entry, Arrival.NEW, owed=owed)
+                except WouldBlock:
+                    return
+
+        self._in_both(on_disk, in_shared, key)
+        return version, added
+
+    def clear(self) -> None:
+        def in_shared(writer: Writer | None) -> None:
+            if writer is not None:
+                audit.clear(writer)
+            self._mover.backlog.abandon()
+            self._session.machine.bump_all()
+
+        self._in_both(audit.clear, in_shared, None)
+        self._memory.clear()
+        self._on_retired()
+
+    def _in_both(
+        self,
+        on_disk: Callable[[Writer], None],
+        in_shared: Callable[[Writer | None], None],
+        key: bytes | None,
+    ) -> None:
+        """`in_shared` runs even if its tier is skipped. With no `key`, all are being removed."""
+        disk, shared = self._session.disk, self._session.shared
+        skipped: list[Log] = []
+        entered = disk
+
+        def outer(writer: Writer | None) -> None:
+            nonlocal entered
+            if writer is not None:
+                on_disk(writer)
+            if shared is None or shared in skipped:
+                return in_shared(None)
+            entered = shared
+            transaction.write(shared, in_shared)
+            entered = disk
+            return None
+
+        deadline = time.monotonic() + REPLACE_WAIT
+        while True:
+            entered = disk
+            try:
+                outer(None) if disk is None or disk in skipped else transaction.write(disk, outer)
+                if not skipped or not any(map(functools.partial(self._may_hold, key), skipped)):
+                    return
+                skipped.clear()
+            except (LockTimeout, OSError) as error:
+                if entered is not None and not self._may_hold(key, entered):
+                    skipped.append(entered)
+                    continue
+                # A missing file means that the folder was removed under us, which mends itself.
+                passing = isinstance(error, LockTimeout | FileNotFoundError)
+                if not passing or time.monotonic() > deadline:
+                    raise self._refusal(error) from error
+
+    def _may_hold(self, key: bytes | None, log: Log) -> bool:
+        """The intent is read first, since it ends only once the key is listed."""
+        if key is not None and self._mover.is_intended(log, key):
+            return True
+        try:
+            if key is None:
+                return bool(media.segment_files(log.medium)) or log.is_locked()
+            if log.mutex.file is not None:
+                return log.find(key) is not None
+        except (IndexDamaged, OSError):
+            pass
+        try:
+            return bool(media.segment_files(log.medium))
+        except OSError:
+            return True
+
+    def _refusal(self, error: Exception) -> CacheError:
+        cause = f"{error}. Put that right"
+        if isinstance(error, LockTimeout):
+            cause = "another process keeps its lock. If that one is stopped, resume or end it"
+        return CacheError(
+            f"The old value cannot be removed from the cache in {self._session.folder.directory}:"
+            f" {cause}, and try again."
+        )
