@@ -49,7 +49,7 @@ def default_memory() -> int:
     return min(128 * MIB, usable_memory() // 64)
 
 
-def default_shared(used: int) -> int:
+def default_shared(used: int = 0) -> int:
     """A DataLoader passes its batches through /dev/shm too, so most of it stays free."""
     return min((free_space(SHM_FOLDER) + used) // 3, usable_memory() // 4)
 

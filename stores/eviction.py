@@ -236,7 +236,7 @@ class RoomMaker:
         for position, (found, place) in enumerate(live):
             entry = writer.log.entry_at(place.slot, found.key) if position in carried else None
             if entry is not None:
-                writer.append(entry, MAIN, place)
+                writer.append(entry, MAIN, place.stamp)
             else:
                 writer.unlist(place)
                 header.evictions += 1

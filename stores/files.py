@@ -36,7 +36,8 @@ class File:
         self.fd = fd
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        close(self.fd)
+        if hasattr(self, "fd"):  # Ctrl-C can strike before `__init__`.
+            close(self.fd)
 
     def size(self) -> int:
         return os.fstat(self.fd).st_size

@@ -95,15 +95,17 @@ class Mutex:
             raise LockTimeout  # A signal handler has interrupted the holder.
         try:
             try:
-                self._acquire(timeout if patient or not self._stuck else min(timeout, 0.001))
+                self.acquire(timeout, patient=patient)
                 return action()
             finally:
-                self._release()
+                self.release()
         except BaseException:
-            self._release()
+            self.release()
             raise
 
-    def _acquire(self, timeout: float) -> None:
+    def acquire(self, timeout: float, *, patient: bool = False) -> None:
+        if self._stuck and not patient:
+            timeout = min(timeout, 0.001)
         if not self._threads.acquire(True, timeout):
             raise LockTimeout
         try:
@@ -111,10 +113,11 @@ class Mutex:
                 self.file.lock(self._byte, timeout)
         except LockTimeout:
             self._stuck |= timeout >= _LONG_WAIT
+            self.release()
             raise
         self._stuck = False
 
-    def _release(self) -> None:
+    def release(self) -> None:
         if self._is_ours():
             if self.file is not None:
                 self.file.unlock(self._byte)

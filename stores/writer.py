@@ -48,21 +48,21 @@ class Writer:
         self.remove(key)
         return False
 
-    def append(self, entry: Entry, lane: int, moved: Place | None = None) -> bool:
-        """Write `entry` and list it. Its key is not listed, or is `moved` with no gap between."""
+    def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
+        """Write `entry` and list it. Its key is not listed yet, or it is moving with its `stamp`."""
         head = records.pack_head(entry)
         size = len(head) + records.aligned(len(entry.data))
         segment, number, fill, count = self._open_segment(lane, size)
         self.log.segment(segment).write(fill, head, entry.data)
         self._set_open(lane, (segment, number, fill + size, count + 1))
         self.account(lane, size)
-        return self.publish(entry, segment, fill, moved)
+        return self.publish(entry, segment, fill, stamp)
 
-    def publish(self, entry: Entry, segment: int, offset: int, moved: Place | None = None) -> bool:
+    def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
         head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
         slot = Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
-        if moved is not None:
-            self.index.update(moved, slot, moved.stamp)
+        if stamp is not None and (place := self.find(entry.key)):
+            self.index.update(place, slot, stamp)  # Readers never see a gap.
         elif not self.index.insert(self.header, slot, self.header.clock):
             self.bury(segment, offset)
             return False

@@ -1,0 +1,22 @@
+import pytest
+
+from aiocache.stores import reaper, replacing, transaction
+from aiocache.stores.janitor import Janitor
+
+
+@pytest.fixture
+def no_reaper(monkeypatch):
+    """Spares tests that open many caches one process for each."""
+    monkeypatch.setattr(reaper, "ensure", lambda machine, directory: None)
+
+
+@pytest.fixture
+def no_janitor(monkeypatch):
+    """Nothing is written behind until a test, a full backlog or `close` asks for it."""
+    monkeypatch.setattr(Janitor, "wake", lambda self: None)
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    monkeypatch.setattr(transaction, "LOCK_WAIT", 0.005)
+    monkeypatch.setattr(replacing, "REPLACE_WAIT", 0.02)
