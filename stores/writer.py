@@ -49,7 +49,7 @@ class Writer:
         return False
 
     def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
-        """Write `entry` and list it. Its key is not listed yet, or it is moving with its `stamp`."""
+        """Write `entry` and list it. Its key is not listed yet, or is moving with its `stamp`."""
         head = records.pack_head(entry)
         size = len(head) + records.aligned(len(entry.data))
         segment, number, fill, count = self._open_segment(lane, size)
