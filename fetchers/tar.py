@@ -1,0 +1,316 @@
+"""Reading a tar archive's headers: v7, ustar, GNU and PAX. No I/O.
+
+The parser is shown windows on the archive, and says where each file's bytes are. It never needs
+those bytes, so a caller may skip them. It wants `need` bytes at `offset`; both only move forward.
+
+An archive is sound if every header's checksum holds, it ends with two blocks of zeros, and nothing
+but zeros follows them. Anything else is a `FormatError`, raised after the members before it.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+from isal.isal_zlib import adler32
+
+from aiocache._sizes import GIB, KIB, MIB, format_size
+from aiocache.errors import FormatError
+from aiocache.fetchers import tar_bulk
+from aiocache.fetchers.urls import scrub
+
+BLOCK = 512
+#: All the headers of one member, with their long names and PAX records.
+LARGEST_HEADER = MIB
+LARGEST_MEMBER = 64 * GIB
+
+_FILES, _HARD_LINK, _WITHOUT_DATA, _SPARSE = b"0\x007", ord("1"), b"123456", ord("S")
+_LONG_NAME, _LONG_LINK, _GLOBAL = b"LKg"
+_EXTENSIONS = b"LKxXg"
+_ZEROS = bytes(BLOCK)
+_COMMON = struct.Struct("100s24x11sB12x8sB188xB166x")
+_OCTAL = re.compile(rb" *([0-7]*) *(?:\0.*)?", re.DOTALL)
+_RECORD = re.compile(rb"([0-9]{1,8}) ([^=]+)=")
+#: Python's tarfile, and so WebDataset's writer, puts such a record before every member.
+_ONLY_TIMES = re.compile(rb"(?:[0-9]{2} [acm]time=[0-9.]+\n)+")
+
+#: Headers are read in bulk from this many bytes on, if they have been this close together.
+_BULK, _DENSE = 64 * KIB, 8 * KIB
+
+_AGAIN = "Copy or write the shard again"
+
+#: For checksum fields seen so far, the byte sum that Adler-32 reports for a sound header.
+_sums: dict[bytes, int] = {}
+
+
+class Sliceable(Protocol):
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+class Window(NamedTuple):
+    """`data[0]` is at offset `base` in the archive, and `data` is good up to offset `stop`."""
+
+    data: Sliceable
+    base: int
+    stop: int
+
+
+class Members(NamedTuple):
+    """Files and hard links, as columns. `heads` is where each one's first header starts."""
+
+    names: list[str]
+    heads: list[int]
+    starts: list[int]
+    sizes: list[int]
+    #: For each row that is a hard link, the name of its target.
+    links: dict[int, str]
+
+
+class TarParser:
+    """`shown` names the archive in errors. `offset` may be the head of any member."""
+
+    def __init__(self, shown: str, offset: int = 0) -> None:
+        self.offset = offset
+        self.need = BLOCK
+        #: Whether the members of the last window were small.
+        self.is_dense = True
+        self._shown = shown
+        self._head = offset
+        #: The kind of the extension whose body is awaited, and what extensions have said so far.
+        self._awaited: int | None = None
+        self._said: dict[bytes, bytes] = {}
+        self._marker_at: int | None = None
+        self._failure: FormatError | None = None
+
+    def feed(self, window: Window) -> Members:
+        found = Members([], [], [], [], {})
+        self.raise_failure()
+        began = self.offset
+        try:
+            if self.is_dense and window.stop - began >= _BULK and self._is_between_members():
+                self._bulk(window, found)
+            while self.offset + self.need <= window.stop:
+                if self._marker_at is not None:
+                    self._trailer(window)
+                elif not self._is_between_members() or not self._run(window, found):
+                    self._step(window, found)
+        except FormatError as error:
+            self._failure = error
+            if not found.names:
+                raise
+        if found.names:
+            self.is_dense = self.offset - began <= _DENSE * len(found.names)
+        return found
+
+    def raise_failure(self) -> None:
+        """Raise the fault that ended the last `feed`, if one did."""
+        if self._failure is not None:
+            raise self._failure
+
+    def finish(self, rest: bytes) -> None:
+        """The input has ended, with `rest` at `offset`."""
+        self.raise_failure()
+        if self._marker_at is not None and self.offset >= self._marker_at + 2 * BLOCK:
+            return
+        if not self.offset and not rest[257:].startswith(b"ustar"):
+            raise self._no_tar(rest)
+        raise cut_short(self._shown, self._head)
+
+    def _is_between_members(self) -> bool:
+        return self._awaited is None and not self._said and self._marker_at is None
+
+    def _bulk(self, window: Window, found: Members) -> None:
+        data, base, stop = window
+        if type(data) is bytes and (
+            run := tar_bulk.scan(data, self.offset - base, stop - base, base)
+        ):
+            run.heads[0] = self._head
+            found.names.extend(_text(run.names).split("\0"))
+            found.heads.extend(run.heads)
+            found.starts.extend(run.starts)
+            found.sizes.extend(run.sizes)
+            self.offset = self._head = run.end
+
+    def _run(self, window: Window, found: Members) -> bool:
+        """Take the headers of the commonest kinds, fast. It stops at any that it doubts."""
+        data, base, stop = window
+        at, last, head = self.offset - base, stop - base - BLOCK, self._head
+        unpack, expected, only_times = _COMMON.unpack, _sums.get, _ONLY_TIMES.fullmatch
+        names: list[bytes] = []
+        _, heads, starts, sizes, _ = found
+        while at <= last:
+            header = data[at : at + BLOCK]
+            name, digits, ending, checksum, kind, prefix = unpack(header)
+            if expected(checksum) != adler32(header) & 0xFFFF or prefix or ending & 0xDF:
+                break
+            if digits.strip(b"01234567"):
+                break
+            size = int(digits, 8)
+            if kind == 48:
+                at += BLOCK
+                names.append(name.partition(b"\0")[0])
+                heads.append(head)
+                starts.append(at + base)
+                sizes.append(size)
+                at += (size + 511) & -512
+                head = at + base
+            elif kind == 120 and 0 < size < BLOCK and at + BLOCK <= last and at + base == head:
+                if not only_times(data[at + BLOCK : at + BLOCK + size]):
+                    break
+                at += 2 * BLOCK
+            else:
+                break
+        if names:
+            found.names.extend(_text(b"\0".join(names)).split("\0"))
+        moved = at + base != self.offset
+        self.offset, self._head = at + base, head
+        return moved
+
+    def _step(self, window: Window, found: Members) -> None:
+        at = self.offset - window.base
+        raw = window.data[at : at + self.need]
+        if self._awaited is not None:
+            self._extension(raw)
+        elif raw == _ZEROS:
+            if self._said:
+                raise self._error(f"a long name or PAX header has no member. {_AGAIN}.")
+            self._marker_at, self.need = self.offset, 1
+        elif is_header(raw):
+            self._header(raw, found)
+        elif self.offset or raw[257:262] == b"ustar":
+            raise self._error(f"a tar header does not match its checksum. {_AGAIN}.")
+        else:
+            raise self._no_tar(raw)
+
+    def _header(self, raw: bytes, found: Members) -> None:
+        kind, said = raw[156], self._said
+        size = _number(raw[124:136])
+        if kind not in _EXTENSIONS and (digits := said.get(b"size")):
+            size = int(digits) if digits.isdigit() and len(digits) < 30 else None
+        if size is None:
+            raise self._error(f"a tar header's size is not a number. {_AGAIN}.")
+        if kind in _EXTENSIONS:
+            return self._await(kind, size)
+        name = said.get(b"path") or _name(raw)
+        if kind == _SPARSE or b"sparse" in said:
+            raise self._error("this is a sparse file. Write the shard without tar's --sparse.")
+        if kind in _WITHOUT_DATA or (not kind and name.endswith(b"/")):
+            size = 0
+        if size > LARGEST_MEMBER:
+            raise self._error(
+                f"the member {_text(name)[:200]!r} has {format_size(size)}, and the limit is"
+                f" {LARGEST_MEMBER // GIB} GiB. Store it outside the shard."
+            )
+        if kind == _HARD_LINK:
+            found.links[len(found.names)] = _text(said.get(b"linkpath") or _string(raw[157:257]))
+        if kind == _HARD_LINK or (kind in _FILES and (kind or not name.endswith(b"/"))):
+            found.names.append(_text(name))
+            found.heads.append(self._head)
+            found.starts.append(self.offset + BLOCK)
+            found.sizes.append(size)
+        self._head = self.offset = self.offset + BLOCK + padded(size)
+        said.clear()
+        return None
+
+    def _await(self, kind: int, size: int) -> None:
+        if self.offset + BLOCK + size - self._head > LARGEST_HEADER:
+            raise self._error(
+                f"a member's headers are over the limit of {LARGEST_HEADER // MIB} MiB. Write the"
+                " shard without such long names or attributes."
+            )
+        self.offset += BLOCK
+        if size:
+            self._awaited, self.need = kind, size
+
+    def _extension(self, body: bytes) -> None:
+        kind, said = self._awaited, self._said
+        if kind in (_LONG_NAME, _LONG_LINK):
+            said.setdefault(b"path" if kind == _LONG_NAME else b"linkpath", _string(body))
+        elif kind != _GLOBAL:
+            for keyword, value in dict(self._records(body)).items():
+                if keyword in (b"path", b"linkpath", b"size"):
+                    said.setdefault(keyword, _string(value))
+                elif keyword.startswith(b"GNU.sparse."):
+                    said[b"sparse"] = b""
+        self.offset += padded(len(body))
+        self._awaited, self.need = None, BLOCK
+
+    def _records(self, body: bytes) -> Iterator[tuple[bytes, bytes]]:
+        at = 0
+        while at < len(body) and body[at]:
+            match = _RECORD.match(body, at)
+            end = at + int(match[1]) if match else 0
+            if not match or not match.end() < end <= len(body) or body[end - 1] != ord("\n"):
+                raise self._error(f"a PAX header is damaged. {_AGAIN}.")
+            yield match[2], body[match.end() : end - 1]
+            at = end
+
+    def _trailer(self, window: Window) -> None:
+        """Zeros in place of a header may be damage, which would hide all the members after it."""
+        stop = min(window.stop, self.offset + MIB)
+        rest = window.data[self.offset - window.base : stop - window.base]
+        if rest != bytes(len(rest)):
+            if not self._marker_at:
+                raise self._no_tar(_ZEROS)
+            raise FormatError(
+                "the archive ends here, but more data follows. If archives were joined with cat,"
+                f" join them with `tar --concatenate`. Otherwise it is damaged. {_AGAIN}.",
+                file=self._shown,
+                offset=self._marker_at,
+            )
+        self.offset = stop
+
+    def _no_tar(self, start: bytes) -> FormatError:
+        shown = scrub(start.decode(errors="replace"))[:100]
+        what = f"it starts with {shown!r}" if start else "it is empty"
+        message = f"this is not a tar archive: {what}. Check the URL, and any login that it needs."
+        return FormatError(message, file=self._shown, offset=0)
+
+    def _error(self, message: str) -> FormatError:
+        return FormatError(message, file=self._shown, offset=self.offset)
+
+
+def cut_short(shown: str, offset: int) -> FormatError:
+    message = f"the shard is cut short: its end marker is missing. {_AGAIN}."
+    return FormatError(message, file=shown, offset=offset)
+
+
+def padded(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
+def is_header(block: bytes) -> bool:
+    """Whether `block` starts with a header whose checksum holds. Old tars summed signed bytes."""
+    field = block[148:156]
+    if len(block) < BLOCK or (written := _number(field)) is None:
+        return False
+    total = sum(block[:BLOCK])
+    if written == total - sum(field) + 256:
+        if len(_sums) < 1 << 14:
+            _sums[field] = (total + 1) % 65521
+        return True
+    return written == sum(struct.unpack_from("148b8x356b", block)) + 256
+
+
+def _number(field: bytes) -> int | None:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:])
+    match = _OCTAL.fullmatch(field)
+    return int(match[1] or b"0", 8) if match else None
+
+
+def _name(header: bytes) -> bytes:
+    name = _string(header[:100])
+    # GNU keeps times where ustar has the prefix.
+    prefix = b"" if header[257:265] == b"ustar  \0" else _string(header[345:500])
+    return prefix + b"/" + name if prefix else name
+
+
+def _string(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")

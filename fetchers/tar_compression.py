@@ -1,0 +1,156 @@
+"""Compressed shards, known by content and undone in bounded pieces. No I/O."""
+
+from __future__ import annotations
+
+import bz2
+import lzma
+import re
+from collections.abc import Callable
+from typing import Protocol
+
+import zstandard
+from isal import igzip_lib
+
+from aiocache._sizes import GIB, KIB, MIB, format_size
+from aiocache.errors import FormatError
+from aiocache.fetchers.tar import is_header
+
+#: A shard may unpack to `ALWAYS_ALLOWED` bytes, or to `LARGEST_RATIO` times its size if larger.
+ALWAYS_ALLOWED, LARGEST_RATIO = GIB, 500
+_PIECE = 512 * KIB
+_XZ_MEMORY = 1024 * MIB
+
+_MAGIC = {
+    "gzip": re.compile(rb"\x1f\x8b\x08"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "bz2": re.compile(rb"BZh[1-9]"),
+    "xz": re.compile(rb"\xfd7zXZ\0"),
+}
+
+
+def compression_of(start: bytes) -> str | None:
+    """From a file's first 512 bytes. A plain tar starts with a name, which may look like magic."""
+    found = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
+    return None if found is None or is_header(start) else found
+
+
+class _Stream(Protocol):
+    @property
+    def eof(self) -> bool: ...
+    @property
+    def needs_input(self) -> bool: ...
+    @property
+    def unused_data(self) -> bytes: ...
+    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
+
+
+class _Zstd:
+    """The library sets no limit on its output, so it is given input that yields 64 MiB at most."""
+
+    _BITE = 2 * KIB
+
+    def __init__(self) -> None:
+        self._frame = zstandard.ZstdDecompressor().decompressobj()
+        self._input = memoryview(b"")
+
+    @property
+    def eof(self) -> bool:
+        return self._frame.eof
+
+    @property
+    def needs_input(self) -> bool:
+        return not self._input
+
+    @property
+    def unused_data(self) -> bytes:
+        return self._frame.unused_data + self._input
+
+    def decompress(self, data: bytes, max_length: int, /) -> bytes:
+        rest, frame, pieces = memoryview(data) or self._input, self._frame, []
+        while rest and max_length > 0 and not frame.eof:
+            if piece := frame.decompress(rest[: self._BITE]):
+                pieces.append(piece)
+                max_length -= len(piece)
+            rest = rest[self._BITE :]
+        self._input = rest
+        return b"".join(pieces)
+
+
+_STREAMS: dict[str, Callable[[], _Stream]] = {
+    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
+    "zstd": _Zstd,
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY),
+}
+_FAILURES: tuple[type[Exception], ...] = (
+    igzip_lib.IsalError,
+    zstandard.ZstdError,
+    lzma.LZMAError,
+    OSError,
+)
+
+
+class Inflater:
+    """Feed it whenever `take` gives nothing. Parallel compressors write many streams in a row.
+
+    `size` is that of the compressed shard, if known. Offsets in errors count unpacked bytes.
+    """
+
+    def __init__(self, compression: str, shown: str, size: int | None = None) -> None:
+        self.fed = self.taken = 0
+        self._compression = compression
+        self._shown = shown
+        self._size = size
+        self._stream: _Stream | None = _STREAMS[compression]()
+        self._input = b""
+
+    def feed(self, data: bytes) -> None:
+        self._input += data
+        self.fed += len(data)
+
+    def take(self) -> bytes:
+        while (stream := self._current()) and (self._input or not stream.needs_input):
+            data = b""
+            if stream.needs_input:
+                data, self._input = self._input, b""
+            try:
+                piece = stream.decompress(data, _PIECE)
+            except _FAILURES as error:
+                raise self._error(f"cannot be unpacked ({error})") from None
+            if stream.eof:
+                self._stream, self._input = None, stream.unused_data + self._input
+            if piece:
+                self.taken += len(piece)
+                self._check(self.taken, self._size or self.fed)
+                return piece
+        return b""
+
+    def _current(self) -> _Stream | None:
+        if self._stream is None:
+            self._input = self._input.lstrip(b"\0")
+            if self._input:
+                self._stream = _STREAMS[self._compression]()
+        return self._stream
+
+    def finish(self) -> None:
+        if self._stream is not None:
+            raise self._error("is cut short")
+
+    def expect(self, stop: int) -> None:
+        """Refuse now what would be refused on the way to `stop`."""
+        if self._size is not None:
+            self._check(stop, self._size)
+
+    def _check(self, unpacked: int, packed: int) -> None:
+        if unpacked > max(ALWAYS_ALLOWED, LARGEST_RATIO * packed):
+            raise FormatError(
+                f"{format_size(packed)} would unpack to {format_size(unpacked)} or more, and the"
+                f" limit is {LARGEST_RATIO} times the size. If you trust the shard, store it"
+                " uncompressed.",
+                file=self._shown,
+                offset=self.taken,
+            )
+
+    def _error(self, problem: str) -> FormatError:
+        message = f"the {self._compression} data {problem}. Copy or write the shard again."
+        return FormatError(message, file=self._shown, offset=self.taken)
