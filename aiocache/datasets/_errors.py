@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
+from aiocache._core.base import CacheBase
 from aiocache._sync import SyncCache
 from aiocache.fetchers.urls import scrub
 from aiocache.stores.machine import Count
@@ -19,6 +20,8 @@ OnError = str | Callable[[Exception], object]
 #: A sample is given up, and its own error raised, when this many others have failed in its place
 #: or when trying them has taken this many seconds.
 MOST_SUBSTITUTES, LONGEST_SEARCH = 20, 30.0
+#: A stream gives up when this many shards, or this many samples, have been skipped in a row.
+MOST_SHARDS_SKIPPED, MOST_SAMPLES_SKIPPED = 20, 1000
 _LOGGED = 10
 
 log = logging.getLogger("aiocache")
@@ -27,16 +30,17 @@ log = logging.getLogger("aiocache")
 class ErrorPolicy:
     """`go_on` is the word that this kind of dataset has for going on: "substitute" or "skip"."""
 
-    def __init__(self, on_error: OnError, go_on: str) -> None:
+    def __init__(self, on_error: OnError, go_on: str, logger: logging.Logger | None = None) -> None:
         if not callable(on_error) and on_error not in ("raise", go_on):
             raise ValueError(
                 f'on_error={on_error!r} is not known here. Use "raise", "{go_on}", or a function of'
                 " the exception that returns True to go on."
             )
         self._on_error = on_error
+        self._log = logger or log
         self._passed = 0
 
-    def passes_over(self, error: Exception, cache: SyncCache) -> bool:
+    def passes_over(self, error: Exception, cache: CacheBase) -> bool:
         """Whether to go on without the sample. If so, it is counted and logged."""
         on_error = self._on_error
         if not (on_error(error) if callable(on_error) else on_error != "raise"):
@@ -44,16 +48,26 @@ class ErrorPolicy:
         cache._handle.attach().counts[Count.bad_samples] += 1
         self._passed += 1
         if self._passed <= _LOGGED or self._passed & (self._passed - 1) == 0:
-            log.warning(
+            self._log.warning(
                 "Passed over a bad sample (%d so far in this process): %s: %s",
                 self._passed,
                 type(error).__name__,
-                scrub(str(error)),
+                scrub(" ".join([str(error), *getattr(error, "__notes__", ())])),
             )
         return True
 
-    def load(self, load: Callable[[int], T], index: int, length: int, cache: SyncCache) -> T:
-        """`load(index)`, or failing that a substitute that depends on the index alone."""
+    def load(
+        self,
+        load: Callable[[int], T],
+        index: int,
+        length: int,
+        cache: SyncCache,
+        others: Iterable[int] | None = None,
+    ) -> T:
+        """`load(index)`, or failing that a substitute that depends on the index alone.
+
+        `others` are the substitutes to try in place of the usual ones. It must bound itself.
+        """
         try:
             return load(index)
         except Exception as error:
@@ -61,7 +75,7 @@ class ErrorPolicy:
                 raise
             first = error
         tried, deadline = 0, time.monotonic() + LONGEST_SEARCH
-        for other in substitutes(index, length):
+        for other in substitutes(index, length) if others is None else others:
             tried += 1
             try:
                 return load(other)
@@ -72,6 +86,34 @@ class ErrorPolicy:
                 break
         first.add_note(f"{tried} other samples were tried in its place, and all failed too.")
         raise first
+
+
+class Skipping:
+    """`on_error` over one pass of a stream. A function that returns False ends the pass quietly."""
+
+    def __init__(self, policy: ErrorPolicy, cache: CacheBase) -> None:
+        self._policy = policy
+        self._cache = cache
+        self._shards = self._samples = 0
+        self._good_before = 0
+
+    def goes_on(self, error: Exception, good: int, *, is_shard: bool) -> bool:
+        """`good` is how many samples the pass has given so far."""
+        if good != self._good_before:
+            self._good_before, self._shards, self._samples = good, 0, 0
+        if not self._policy.passes_over(error, self._cache):
+            if callable(self._policy._on_error):
+                return False
+            raise error
+        self._shards += is_shard
+        self._samples += not is_shard
+        if self._shards > MOST_SHARDS_SKIPPED or self._samples > MOST_SAMPLES_SKIPPED:
+            error.add_note(
+                f"{self._shards} shards and {self._samples} samples failed in a row, so skipping"
+                " has been given up."
+            )
+            raise error
+        return True
 
 
 def substitutes(index: int, length: int) -> list[int]:
