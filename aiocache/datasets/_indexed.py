@@ -1,0 +1,120 @@
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import operator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from aiocache import _fork
+from aiocache._core.runners import drive
+from aiocache._sync import SyncCache
+from aiocache.datasets._errors import ErrorPolicy, OnError
+from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._shard_specs import ShardList, Shards
+from aiocache.datasets._tar_access import Access, Place
+from aiocache.datasets._tar_indexer import Indexer
+from aiocache.fetchers.tar_samples import Naming, Sample
+
+
+class IndexedShardDataset(RemoteDataset):
+    """A map-style dataset over WebDataset shards. An item is a sample, or `transform(sample)`.
+
+    Shards that no manifest counts are indexed here, once per machine. After that, a sample of a
+    plain shard that is not cached costs one range request. A compressed shard is downloaded whole
+    and unpacked into the cache when its first sample is read.
+
+    Args:
+        urls: A shard spec, a list of them, or the URL of a manifest.
+        cache: By default, the default cache with `policy="epoch"`.
+        on_error: "raise", "substitute" another sample, or a function of the exception that returns
+            True to substitute. A shard that is found bad or missing here then counts as empty.
+        last_dot, select, rename, views: As for `iter_samples`.
+    """
+
+    def __init__(
+        self,
+        urls: Shards,
+        *,
+        cache: SyncCache | None = None,
+        transform: Callable[[Sample], Any] | None = None,
+        on_error: OnError = "raise",
+        last_dot: bool = False,
+        select: Callable[[str], object] | None = None,
+        rename: Callable[[str], str] | None = None,
+        views: bool = False,
+    ) -> None:
+        super().__init__(cache=cache)
+        self.transform = transform
+        self._errors = ErrorPolicy(on_error, "substitute")
+        self._views = views
+        self._indexer = Indexer(self.cache, Naming(last_dot, select, rename))
+        self._shards = self._indexer.count_all(
+            drive(ShardList(self.cache._operations, urls).all()),
+            lambda error: self._errors.passes_over(error, self.cache),
+        )
+        counts = (shard.samples or 0 for shard in self._shards)
+        self._firsts = array("q", itertools.accumulate(counts, initial=0))
+        self._length = self._firsts[-1]
+        self._opened: Access | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": None}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def urls_for(self, index: int) -> list[str]:
+        """None: a sample is only a part of its shard."""
+        return []
+
+    def __getitem__(self, index: int) -> Any:
+        if type(index) is not int or not 0 <= index < self._length:
+            index = self._position(index)
+        return self._errors.load(self._load, index, self._length, self._indexer.cache)
+
+    def _position(self, index: int) -> int:
+        if not -self._length <= (index := operator.index(index)) < self._length:
+            raise IndexError(f"Index {index} is out of range for {self._length} samples.")
+        return index % self._length
+
+    def _load(self, index: int) -> Any:
+        number = bisect.bisect_right(self._firsts, index) - 1
+        sample = self._access().read(number, index - self._firsts[number])
+        return sample if self.transform is None else self.transform(sample)
+
+    def _access(self) -> Access:
+        access = self._opened
+        if access is None or access.generation != _fork.generation():
+            access = self._opened = Access(self._indexer, self._shards, self._views)
+        return access
+
+    def _elsewhere(self, indices: Iterable[Any]) -> list[Place]:
+        return self._access().elsewhere(self._places(indices))
+
+    def _places(self, indices: Iterable[Any]) -> Iterator[Place]:
+        for index in indices:
+            try:
+                index = self._position(index)
+            except (IndexError, TypeError):
+                continue  # `__getitem__` will report it.
+            number = bisect.bisect_right(self._firsts, index) - 1
+            yield number, index - self._firsts[number]
+
+    @contextlib.contextmanager
+    def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
+        access = self._access()
+        with super()._batch(indices):
+            if places := self._elsewhere(indices):
+                access.batch = self._indexer.run(lambda: access.fetch_all(places, keep=True))
+            try:
+                yield
+            finally:
+                access.batch = {}
+
+    def _hint(self, indices: list[Any]) -> None:
+        if places := self._elsewhere(indices):
+            access = self._access()
+            self.cache._operations.runner.start(lambda _: access.fetch_all(places, keep=False))

@@ -1,0 +1,177 @@
+"""The samples of a plan in the order they lie in, from any point of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiocache._core.runners import drive
+from aiocache.datasets._shard_ahead import Ahead
+from aiocache.datasets._shard_manifest import Listed
+from aiocache.datasets._shard_plan import Plan
+from aiocache.datasets._tar_indexer import Indexer, each_of, miscounted, outdated
+from aiocache.datasets._tar_shard import Shard
+from aiocache.datasets._tar_sources import Ranges
+from aiocache.datasets._tar_stream import SampleStream
+from aiocache.fetchers.tar_samples import scattered
+from aiocache.fetchers.urls import redact
+
+#: A shard's number, and where a sample starts and stops in it.
+Place = tuple[int, int, int]
+
+_RANGES_AT_ONCE = 256
+
+
+@dataclass
+class Cursor:
+    """The next sample to read is number `sample` of its leg's shard."""
+
+    leg: int = 0
+    sample: int = 0
+    #: Where that sample starts, or -1 if that is not known yet.
+    offset: int = -1
+    #: Samples still to read, or -1 for all that there are.
+    left: int = -1
+    #: Compressed shards among those read, which range requests cannot serve.
+    compressed: list[int] = field(default_factory=list)
+
+
+class ShardFailed(Exception):
+    """The rest of a shard cannot be read. The cursor is past it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Feed:
+    def __init__(
+        self, indexer: Indexer, shards: Sequence[Listed], views: bool, plan: Plan, cursor: Cursor
+    ) -> None:
+        self._indexer = indexer
+        self._operations = indexer.cache._operations
+        self._shards = shards
+        self._views = views
+        self._plan = plan
+        self._cursor = cursor
+        self._ahead = Ahead(self._operations)
+
+    def samples(self) -> Generator[tuple[Any, Place], None, None]:
+        """Each sample, or an error in its place. The cursor is always past what was last given."""
+        cursor = self._cursor
+        while cursor.left and (number := self._plan.shard(cursor.leg)) is not None:
+            listed = self._shards[number]
+            try:
+                with contextlib.closing(self._shard(listed)) as shard:
+                    yield from self._leg(number, shard)
+            except Exception as error:
+                if cursor.left > 0:
+                    cursor.left -= min(cursor.left, max(0, (listed.samples or 0) - cursor.sample))
+                self._next_leg()
+                raise ShardFailed(error) from None
+
+    def _shard(self, listed: Listed) -> Shard:
+        return Shard(self._operations, self._operations.target(listed.url))
+
+    def _next_leg(self) -> None:
+        cursor = self._cursor
+        cursor.leg, cursor.sample, cursor.offset = cursor.leg + 1, 0, -1
+
+    def _leg(self, number: int, shard: Shard) -> Iterator[tuple[Any, Place]]:
+        cursor, plan, listed = self._cursor, self._plan, self._shards[number]
+        count = listed.samples if plan.quota is not None else None
+        start, skip = self._entry(listed)
+        stream = SampleStream(shard, self._indexer.naming, self._views, start)
+        position = cursor.sample - skip
+        for sample in self._each(number, shard, stream):
+            head, start, position = start, stream.grouper.end, position + 1
+            if count is not None and (position == count) != stream.has_ended:
+                raise miscounted(listed, position if stream.has_ended else f"more than {count}")
+            if position <= cursor.sample:
+                continue
+            cursor.sample, cursor.offset = position, start
+            if stream.has_ended:
+                self._next_leg()  # Now, so that a run resumed from here never opens this shard.
+            if (position - 1) % plan.sharers == plan.turn:
+                cursor.left -= cursor.left > 0
+                yield sample, (number, head, start)
+            if stream.has_ended:
+                return
+            if not cursor.left:
+                drive(shard.stored.finish())
+                return
+        if count is not None:
+            raise miscounted(listed, position)
+        self._next_leg()
+
+    def _entry(self, listed: Listed) -> tuple[int, int]:
+        """Where to start reading the leg's shard, and how many samples to pass over from there."""
+        cursor, indexer = self._cursor, self._indexer
+        if cursor.offset >= 0:
+            return cursor.offset, 0
+        layout = indexer.at_hand(listed)
+        if layout is None and cursor.sample and listed.published:
+            layout = indexer.run(lambda: indexer.layout(listed))[1]
+        if layout is None:
+            return 0, cursor.sample
+        if layout.is_scattered:
+            raise scattered(redact(listed.url))
+        return layout.head(cursor.sample) if cursor.sample else 0, 0
+
+    def _each(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
+        cursor = self._cursor
+        samples = drive(stream.next())
+        if shard.compression is not None and number not in cursor.compressed:
+            cursor.compressed.append(number)
+        coming = self._plan.after(cursor.leg, cursor.sample, cursor.left)
+        drive(self._ahead.want((self._shards[each].url for each in coming), shard.size))
+        while samples is not None:
+            yield from samples
+            samples = drive(stream.next())
+
+    def again(self, places: Sequence[Place]) -> list[Any]:
+        """These samples, or errors in their places. Of a plain shard nothing else is fetched."""
+        by_shard = collections.defaultdict(list)
+        for place in sorted(set(places)):
+            by_shard[place[0]].append(place)
+        found: dict[Place, Any] = {}
+        for number, some in by_shard.items():
+            listed = self._shards[number]
+            try:
+                with contextlib.closing(self._reopened(number, some)) as shard:
+                    for place in some:
+                        found[place] = self._one(listed, shard, *place[1:])
+            except Exception as error:
+                found = {**dict.fromkeys(some, error), **found}
+        # Padding may put one sample in the buffer twice, and a transform may change it.
+        return [dict(each) if type(each := found[place]) is dict else each for place in places]
+
+    def _reopened(self, number: int, places: list[Place]) -> Shard:
+        listed, indexer = self._shards[number], self._indexer
+        target = self._operations.target(listed.url)
+        if (
+            not target.key
+            or number in self._cursor.compressed
+            or indexer.cache.contains(target.url)
+        ):
+            return self._shard(listed)
+
+        async def fetch(place: Place) -> tuple[int, bytes]:
+            return place[1], await indexer.operations.get(listed.url, place[1], place[2], None)
+
+        held = dict(indexer.run(lambda: each_of(fetch, places, _RANGES_AT_ONCE)))
+        return Shard(self._operations, target, Ranges(self._operations, listed.url, held))
+
+    def _one(self, listed: Listed, shard: Shard, start: int, stop: int) -> Any:
+        stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)
+        found: list[Any] = []
+        while (samples := drive(stream.next())) is not None:
+            found += samples
+        if len(found) != 1:
+            raise outdated(listed)
+        return found[0]
+
+    def close(self) -> None:
+        self._ahead.close()

@@ -1,0 +1,172 @@
+"""A shard's index, in two stored forms. No I/O.
+
+A *listing* has every file in the tar, and is what a manifest publishes. After its header come four
+columns of 64-bit numbers (head, start, size, xxh3), a text, and the names joined by NULs. The text
+is the version of a local file whose bytes were not read, and whose checksums are therefore zero.
+
+A *layout* is a listing grouped into samples by one naming. It is read in place, from shared memory.
+After its header come a record per sample and one more, a record per member, the same text, the
+extensions joined by NULs, and the keys.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from aiocache.errors import FormatError
+from aiocache.fetchers.tar_samples import Naming, bare, repeated
+
+FORMAT = 1
+_COMPRESSED, _SCATTERED = 1, 2
+
+#: Magic, format, flags, the shard's size as stored, members, and the length of the text.
+_LISTING = struct.Struct("<8sIIQQQ")
+_MAGIC = b"aiotarix"
+#: Flags, the shard's size, samples, members, and the lengths of the text and the extensions.
+_LAYOUT = struct.Struct("<6Q")
+#: A sample's head, its first member and where its key starts; then the same of the next.
+_SAMPLE = np.dtype([("head", "<u8"), ("row", "<u4"), ("key", "<u4")])
+_TWO_SAMPLES = struct.Struct("<QII8xII")
+_MEMBER = np.dtype([("start", "<u8"), ("size", "<u8"), ("sum", "<u8"), ("extension", "<u4")])
+_ONE_MEMBER = struct.Struct("<QQQI")
+_AT_ONCE = 1 << 14
+
+#: Start, size, checksum, and the number of its extension.
+Member = tuple[int, int, int, int]
+
+
+class ListingWriter:
+    def __init__(self) -> None:
+        self.heads, self.starts, self.sizes, self.sums = (array("Q") for _ in range(4))
+        self._names = bytearray()
+
+    def add(self, names: list[str], *columns: list[int]) -> None:
+        self._names += _encode("\0".join([*names, ""]))
+        for own, more in zip(
+            (self.heads, self.starts, self.sizes, self.sums), columns, strict=True
+        ):
+            own.extend(more)
+
+    def finish(self, size: int, compressed: bool, unread_version: str) -> bytes:
+        text, count = unread_version.encode(), len(self.heads)
+        header = _LISTING.pack(_MAGIC, FORMAT, _COMPRESSED * compressed, size, count, len(text))
+        columns = (self.heads, self.starts, self.sizes, self.sums)
+        return b"".join([header, *(np.asarray(c, "<u8").data for c in columns), text, self._names])
+
+
+def lay_out(listing: bytes, naming: Naming, shown: str) -> bytes:
+    """Members join their key's sample wherever they lie. But a key that comes back with the same
+    first extension starts another sample, as it does in a stream."""
+    flags, size, columns, text, names = _decode(listing, shown)
+    keys, kinds = list[str](), dict[str, int]()
+    rows, owners, extensions, first_kinds = array("q"), array("q"), array("q"), array("q")
+    latest: dict[str, int] = {}
+    current, owner = "", -1
+    for first in range(0, len(names), _AT_ONCE):
+        some = names[first : first + _AT_ONCE]
+        parts, kept = naming.split_all(some, current)
+        rows.extend(first + row for row in (range(len(some)) if kept is None else kept))
+        for key, _, extension in parts:
+            kind = kinds.setdefault(extension, len(kinds))
+            if key != current:
+                current, owner = key, latest.get(plain := bare(key), -1)
+                if owner < 0 or first_kinds[owner] == kind:
+                    owner = latest[plain] = len(keys)
+                    keys.append(key)
+                    first_kinds.append(kind)
+                else:
+                    flags |= _SCATTERED
+            owners.append(owner)
+            extensions.append(kind)
+    order = np.argsort(owners, kind="stable")
+    grouped = _Grouped(
+        keys,
+        list(kinds),
+        np.asarray(owners)[order],
+        np.asarray(extensions)[order],
+        columns[:, np.asarray(rows)[order]],
+    )
+    grouped.refuse_repeats(shown)
+    return grouped.encode(flags, size, text)
+
+
+class _Grouped:
+    """Members in the order of their samples. `owners` and `kinds` index `keys` and `extensions`."""
+
+    def __init__(
+        self,
+        keys: list[str],
+        extensions: list[str],
+        owners: np.ndarray,
+        kinds: np.ndarray,
+        columns: np.ndarray,
+    ) -> None:
+        self._keys, self._extensions = keys, extensions
+        self._owners, self._kinds, self._columns = owners, kinds, columns
+
+    def refuse_repeats(self, shown: str) -> None:
+        pairs = self._owners * len(self._extensions) + self._kinds
+        bad = np.ones(len(pairs), bool)
+        bad[np.unique(pairs, return_index=True)[1]] = False
+        bad |= np.array([e in ("__key__", "__url__") for e in self._extensions], bool)[self._kinds]
+        for row in bad.nonzero()[0][:1]:
+            key, extension = self._keys[self._owners[row]], self._extensions[self._kinds[row]]
+            raise repeated(shown, key, extension, int(self._columns[0, row]))
+
+    def encode(self, flags: int, size: int, text: bytes) -> bytes:
+        keys, count = list(map(_encode, self._keys)), len(self._keys)
+        samples, members = np.zeros(count + 1, _SAMPLE), np.zeros(len(self._owners), _MEMBER)
+        samples["row"] = np.searchsorted(self._owners, np.arange(count + 1))
+        samples["key"] = np.fromiter(itertools.accumulate(map(len, keys), initial=0), np.uint32)
+        samples["head"][:-1] = self._columns[0, samples["row"][:-1]]
+        members["start"], members["size"], members["sum"] = self._columns[1:]
+        members["extension"] = self._kinds
+        extensions = _encode("\0".join(self._extensions))
+        header = _LAYOUT.pack(flags, size, count, len(members), len(text), len(extensions))
+        return b"".join([header, samples.tobytes(), members.tobytes(), text, extensions, *keys])
+
+
+def _decode(listing: bytes, shown: str) -> tuple[int, int, np.ndarray, bytes, list[str]]:
+    magic, version, flags, size, count, length = _LISTING.unpack_from(listing.ljust(_LISTING.size))
+    if magic == _MAGIC and version > FORMAT:
+        raise FormatError(
+            f"its index has format {version}, and this aiocache reads format {FORMAT}. Upgrade"
+            " aiocache-loader.",
+            file=shown,
+        )
+    text_at = _LISTING.size + 32 * count
+    names = listing[text_at + length :].decode("utf-8", "surrogatepass").split("\0")[:-1]
+    if magic != _MAGIC or len(names) != count or text_at > len(listing):
+        raise FormatError("its index is damaged. Run `aiocache index` again.", file=shown)
+    columns = np.frombuffer(listing, "<u8", 4 * count, _LISTING.size).reshape(4, count)
+    return flags, size, columns, listing[text_at : text_at + length], names
+
+
+def _encode(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
+
+
+class Layout:
+    def __init__(self, data: memoryview) -> None:
+        flags, self.size, self.count, members, text, extensions = _LAYOUT.unpack_from(data)
+        self.is_compressed, self.is_scattered = bool(flags & _COMPRESSED), bool(flags & _SCATTERED)
+        lengths = _SAMPLE.itemsize * (self.count + 1), _MEMBER.itemsize * members, text, extensions
+        bounds = itertools.pairwise([*itertools.accumulate(lengths, initial=_LAYOUT.size), None])
+        self._samples, self._members, version, kinds, self._keys = (data[a:b] for a, b in bounds)
+        #: The version of the local file, if that stands in for checksums.
+        self.unread_version = str(version, "ascii", "replace")
+        self.extensions = str(kinds, "utf-8", "surrogatepass").split("\0")
+
+    def sample(self, number: int) -> tuple[str, Iterator[Member]]:
+        _, row, key, next_row, next_key = _TWO_SAMPLES.unpack_from(self._samples, number * 16)
+        members = _ONE_MEMBER.iter_unpack(self._members[row * 28 : next_row * 28])
+        return str(self._keys[key:next_key], "utf-8", "surrogatepass"), members
+
+    def head(self, number: int) -> int:
+        head: int = _TWO_SAMPLES.unpack_from(self._samples, number * 16)[0]
+        return head
