@@ -14,7 +14,7 @@ TYPICAL = 20
 
 _JSON = json.JSONDecoder()
 _NUMBER = re.compile(r" *\d+(?:\.\d*)?(?:[eE]\+\d\d)? *")
-_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
+_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:|\S+/\S+$)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
 _PATH_TITLE = re.compile(
     r"(?:(?:image|img|file|pic|picture|photo)s?)?(?:file)?(?:path|name|url|uri|id)?s?"
 )

@@ -55,13 +55,14 @@ class LabelFile:
             for text in utf8_blocks(stream, self.name, self._encoding, option=option):
                 starts, unusual = self._survey(text)
                 dropped = self._header(text, line) if at_top else []
-                dropped += self._blank(text, line, starts, np.setdiff1d(unusual, dropped))
+                unusual[dropped] = False
+                dropped += self._blank(text, line, starts, np.flatnonzero(unusual))
                 at_top = at_top and rules.is_blank(text.decode(), self.delimiter)
                 yield Block(text, line, np.delete(starts, dropped) if dropped else starts)
                 line += len(starts)
 
-    def _survey(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Where the lines start, and the numbers of those that need a closer look."""
+    def _survey(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+        """Where the lines start, and which of them need a closer look."""
         data, delimiter = np.frombuffer(text, np.uint8), self.delimiter.encode()
         marked = data == delimiter[0]
         for shift, byte in enumerate(delimiter[1:], 1):
@@ -71,7 +72,7 @@ class LabelFile:
         ends = np.flatnonzero(data[marks] == _LF)
         starts = np.concatenate(([0], marks[ends[:-1]] + 1))
         first = data[starts]
-        unusual = np.diff(ends, prepend=-1) == 1  # No delimiter lies between two line ends.
+        unusual = ends == np.concatenate(([0], ends[:-1] + 1))  # The line's only mark is its end.
         unusual |= (first <= ord(" ")) | (first == ord('"')) | (first == delimiter[0])
         patterns = [self.paths.doubtful()]
         if (first == ord("[")).any():
@@ -81,7 +82,7 @@ class LabelFile:
         for pattern in filter(None, patterns):
             places = [found.start() for found in pattern.finditer(b"\n" + text[:-1])]
             unusual[np.searchsorted(starts, places)] = True
-        return starts, np.flatnonzero(unusual)
+        return starts, unusual
 
     def _header(self, text: bytes, line: int) -> list[int]:
         lines = enumerate(text.decode().split("\n"))

@@ -98,7 +98,8 @@ def test_numbers_after_spaces_are_a_size_only_if_every_line_has_them(read):
 
 
 @pytest.mark.parametrize(
-    "content", ["0001\tx\n0002\ty\n", "a\timage\nb\tphoto\n", "./cover\tx\na.jpg\ty\n"]
+    "content",
+    ["0001\tx\n0002\ty\n", "a\timage\nb\tphoto\n", "./top\tx\na.jpg\ty\n", "o/0\tx\na.jpg\ty\n"],
 )
 def test_a_first_line_without_an_extension_is_still_a_sample(read, content):
     assert len(read(content)) == 2
