@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from aiocache.datasets import LabelFileDataset, _remote
@@ -49,3 +51,15 @@ def numbered(origin, write):
         return files
 
     return make
+
+
+@pytest.fixture
+def build():
+    """A PaddleOCR dataset of this class. Other options go in the config's `dataset` section."""
+
+    def build_one(kind, files, mode="Train", *, shuffle=False, seed=0, **options):
+        section = {"data_dir": "./", "label_file_list": files, "transforms": [], **options}
+        config = {"Global": {}, mode: {"dataset": section, "loader": {"shuffle": shuffle}}}
+        return kind(config, mode, logging.getLogger("trainer"), seed)
+
+    return build_one
