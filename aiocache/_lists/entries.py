@@ -16,7 +16,7 @@ from collections.abc import Iterable, Iterator
 from typing import BinaryIO, cast
 
 from aiocache._lists import records, tables, text
-from aiocache._lists.layout import URL_START, Layout, Note, Row, place_of, shown
+from aiocache._lists.layout import COMMENT, URL_START, Layout, Note, Row, place_of, shown
 from aiocache._lists.tables import EXTENSION, Line
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
@@ -36,7 +36,7 @@ def read(
     stream: BinaryIO, file: str, layout: Layout, note: Note, *, remote: bool = False
 ) -> Iterator[Entry]:
     """A `remote` list is someone else's, so it may name neither local files nor commands."""
-    empty = first_empty = 0
+    number = empty = first_empty = 0
     for number, given, digest in _rows(stream, file, layout, note):
         url = _as_url(given, file, number)
         if not url:
@@ -50,7 +50,9 @@ def read(
                 line=number,
             )
         yield url, None if digest is None else _as_digest(digest, file, number)
-    if empty:
+    if not number:
+        note(f"{file} lists nothing.")
+    elif empty:
         note(f"{file}: skipped {empty:,} with no URL, the first of them on line {first_empty}.")
 
 
@@ -105,7 +107,7 @@ def _rows(stream: BinaryIO, file: str, layout: Layout, note: Note) -> Iterator[R
 def _text_rows(lines: Iterator[Line], file: str, layout: Layout, note: Note) -> Iterator[Row]:
     sample = _sample(lines)
     lines = itertools.chain(sample, lines)
-    starts = [line.lstrip() for _, line in sample if line.strip() and not line.startswith("#")]
+    starts = [line.lstrip() for _, line in sample if line.strip() and not line.startswith(COMMENT)]
     if not starts:
         return _plain_rows(lines, file, layout)
     if layout.format == "auto" and re.match(r"(?i)<(!doctype|html|\?xml|head|body)", starts[0]):
@@ -135,7 +137,7 @@ def _sample(lines: Iterator[Line]) -> list[Line]:
         if line.strip() or sample:
             sample.append((number, line))
         if len(sample) == _SAMPLE or (
-            "://" in line and not line.startswith("#") and _has_url(line)
+            "://" in line and not line.startswith(COMMENT) and _has_url(line)
         ):
             break
     return sample
@@ -166,7 +168,7 @@ def _first_entry(sample: list[Line], shape: tables.Shape) -> int:
     has_url = URL_START.match(tables.unquote(sample[-1][1])) is not None
     for number, line in sample:
         line = tables.unquote(line)
-        if not line or line.startswith("#") or number <= shape.header * (not has_url):
+        if not line or line.startswith(COMMENT) or number <= shape.header * (not has_url):
             continue
         like_path = re.search(rf"^\S*/\S*$|^[.~]*/|{EXTENSION}$", line) or os.path.exists(line)
         if not has_url or like_path or URL_START.match(line):
@@ -176,7 +178,7 @@ def _first_entry(sample: list[Line], shape: tables.Shape) -> int:
 
 def _note_title(sample: list[Line], start: int, file: str, note: Note) -> None:
     for number, line in sample:
-        if number < start and line.strip(' \t,;"') and not line.startswith("#"):
+        if number < start and line.strip(' \t,;"') and not line.startswith(COMMENT):
             note(f"{file}, line {number}: skipped {shown(line)} as a title.")
 
 
@@ -185,7 +187,7 @@ def _plain_rows(lines: Iterable[Line], file: str, layout: Layout) -> Iterator[Ro
     doubt = layout.format != "lines"
     for number, line in lines:
         line = tables.unquote(line)
-        if not line or line[0] == "#" or (len(line) < 5 and line.lower() in ("url", "urls")):
+        if not line or line.startswith(COMMENT) or (len(line) < 5 and line.lower() in ("url", "urls")):
             continue
         if doubt or "\t" in line:
             _refuse_columns(line, file, number)

@@ -18,6 +18,8 @@ FORMATS = ("auto", "lines", "csv", "tsv", "jsonl", "parquet")
 #: Marks each line of a failures file, and holds the version of that format.
 FAILURE_MARK, FAILURE_FORMAT = "aiocache_failure", 1
 
+#: Lines that are no entries: comments, and the fences around a pasted list.
+COMMENT = ("#", "// ", "```")
 URL_START = re.compile(r"(?i)(https?|file|s3|gs|ftp)://|pipe:")
 _URL_NAMES = ("url", "urls", "uri", "link", "links", "imageurl", "href", "path", "filename", "file")
 

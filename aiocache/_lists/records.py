@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from aiocache._lists.layout import (
+    COMMENT,
     FAILURE_FORMAT,
     FAILURE_MARK,
     URL_START,
@@ -27,7 +28,7 @@ _PARQUET_BATCH = 4096
 def json_rows(lines: Iterable[tuple[int, str]], layout: Layout, file: str) -> Iterator[Row]:
     keys: tuple[str, str | None] | None = None
     for number, line in lines:
-        if not line.strip() or line.startswith("#"):
+        if not line.strip() or line.startswith(COMMENT):
             continue
         record = _parse(line, file, number)
         if isinstance(record, str):

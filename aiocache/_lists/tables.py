@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from aiocache._lists.layout import (
+    COMMENT,
     URL_START,
     Layout,
     Row,
@@ -107,7 +108,7 @@ def rows(lines: Iterable[Line], shape: Shape, layout: Layout, file: str) -> Iter
     width, needed = len(shape.names), max(url_at, digest_at or 0) + 1
     for number, cells in _records((each for each in lines if each[0] >= shape.start), shape, file):
         if len(cells) != width:
-            if not "".join(cells).strip() or cells[0].startswith("#"):
+            if not "".join(cells).strip() or cells[0].startswith(COMMENT):
                 continue
             _check_uneven(cells, shape, url_at, file, number)
             cells += [""] * (needed - len(cells))

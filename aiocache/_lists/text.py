@@ -144,7 +144,7 @@ def utf8_blocks(
         if fault := _fault(block, codec, option):
             raise FormatError(fault[1], file=name, line=line + block.count(b"\n", 0, fault[0]))
         line += block.count(b"\n")
-        if not block.isascii():  # Files joined by `cat` have a mark at the start of each.
+        if 0xEF in block:  # Files joined by `cat` have a mark at the start of each.
             block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
         yield block
 

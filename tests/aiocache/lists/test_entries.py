@@ -48,6 +48,7 @@ def read(data, notes=None, remote=False, **layout):
         f"url,label\n{A},big, black cat\n{B},dog\n",
         f"id|url\n1|{A}\n2|{B}\n",
         f'{{"url": "{A}"}}\n\n{{"n": 1, "url": "{B}"}}\n',
+        f'```jsonl\n// today\n{{"url": "{A}"}}\n"{B}"\n```\n',
         f'{{"picture": "{A}"}}\n{{"picture": "{B}"}}\n',
     ],
 )
@@ -97,9 +98,11 @@ def test_paths_above_the_first_url_are_no_title():
 def test_what_is_passed_over_is_told():
     notes = []
     assert read(f"My list\n{A}\n{B}\n", notes) == read(f"n,url\n1,{A}\n2,\n3,{B}\n", notes) == BOTH
+    assert read("id,url\n", notes) == []
     assert notes == [
         "list, line 1: skipped 'My list' as a title.",
         "list: skipped 1 with no URL, the first of them on line 3.",
+        "list lists nothing.",
     ]
 
 
