@@ -216,7 +216,8 @@ class Prefetch:
         try:
             check(target.url)
         except Exception as error:
-            self._fail(target.url, target.sha256, error)
+            if not self._spool.closed:  # Else it was our own closing that broke it off.
+                self._fail(target.url, target.sha256, error)
         else:
             self._succeed(target, size)
         finally:

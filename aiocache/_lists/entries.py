@@ -187,7 +187,11 @@ def _plain_rows(lines: Iterable[Line], file: str, layout: Layout) -> Iterator[Ro
     doubt = layout.format != "lines"
     for number, line in lines:
         line = tables.unquote(line)
-        if not line or line.startswith(COMMENT) or (len(line) < 5 and line.lower() in ("url", "urls")):
+        if (
+            not line
+            or line.startswith(COMMENT)
+            or (len(line) < 5 and line.lower() in ("url", "urls"))
+        ):
             continue
         if doubt or "\t" in line:
             _refuse_columns(line, file, number)

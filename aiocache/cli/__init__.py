@@ -10,14 +10,21 @@ from typing import NoReturn
 import click
 
 from aiocache import __version__
-from aiocache.cli import _doctor, _output, _prefetch, _signals, _upkeep
+from aiocache.cli import _doctor, _index, _output, _prefetch, _signals, _upkeep
 from aiocache.errors import CacheError
 
 __all__ = ["main"]
 
 
 @click.group(
-    commands=[_prefetch.prefetch, _upkeep.stats, _upkeep.verify, _upkeep.clear, _doctor.doctor],
+    commands=[
+        _prefetch.prefetch,
+        _index.index,
+        _upkeep.stats,
+        _upkeep.verify,
+        _upkeep.clear,
+        _doctor.doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="aiocache-loader %(version)s")

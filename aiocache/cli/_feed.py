@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
@@ -17,7 +16,7 @@ from aiocache._sync import SyncCache
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 
-_BATCH = 128
+_BATCH, _AHEAD = 128, 1024
 
 
 class Source(NamedTuple):
@@ -29,6 +28,17 @@ class Source(NamedTuple):
 def of_pattern(pattern: str) -> Source:
     count = braces.count(pattern)
     return Source(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
+
+
+def of_shards(spec: str, cache: SyncCache) -> Source:
+    from aiocache.datasets._shard_tools import shard_urls  # It loads numpy.
+
+    def measure() -> int | None:
+        with contextlib.suppress(CacheError, ValueError):  # `read` reports it.
+            return sum(1 for _ in shard_urls(cache, spec))
+        return None
+
+    return Source(lambda: ((url, None) for url in shard_urls(cache, spec)), measure)
 
 
 def of_list(name: str, layout: Layout, remote: Callable[[], SyncCache], note: Note) -> Source:
@@ -63,7 +73,6 @@ def is_remote(name: str) -> bool:
 
 
 def check_readable(name: str) -> None:
-    """A mistyped second list should not wait to be found until the first has been fetched."""
     if name != "-" and not is_remote(name):
         path = urls.local_path(name)
         os.stat(path)
@@ -99,7 +108,8 @@ class Feed:
     def __init__(self, sources: list[Source]) -> None:
         self.error: Exception | None = None
         self._sources = sources
-        self._queue: queue.Queue[Entry | None] = queue.Queue(8 * _BATCH)
+        self._waiting: list[Entry] = []
+        self._changed = threading.Condition()
         self._read = 0
         self._estimate: int | None = None
         self._exhausted = self._closed = False
@@ -122,31 +132,42 @@ class Feed:
 
     def batches(self) -> Iterator[list[Entry]]:
         self._reader.start()
-        batch: list[Entry] = []
-        while (entry := self._queue.get()) is not None:
-            batch.append(entry)
-            if len(batch) == _BATCH or self._queue.empty():
-                yield batch
-                batch = []
-        if batch:
-            yield batch
+        while taken := self._take():
+            for first in range(0, len(taken), _BATCH):
+                yield taken[first : first + _BATCH]
+
+    def _take(self) -> list[Entry]:
+        """All that there is: a thread switch for each entry would slow the downloads."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._exhausted)
+            taken, self._waiting = self._waiting, []
+            self._changed.notify()
+        return taken
 
     def _fill(self) -> None:
         try:
             for source in self._sources:
                 for entry in source.read():
-                    if self._closed:
+                    if not self._give(entry):
                         return
-                    self._read += 1
-                    self._queue.put(entry)
         except Exception as error:
             self.error = error
-        self._exhausted = True
-        self._queue.put(None)
+        with self._changed:
+            self._exhausted = True
+            self._changed.notify()
+
+    def _give(self, entry: Entry) -> bool:
+        with self._changed:
+            self._read += 1
+            self._waiting.append(entry)
+            self._changed.notify()
+            while len(self._waiting) >= _AHEAD and not self._closed:
+                self._changed.wait()
+        return not self._closed
 
     def close(self) -> None:
-        self._closed = True
-        with contextlib.suppress(queue.Empty):
-            self._queue.get_nowait()
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
         if self._reader.is_alive():
             self._reader.join(0.2)  # It may be waiting on a pipe for ever.

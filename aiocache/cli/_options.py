@@ -52,6 +52,17 @@ common = together(
     click.option("--json", "as_json", is_flag=True, help="Print the result as one line of JSON."),
 )
 
+progress = together(
+    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
+    click.option(
+        "--log-interval",
+        type=click.FloatRange(0.01, 86400),
+        default=5.0,
+        metavar="SECONDS",
+        help="Time between lines of progress when stderr is not a terminal. Default: 5.",
+    ),
+)
+
 fetching = together(
     size_option("--disk", "Budget of the disk tier, such as 2TB. It is stored with the cache."),
     size_option("--shared", "Budget of the shared-memory tier, likewise."),

@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
-from aiocache._lists import text
-from aiocache._lists.layout import FORMATS, Layout
+from aiocache._lists import braces, text
+from aiocache._lists.layout import FORMATS, Layout, shown
 from aiocache._sync import SyncCache
 from aiocache.cli import _feed, _options, _output, _run
+from aiocache.cli._crew import Check
 
 _DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -64,6 +65,9 @@ _lists = _options.together(
 
 _running = _options.together(
     click.option(
+        "--tar", is_flag=True, help="The objects are tar shards: validate and index each."
+    ),
+    click.option(
         "--failures",
         type=click.Path(dir_okay=False, readable=False),
         help="Write what failed, and why, to this file. --from reads it back.",
@@ -75,14 +79,6 @@ _running = _options.together(
         metavar="N",
         help="Fetch with this many processes, when one core is not enough.",
     ),
-    click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
-    click.option(
-        "--log-interval",
-        type=click.FloatRange(0.01, 86400),
-        default=5.0,
-        metavar="SECONDS",
-        help="Time between lines of progress when stderr is not a terminal. Default: 5.",
-    ),
 )
 
 
@@ -90,6 +86,7 @@ _running = _options.together(
 @click.argument("patterns", nargs=-1, metavar="[SOURCE]...")
 @_lists
 @_running
+@_options.progress
 @_options.common
 @_options.fetching
 def prefetch(**flags: Any) -> int:
@@ -98,28 +95,32 @@ def prefetch(**flags: Any) -> int:
     A SOURCE is a URL, a quoted pattern such as 'https://host/{000..999}.jpg', or - for a list on
     standard input. Exits with 0 only if everything is in the cache at the end.
     """
-    arguments = _options.cache_arguments(flags)
-    lists = [*flags["lists"], *(name for name in flags["patterns"] if name == "-")]
     patterns = [pattern for pattern in flags["patterns"] if pattern != "-"]
-    if not (patterns or lists or flags["labels"]):
-        raise click.UsageError("Name what to fetch: URLs, --from FILE, --labels FILE, or -.")
-    if "-" in flags["labels"] or lists.count("-") > 1:
-        raise click.UsageError("Standard input can be read once, as a list of URLs.")
-    if flags["data_dir"] and not flags["labels"]:
-        raise click.UsageError("--data-dir goes with --labels.")
-    if not flags["cache_local"]:
-        _refuse_local(patterns)
+    lists = [*flags["lists"], *(name for name in flags["patterns"] if name == "-")]
+    arguments = _options.cache_arguments(flags)
+    _refuse_bad_sources(flags, patterns, lists)
     layout = Layout(**{field.name: flags[field.name] for field in dataclasses.fields(Layout)})
-    inputs = [*lists, *flags["labels"]]
-    for name in inputs:
-        _feed.check_readable(name)
-    sources = [_feed.of_pattern(pattern) for pattern in patterns]
-    sources += [_feed.of_list(name, layout, _uncached(arguments), _output.remark) for name in lists]
     with SyncCache(**arguments) as cache:
-        sources += [_feed.of_labels(n, cache, flags["data_dir"], layout) for n in flags["labels"]]
-        interval = None if flags["quiet"] else flags["log_interval"]
-        job = _run.Job(sources, inputs, flags["failures"], flags["processes"], interval)
+        sources = [
+            *(_feed.of_shards(p, cache) if flags["tar"] else _feed.of_pattern(p) for p in patterns),
+            *(_feed.of_list(name, layout, _uncached(arguments), _output.remark) for name in lists),
+            *(_feed.of_labels(name, cache, flags["data_dir"], layout) for name in flags["labels"]),
+        ]
+        job = _run.Job(
+            sources=sources,
+            inputs=[*lists, *flags["labels"]],
+            failures=flags["failures"],
+            processes=flags["processes"],
+            log_interval=None if flags["quiet"] else flags["log_interval"],
+            check=_shard_check() if flags["tar"] else None,
+        )
         return _run.run(job, cache, flags["as_json"])
+
+
+def _shard_check() -> Check:
+    from aiocache.datasets._shard_tools import index_shard  # It loads numpy.
+
+    return index_shard
 
 
 def _uncached(arguments: dict[str, Any]) -> Callable[[], SyncCache]:
@@ -128,11 +129,21 @@ def _uncached(arguments: dict[str, Any]) -> Callable[[], SyncCache]:
     return functools.partial(SyncCache, **{**arguments, "shared": 0, "disk": 0, "http": http})
 
 
-def _refuse_local(patterns: list[str]) -> None:
-    """`aiocache prefetch urls.txt` would find the file in place, fetch nothing and succeed."""
-    for pattern in patterns:
-        if not _feed.is_remote(pattern):
+def _refuse_bad_sources(flags: dict[str, Any], patterns: list[str], lists: list[str]) -> None:
+    """A mistake in the last source should not wait until the first has been fetched."""
+    if not (patterns or lists or flags["labels"]):
+        raise click.UsageError("Name what to fetch: URLs, --from FILE, --labels FILE, or -.")
+    if "-" in flags["labels"] or lists.count("-") > 1:
+        raise click.UsageError("Standard input can be read once, as a list of URLs.")
+    if flags["data_dir"] and not flags["labels"]:
+        raise click.UsageError("--data-dir goes with --labels.")
+    for name in (*lists, *flags["labels"]):
+        _feed.check_readable(name)
+    for pattern in [] if flags["tar"] else patterns:
+        braces.count(pattern)
+        # `aiocache prefetch urls.txt` would find the file in place, fetch nothing and succeed.
+        if not flags["cache_local"] and not _feed.is_remote(next(braces.expand(pattern))):
             raise click.UsageError(
-                f"{_output.printable(pattern)} is not a URL. If it is a list of URLs, put --from"
-                " before it. To copy local files into the cache, add --cache-local."
+                f"{shown(pattern)} is not a URL. If it is a list of URLs, put --from before it."
+                " To copy local files into the cache, add --cache-local."
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import resource
 import threading
 import time
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
-from aiocache.cli import _output, _progress, _signals
+from aiocache.cli import _output, _process, _progress, _signals
 from aiocache.cli._crew import Check, Crew, Solo
 from aiocache.cli._failures import Failures
 from aiocache.cli._feed import Feed, Source
@@ -36,7 +35,7 @@ class Job:
 def run(job: Job, cache: SyncCache, as_json: bool) -> int:
     began = time.monotonic()
     _refuse_to_keep_nothing(cache)
-    _allow_descriptors()
+    _process.tune_for_downloads()
     failures, feed = Failures(job.failures, job.inputs), Feed(job.sources)
     ending: BaseException | None = None
     complete = False
@@ -69,13 +68,6 @@ def _refuse_to_keep_nothing(cache: SyncCache) -> None:
             "The disk tier is off and no running job holds the shared tier, so nothing would"
             " outlast this command. Give --disk a size, and --dir a folder of your own."
         )
-
-
-def _allow_descriptors() -> None:
-    """The library leaves its host's limits alone, but this process is ours."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
 
 
 def _room(cache: SyncCache) -> tuple[str, int]:
