@@ -7,7 +7,6 @@ under the shared tier's lock and taken under the disk tier's.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 
 from aiocache._sizes import MIB
 from aiocache.stores import machine as layout
@@ -43,7 +42,7 @@ class Backlog:
 
     def is_full(self) -> bool:
         limit = min(LARGEST, self._words[layout.SHARED_BUDGET] // 2)
-        return len(self) >= layout.BACKLOG or self.size() > limit
+        return len(self) >= layout.BACKLOG - layout.INTENTS or self.size() > limit
 
     def push(self, key: bytes, size: int) -> None:
         words = self._words
@@ -52,16 +51,21 @@ class Backlog:
             _ITEM.pack_into(self._memory, self._offset(self.head()), key, words[BACKLOG_PUSHED])
             words[BACKLOG_HEAD] += 1
 
-    def take(self, most: int, most_bytes: int) -> Iterator[bytes]:
-        """Keys in order. Each leaves the ring only when the next is asked for."""
-        words = self._words
-        stop = words[BACKLOG_DONE] + most_bytes
+    def peek(self, most: int, most_bytes: int) -> list[bytes]:
+        """The oldest keys. They stay in the ring until they have been written: see `pop`."""
+        keys, stop = [], self._words[BACKLOG_DONE] + most_bytes
         for position in range(self.tail(), min(self.head(), self.tail() + most)):
             key, pushed = _ITEM.unpack_from(self._memory, self._offset(position))
-            yield key
-            words[BACKLOG_DONE], words[BACKLOG_TAIL] = pushed, position + 1
+            keys.append(key)
             if pushed >= stop:
-                return
+                break
+        return keys
+
+    def pop(self, tail: int) -> None:
+        """Everything before position `tail` has been written."""
+        if tail > self.tail():
+            pushed = _ITEM.unpack_from(self._memory, self._offset(tail - 1))[1]
+            self._words[BACKLOG_DONE], self._words[BACKLOG_TAIL] = pushed, tail
 
     def abandon(self) -> None:
         words = self._words

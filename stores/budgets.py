@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from aiocache.stores import policy
 from aiocache.stores.media import SHM_FOLDER
 
 
+@functools.cache
 def usable_memory(root: Path = Path("/")) -> int:
     """Physical memory, or the tightest cgroup limit above this process."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]

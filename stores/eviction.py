@@ -76,7 +76,7 @@ class RoomMaker:
 
     def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
         """The lane that now has room for `size` more bytes, or None to bypass this tier."""
-        self._looked_at = 0
+        self._looked_at, self._turn_ends = 0, 0.0
         room = self._writer.room()
         if size > room:
             return None

@@ -46,9 +46,10 @@ class Folder:
 
     def restore(self) -> None:
         """Make the folder and its settings file, which someone may have removed mid-run."""
-        os.makedirs(self.directory, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(self.path, 0o700)
+        if not self.exists():
+            os.makedirs(self.directory, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
         self._check_owner()
         if stored := self._read():
             self.settings = stored
@@ -105,8 +106,10 @@ class Folder:
         """Names the shared memory. It outlasts a removal of the folder, and it differs between
         containers that share /dev/shm and each have a folder of their own at the same path."""
         top = self.directory
-        while not os.path.exists(top) or not (top == "/" or os.path.ismount(top)):
+        while not os.path.exists(top):
             top = os.path.dirname(top)
         mount = os.stat(top)
+        while top != "/" and (above := os.stat(top := os.path.dirname(top))).st_dev == mount.st_dev:
+            mount = above
         identity = f"{mount.st_dev} {mount.st_ino} {self.path}"
         return hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]

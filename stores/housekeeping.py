@@ -52,10 +52,10 @@ class Housekeeper:
 
     def _spill_waiting(self) -> None:
         self._spilling_bytes = 0
-        for _ in range(len(self._spilling)):
-            entry, version = self._spilling.popleft()
-            if not self._mover.move(self._shared, entry, version, Arrival.SPILLED):
-                self._mover.move(self._disk, entry, version, Arrival.SPILLED)
+        items = [self._spilling.popleft() for _ in range(len(self._spilling))]
+        for log in (self._shared, self._disk):
+            lanes = self._mover.move(log, items, Arrival.SPILLED)
+            items = [item for item, lane in zip(items, lanes, strict=True) if lane is None]
 
     def _reclaim(self) -> bool:
         """Free what was dropped while pinned and no longer is. Returns whether there was any."""

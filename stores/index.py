@@ -13,12 +13,13 @@ lost or misplaced one costs recency and nothing else.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import operator
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
@@ -38,6 +39,9 @@ LARGEST_MAPPED = 2 << 30
 
 _EMPTY = bytes(SLOT.size)
 _SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
+_TAG_WORDS = struct.Struct("<" + "Q20x" * SLOTS)
+#: Buckets this close together are read and written in one call.
+_NEAR = 4
 _MAGIC = b"AIOINDX1"
 _HEADER = struct.Struct("<8s4I Q 3Q 2Q 4I 4I4I")
 #: The first fields of the header, which readers use without the lock.
@@ -117,7 +121,7 @@ def drop_offset(drop: int) -> int:
     return _DROPS_AT + drop % DROPS_KEPT * 4
 
 
-def _find(page: bytes, needle: bytes) -> int:
+def _find(page: bytes | bytearray, needle: bytes) -> int:
     at = page.find(needle, SLOTS_AT, STAMPS_AT)
     while at >= 0 and (extra := (at - SLOTS_AT) % SLOT.size):
         at = page.find(needle, at - extra + SLOT.size, STAMPS_AT)
@@ -127,6 +131,16 @@ def _find(page: bytes, needle: bytes) -> int:
 def _place(page: bytes, bucket: int, number: int) -> Place:
     slot = Slot._make(SLOT.unpack_from(page, SLOTS_AT + number * SLOT.size))
     return Place(slot, bucket, number, U32.unpack_from(page, STAMPS_AT + 4 * number)[0])
+
+
+def _put(page: bytearray, number: int, slot: bytes, stamp: int) -> None:
+    at = SLOTS_AT + number * SLOT.size
+    page[at : at + SLOT.size] = slot
+    U32.pack_into(page, STAMPS_AT + 4 * number, stamp)
+
+
+def _seal(page: bytearray, bucket: int) -> None:
+    U64.pack_into(page, 0, xxh3(page[SLOTS_AT:STAMPS_AT], bucket))
 
 
 class Index:
@@ -178,12 +192,11 @@ class Index:
         header.buckets, header.entries = 1, 0
         os.ftruncate(self.file.fd, 0)
         self.write(0, bytes(PAGE))
-        self._write_bucket(0, [])
+        self._write_page(0, bytearray(PAGE))
 
     def find(self, key: bytes, buckets: int) -> Place | None:
         bucket = bucket_of(key, buckets)
-        page = self.read((bucket + 1) * PAGE, PAGE)
-        self._check(page, bucket)
+        page = self._page(bucket)
         number = _find(page, key[:TAG_SIZE])
         return None if number < 0 else _place(page, bucket, number)
 
@@ -207,42 +220,85 @@ class Index:
             self._split(header)
         return False
 
+    def listed(self, keys: Sequence[bytes], buckets: int) -> set[bytes]:
+        """Those of `keys` that have a slot."""
+        pages: dict[int, bytes] = {}
+        for first, span in self._spans({bucket_of(key, buckets) for key in keys}):
+            pages.update(enumerate(span, first))
+        return {key for key in keys if _find(pages[bucket_of(key, buckets)], key[:TAG_SIZE]) >= 0}
+
+    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
+        """`insert` with one read and one write for nearby buckets. Returns the slots left out."""
+        for _ in range((header.entries + len(slots)) // MEAN_LOAD - header.buckets + 1):
+            self._split(header)
+        wanted, crowded = collections.defaultdict(list), []
+        for slot in slots:
+            wanted[bucket_of(slot.tag, header.buckets)].append(slot)
+        for first, span in self._spans(wanted):
+            pages = list(map(bytearray, span))
+            for bucket, page in enumerate(pages, first):
+                for slot in wanted.get(bucket, ()):
+                    if (number := _find(page, _EMPTY)) < 0:
+                        crowded.append(slot)
+                    else:
+                        _put(page, number, SLOT.pack(*slot), stamp)
+                _seal(page, bucket)
+            self.write((first + 1) * PAGE, b"".join(pages))
+        header.entries += len(slots) - len(crowded)
+        return [slot for slot in crowded if not self.insert(header, slot, stamp)]
+
+    def _spans(self, buckets: Iterable[int]) -> Iterator[tuple[int, list[bytes]]]:
+        """Checked pages that cover `buckets`, in runs, each with the number of its first."""
+        spans: list[list[int]] = []
+        for bucket in sorted(buckets):
+            if spans and bucket - spans[-1][1] <= _NEAR:
+                spans[-1][1] = bucket
+            else:
+                spans.append([bucket, bucket])
+        for first, last in spans:
+            raw = self.read((first + 1) * PAGE, (last + 1 - first) * PAGE)
+            pages = [raw[at : at + PAGE] for at in range(0, len(raw), PAGE)]
+            for bucket, page in enumerate(pages, first):
+                self._check(page, bucket)
+            yield first, pages
+
     def places(self, bucket: int, buckets: int) -> Iterator[Place]:
-        page = self.read((bucket + 1) * PAGE, PAGE)
-        self._check(page, bucket)
+        page = self._page(bucket)
         for number, (tag, segment, *_) in enumerate(SLOT.iter_unpack(page[SLOTS_AT:STAMPS_AT])):
             if segment and bucket_of(tag, buckets) == bucket:
                 yield _place(page, bucket, number)
 
     def count(self, bucket: int) -> int:
         """The bucket's slots in use, counted without building them."""
-        page = self.read((bucket + 1) * PAGE, PAGE)
-        self._check(page, bucket)
-        return SLOTS - _SEGMENTS.unpack_from(page, SLOTS_AT).count(0)
+        return SLOTS - _SEGMENTS.unpack_from(self._page(bucket), SLOTS_AT).count(0)
 
     def _split(self, header: Header) -> None:
         new = header.buckets
         old = new - (1 << (new.bit_length() - 1))
         if not self._extend(new):
             return
-        places = list(self.places(old, new))
-        moves = [bucket_of(place.slot.tag, new + 1) == new for place in places]
-        moved = [place for place, move in zip(places, moves, strict=True) if move]
-        self._write_bucket(new, moved)
+        stay, move = bytearray(self._page(old)), bytearray(PAGE)
+        move[STAMPS_AT:] = stay[STAMPS_AT:]
+        # Slots keep their number, so a reader never sees one that stays as missing.
+        mask = (1 << new.bit_length()) - 1
+        for number, word in enumerate(_TAG_WORDS.unpack_from(stay, SLOTS_AT)):
+            if word and (bucket := word & mask) != old:
+                at = slice(SLOTS_AT + number * SLOT.size, SLOTS_AT + (number + 1) * SLOT.size)
+                if bucket == new:
+                    move[at] = stay[at]
+                stay[at] = _EMPTY
+        self._write_page(new, move)
         header.buckets += 1
         self.save(header, busy=True)
-        self._write_bucket(old, [p for p, move in zip(places, moves, strict=True) if not move])
+        self._write_page(old, stay)
 
-    def _write_bucket(self, bucket: int, places: list[Place]) -> None:
-        # Slots keep their number, so a reader never sees one that stays as missing.
-        page = bytearray(PAGE)
-        for slot, _, number, stamp in places:
-            SLOT.pack_into(page, SLOTS_AT + number * SLOT.size, *slot)
-            U32.pack_into(page, STAMPS_AT + 4 * number, stamp)
-        self._write_page(bucket, page)
+    def _page(self, bucket: int) -> bytes:
+        page = self.read((bucket + 1) * PAGE, PAGE)
+        self._check(page, bucket)
+        return page
 
     def _write_page(self, bucket: int, page: bytearray) -> None:
-        U64.pack_into(page, 0, xxh3(page[SLOTS_AT:STAMPS_AT], bucket))
+        _seal(page, bucket)
         self.write((bucket + 1) * PAGE, bytes(page))
 
     def _extend(self, bucket: int) -> bool:
@@ -253,11 +309,8 @@ class Index:
             raise IndexDamaged
 
     def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
-        raw = self.read((bucket + 1) * PAGE, PAGE)
-        self._check(raw, bucket)
-        page, at = bytearray(raw), SLOTS_AT + number * SLOT.size
-        page[at : at + SLOT.size] = slot
-        U32.pack_into(page, STAMPS_AT + 4 * number, stamp)
+        page = bytearray(self._page(bucket))
+        _put(page, number, slot, stamp)
         self._write_page(bucket, page)
 
 
@@ -280,6 +333,9 @@ class MappedIndex(Index):
         self.write(GHOSTS_AT, bytes(PAGE - GHOSTS_AT))
         for bucket in range(header.buckets):
             self.write((bucket + 1) * PAGE, bytes(PAGE))
+
+    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
+        return [slot for slot in slots if not self.insert(header, slot, stamp)]
 
     def _extend(self, bucket: int) -> bool:
         if (bucket + 2) * PAGE > LARGEST_MAPPED:

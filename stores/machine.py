@@ -35,7 +35,6 @@ MEMBERS = 1024
 
 # The block, in 8-byte words.
 _FOLDER_ID, SHARED_BUDGET, DISK_BUDGET, _WARNED, DISK_PAUSED_UNTIL = 1, 2, 3, 4, 5
-SHARED_INTENT, DISK_INTENT = 6, 7
 BACKLOG_HEAD, BACKLOG_TAIL, BACKLOG_PUSHED, BACKLOG_DONE = 8, 9, 10, 11
 _ROW = 16
 _MEMBERS_AT = 64
@@ -49,7 +48,10 @@ HOSTS_AT = CLAIMS_AT + 2 * CLAIMS
 HOSTS = 2048
 BACKLOG_AT = HOSTS_AT + 4 * HOSTS
 BACKLOG = 8192
-SIZE = 8 * (BACKLOG_AT + 3 * BACKLOG)
+#: The tags of the keys being written to the shared tier, then to the disk.
+INTENTS_AT = BACKLOG_AT + 3 * BACKLOG
+INTENTS = 256
+SIZE = 8 * (INTENTS_AT + 2 * INTENTS)
 
 #: A member that has not beaten for this long is stopped, and others take over its downloads.
 SILENCE = 4.0
@@ -127,13 +129,13 @@ class Machine:
         if self.first and found != expected:
             self._remove_all(keep=CONTROL)  # A killed job's, from a folder that has since gone.
             os.ftruncate(file.fd, 0)
-        os.posix_fallocate(file.fd, 0, SIZE)
+        if self.first:
+            os.posix_fallocate(file.fd, 0, SIZE)
         self.memory = file.map(SIZE, writable=True)
         self.words = words = memoryview(self.memory).cast("Q")
         if self.first:
             self.memory[8 * _MEMBERS_AT : 8 * _VERSIONS_AT] = bytes(8 * MEMBERS * _ROW)
-            for word in (_WARNED, DISK_PAUSED_UNTIL, SHARED_INTENT, DISK_INTENT):
-                words[word] = 0
+            words[_WARNED] = words[DISK_PAUSED_UNTIL] = 0
         words[_FOLDER_ID], words[0] = folder_id, _MAGIC
         number = next((n for n in range(MEMBERS) if self.locks.try_lock(FIRST_MEMBER + n)), None)
         if number is None:

@@ -1,40 +1,56 @@
 """Moving entries between the tiers: publishing, promoting, writing behind and spilling.
 
 No move may bring back a value that has been replaced (see `replacing`). So each one, under the lock
-of the tier that it writes to, first declares its key as that tier's *intent*. Then it either checks
-a version that it read before it had the value, or reads the value from the shared tier.
+of the tier that it writes to, first declares its keys as that tier's *intent*. Then it either
+checks a version that it read before it had the value, or reads the value from the shared tier.
 """
 
 from __future__ import annotations
 
-import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from aiocache._sizes import MIB
 from aiocache.stores import records, transaction
 from aiocache.stores.backlog import Backlog
-from aiocache.stores.eviction import Arrival, Effort, Pause, RoomMaker, SpillFirst, WouldBlock
-from aiocache.stores.index import U64
+from aiocache.stores.eviction import (
+    Arrival,
+    Effort,
+    Pause,
+    Postponed,
+    RoomMaker,
+    SpillFirst,
+    WouldBlock,
+)
+from aiocache.stores.index import TAG_SIZE
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
-from aiocache.stores.machine import DISK_INTENT, SHARED_INTENT, version_at
-from aiocache.stores.records import BLOB, VOLATILE, Entry
+from aiocache.stores.machine import INTENTS, INTENTS_AT, version_at
+from aiocache.stores.records import VOLATILE, Entry
 from aiocache.stores.session import Session
+from aiocache.stores.table import MAIN
 from aiocache.stores.writer import Writer
 
 T = TypeVar("T")
 Action = Callable[[Writer, RoomMaker], T]
+#: An entry, and the version that its key had before the entry was fetched or read.
+Item = tuple[Entry, int]
 
-#: What is written to disk in one hold of its lock.
-_BATCH, _BATCH_BYTES = 256, 8 * MIB
+#: What is written in one hold of a lock.
+_BATCH, _BATCH_BYTES = INTENTS, 8 * MIB
+_NO_INTENT = bytes(TAG_SIZE * INTENTS)
+
+
+class LockBusy(WouldBlock):
+    """Only the lock is in the way."""
 
 
 class Mover:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._words = session.words
+        self._memory = session.machine.memory
         self.backlog = Backlog(session.machine)
 
     def is_current(self, key: bytes, version: int) -> bool:
@@ -42,8 +58,19 @@ class Mover:
 
     def is_intended(self, log: Log, key: bytes) -> bool:
         """Whether the holder of the tier's lock may be about to write `key`."""
-        word = DISK_INTENT if log.medium.durable else SHARED_INTENT
-        return bool(self._words[word] == U64.unpack_from(key)[0])
+        start = _intent_at(log)
+        return self._memory.find(key[:TAG_SIZE], start, start + len(_NO_INTENT)) >= 0
+
+    def _intending(self, keys: Sequence[bytes], action: Action[T]) -> Action[T]:
+        def run(writer: Writer, room: RoomMaker) -> T:
+            start, tags = _intent_at(writer.log), b"".join([key[:TAG_SIZE] for key in keys])
+            self._memory[start : start + len(tags)] = tags
+            try:
+                return action(writer, room)
+            finally:
+                self._memory[start : start + len(_NO_INTENT)] = _NO_INTENT
+
+        return run
 
     def in_tier(
         self,
@@ -76,71 +103,75 @@ class Mover:
                 time.sleep(pause.seconds)
             except LockTimeout:
                 if quick:
-                    raise WouldBlock from None
+                    raise LockBusy from None
                 return None
             except OSError as error:
                 session.failed(log, error)
                 return None
 
-    def if_current(
-        self, log: Log, key: bytes, version: int, action: Action[T], *, quick: bool = False
-    ) -> T | None:
+    def if_current(self, log: Log, key: bytes, version: int, action: Action[T]) -> T | None:
         """`in_tier`, for an action that writes the value that `key` had at `version`."""
-        words, intent = self._words, DISK_INTENT if log.medium.durable else SHARED_INTENT
 
-        def run(writer: Writer, room: RoomMaker) -> T | None:
-            words[intent] = U64.unpack_from(key)[0]
-            try:
-                return action(writer, room) if self.is_current(key, version) else None
-            finally:
-                words[intent] = 0
+        def checked(writer: Writer, room: RoomMaker) -> T | None:
+            return action(writer, room) if self.is_current(key, version) else None
 
-        return self.in_tier(log, run, quick=quick)
+        return self.in_tier(log, self._intending([key], checked))
 
     def move(
-        self,
-        log: Log | None,
-        entry: Entry,
-        version: int,
-        arrival: Arrival,
-        *,
-        owed: bool = False,
-        quick: bool = False,
-    ) -> bool:
-        """Whether the tier now holds `entry`. With `owed`, it is written behind to disk."""
-        if log is None:
-            return False
-        if owed and self.backlog.is_full():
-            if quick:
-                raise WouldBlock
-            self.flush()
+        self, log: Log | None, items: Sequence[Item], arrival: Arrival, *, owed: bool = False
+    ) -> list[int | None]:
+        """The lane of the tier that now holds each entry, or None. If `owed`, they are written
+        behind to disk."""
+        lanes: list[int | None] = []
+        while log is not None and len(lanes) < len(items):
+            if owed and self.backlog.is_full():
+                self.flush()
+            batch, before = _first_batch(items[len(lanes) : len(lanes) + _BATCH]), len(lanes)
+            self.in_tier(log, self._adding(batch, arrival, owed, lanes))
+            lanes += [None] * (before + len(batch) - len(lanes))
+        return lanes or [None] * len(items)
 
-        def append(writer: Writer, room: RoomMaker) -> bool:
-            return self.append(writer, room, entry, arrival, owed=owed)
+    def move_quick(self, log: Log, items: Sequence[Item], *, owed: bool) -> list[int | None]:
+        """`move` for the first few new entries, as many as take no wait. Raises `LockBusy`."""
+        lanes: list[int | None] = []
+        if not (owed and self.backlog.is_full()):
+            try:
+                add = self._adding(_first_batch(items), Arrival.NEW, owed, lanes)
+                self.in_tier(log, add, quick=True)
+            except LockBusy:
+                raise
+            except WouldBlock:
+                pass
+        return lanes
 
-        return bool(self.if_current(log, entry.key, version, append, quick=quick))
+    def _adding(
+        self, batch: Sequence[Item], arrival: Arrival, owed: bool, lanes: list[int | None]
+    ) -> Action[None]:
+        """An action that extends `lanes`. If postponed, it goes on where it stopped."""
+        first = len(lanes)
 
-    def append(
-        self, writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival, *, owed: bool = False
-    ) -> bool:
-        """Add `entry` unless the tier holds it already."""
-        if writer.holds(entry.key, entry.checksum):
-            return True
-        return self.add(writer, room, entry, arrival, owed=owed)
+        def add(writer: Writer, room: RoomMaker) -> None:
+            taken: list[int | None] = []
+            added = []
+            try:
+                for entry, version in batch[len(lanes) - first :]:
+                    lane = MAIN if self.is_current(entry.key, version) else None
+                    if lane and not writer.holds(entry.key, entry.checksum):
+                        lane = _queue(writer, room, entry, arrival)
+                        added += [entry] if lane and owed else []
+                    taken.append(lane)
+            except Postponed:
+                settle(writer, taken, added)
+                raise
+            settle(writer, taken, added)
 
-    def add(
-        self, writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival, *, owed: bool = False
-    ) -> bool:
-        """Add `entry`, whose key the tier does not list."""
-        if len(entry.data) > records.LARGEST_PACKED or len(entry.meta) > records.LARGEST_META:
-            return False
-        size = records.record_size(entry)
-        lane = room.lane_for(entry.key, size, entry.flags, arrival)
-        if lane is None or not writer.append(entry, lane):
-            return False
-        if owed:
-            self.backlog.push(entry.key, size)
-        return True
+        def settle(writer: Writer, taken: list[int | None], added: list[Entry]) -> None:
+            writer.commit()
+            for entry in added:
+                self.backlog.push(entry.key, records.record_size(entry))
+            lanes.extend(taken)
+
+        return self._intending([entry.key for entry, _ in batch], add)
 
     def flush(self, *, wait: bool = True) -> None:
         """Write what is in the backlog now. Without `wait`, leave it to whoever is at it."""
@@ -148,7 +179,9 @@ class Mover:
         goal = backlog.head()
 
         def some(writer: Writer, room: RoomMaker) -> None:
-            self._copy_down(backlog.take(_BATCH, _BATCH_BYTES), Arrival.NEW, writer, room)
+            tail, keys = backlog.tail(), backlog.peek(_BATCH, _BATCH_BYTES)
+            self._copying(keys, Arrival.NEW)(writer, room)
+            backlog.pop(tail + len(keys))
 
         while (before := backlog.tail()) < goal:
             if session.disk is None or session.disk_resting():
@@ -164,23 +197,48 @@ class Mover:
         self.flush()
         if (disk := self._session.disk) is not None:
             for first in range(0, len(keys), _BATCH):
-                some = keys[first : first + _BATCH]
-                self.in_tier(disk, functools.partial(self._copy_down, some, Arrival.SPILLED))
+                self.in_tier(disk, self._copying(keys[first : first + _BATCH], Arrival.SPILLED))
 
-    def _copy_down(
-        self, keys: Iterable[bytes], arrival: Arrival, writer: Writer, room: RoomMaker
-    ) -> None:
-        shared, words = self._session.shared, self._words
-        if shared is None:
-            return
-        try:
-            for key in keys:
-                words[DISK_INTENT] = U64.unpack_from(key)[0]
+    def _copying(self, keys: list[bytes], arrival: Arrival) -> Action[None]:
+        """An action that copies entries from the shared tier to the disk."""
+        shared = self._session.shared
+
+        def copy(writer: Writer, room: RoomMaker) -> None:
+            if shared is None:
+                return
+            listed, wanted = writer.index.listed(keys, writer.header.buckets), []
+            for key in dict.fromkeys(keys):
                 slot = shared.slot_of(key)
-                if slot is None or slot[5] & (BLOB | VOLATILE) or writer.holds(key, slot[6]):
-                    continue
-                entry = shared.get(key, touch=False)
-                if entry is not None and not entry.flags & BLOB:
-                    self.add(writer, room, entry, arrival)
-        finally:
-            words[DISK_INTENT] = 0
+                if slot is not None and not slot[5] & (VOLATILE | records.BLOB):
+                    if key not in listed or not writer.holds(key, slot[6]):
+                        wanted.append(key)
+            try:
+                for entry in shared.entries(wanted):
+                    _queue(writer, room, entry, arrival)
+            except Postponed:
+                writer.commit()
+                raise
+            writer.commit()
+
+        return self._intending(keys, copy)
+
+
+def _intent_at(log: Log) -> int:
+    return 8 * INTENTS_AT + len(_NO_INTENT) * log.medium.durable
+
+
+def _first_batch(items: Sequence[Item]) -> Sequence[Item]:
+    size = 0
+    for count, (entry, _) in enumerate(items[:_BATCH], 1):
+        if (size := size + len(entry.data)) >= _BATCH_BYTES:
+            return items[:count]
+    return items[:_BATCH]
+
+
+def _queue(writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival) -> int | None:
+    if len(entry.data) > records.LARGEST_PACKED or len(entry.meta) > records.LARGEST_META:
+        return None
+    lane = room.lane_for(entry.key, records.record_size(entry), entry.flags, arrival)
+    if lane is not None:
+        writer.queue(entry, lane)
+    return lane

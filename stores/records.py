@@ -73,6 +73,17 @@ def pack_head(entry: Entry) -> bytes:
     return head.ljust(aligned(len(head)), b"\0")
 
 
+def unpack(raw: bytes, offset: int) -> Entry | None:
+    """The record at `offset`, if it is live and its checksum holds."""
+    if offset + HEAD.size > len(raw):
+        return None
+    _, live, flags, meta_size, key, length, checksum, checked = HEAD.unpack_from(raw, offset)
+    start = offset + head_size(meta_size)
+    meta = raw[offset + HEAD.size : offset + HEAD.size + meta_size]
+    entry = make_entry(key, raw[start : start + length], meta, checked, flags)
+    return entry if live == LIVE and entry.checksum == checksum else None
+
+
 class Found(NamedTuple):
     """A live record met on a walk through a segment."""
 

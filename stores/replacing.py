@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 
 from aiocache.errors import CacheError
-from aiocache.stores import audit, media, transaction
+from aiocache.stores import audit, media, records, transaction
 from aiocache.stores.eviction import Arrival, Effort, RoomMaker, WouldBlock
 from aiocache.stores.index import IndexDamaged
 from aiocache.stores.locks import LockTimeout
@@ -45,7 +45,7 @@ class Replacer:
 
         Returns the key's new version, and whether `entry` was added.
         """
-        mover, version, added = self._mover, 0, False
+        version, added = 0, False
 
         def on_disk(writer: Writer) -> None:
             if writer.remove(key, lasting=True) and writer.header.retired:
@@ -57,16 +57,24 @@ class Replacer:
                 self._on_retired()
             before, version = self._session.machine.bump(key)
             self._memory.replaced(key, before, version)
-            added = False
-            if entry and writer and not (owed and mover.backlog.is_full()):
-                try:
-                    room = RoomMaker(writer, _QUICK)
-                    added = mover.add(writer, room, entry, Arrival.NEW, owed=owed)
-                except WouldBlock:
-                    return
+            added = bool(entry and writer and self._add(writer, entry, owed))
 
         self._in_both(on_disk, in_shared, key)
         return version, added
+
+    def _add(self, writer: Writer, entry: Entry, owed: bool) -> bool:
+        backlog, size = self._mover.backlog, records.record_size(entry)
+        if owed and backlog.is_full():
+            return False
+        try:
+            lane = RoomMaker(writer, _QUICK).lane_for(entry.key, size, entry.flags, Arrival.NEW)
+        except WouldBlock:
+            return False
+        if lane is None or not writer.append(entry, lane):
+            return False
+        if owed:
+            backlog.push(entry.key, size)
+        return True
 
     def clear(self) -> None:
         def in_shared(writer: Writer | None) -> None:

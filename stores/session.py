@@ -82,24 +82,23 @@ class Session:
                 self.disk.attach()
             except OSError as error:
                 self.folder.problem = self.folder.problem or error
-        on_disk, in_shared = _used(self.disk), _used(self.shared)
+        for log in (self.disk, self.shared):
+            _used(log)  # Makes or mends the index, which must not happen while we hold the door.
         with self.machine.door():
             if wishes.shared != 0 and self.shared is not None:
-                self._settle("shared", wishes.shared, budgets.default_shared(in_shared))
-                self._fit_shared(in_shared)
+                self._settle("shared", wishes.shared)
             if wishes.disk != 0:
-                self._settle("disk", wishes.disk, budgets.default_disk(self.folder.path, on_disk))
+                self._settle("disk", wishes.disk)
         if self.folder.problem is not None and wishes.disk != 0:
             self._disk_failed(self.folder.problem)
         reaper.ensure(self.machine, wishes.directory)
 
-    def _fit_shared(self, used: int) -> None:
-        """A tier that filled /dev/shm would kill the DataLoader's workers with SIGBUS."""
-        budget = self.words[SHARED_BUDGET]
-        if budget > budgets.shared_memory_size():
-            self._shrink_shared(used, f"shared={format_size(budget)} is more than it holds")
+    def _default(self, tier: str) -> int:
+        if tier == "disk":
+            return budgets.default_disk(self.folder.path, _used(self.disk))
+        return budgets.default_shared(_used(self.shared))
 
-    def _settle(self, tier: str, wish: int | None, default: int) -> None:
+    def _settle(self, tier: str, wish: int | None) -> None:
         """The first handle to use a tier sets its budget, which stands until the last has gone."""
         lock, word = (
             (machine.USES_DISK, DISK_BUDGET)
@@ -107,10 +106,16 @@ class Session:
             else (machine.USES_SHARED, SHARED_BUDGET)
         )
         if not self.machine.locks.held_by_others(lock):
-            self.words[word] = wish or self.folder.settings.get(tier) or default
+            budget = self.words[word] = (
+                wish or self.folder.settings.get(tier) or self._default(tier)
+            )
             if wish is not None and wish != self.folder.settings.get(tier):
                 with contextlib.suppress(OSError):
                     self.folder.update(**{tier: wish})
+            # A tier that filled /dev/shm would kill the DataLoader's workers with SIGBUS.
+            if tier == "shared" and budget > budgets.shared_memory_size():
+                cause = f"shared={format_size(budget)} is more than it holds"
+                self._shrink_shared(_used(self.shared), cause)
         elif wish not in (None, self.words[word], self.folder.settings.get(tier)):
             self._warn_here(
                 f"{tier}={format_size(wish or 0)} is ignored: other processes are using this cache"

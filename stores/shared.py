@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from aiocache.stores import media, policy, records
 from aiocache.stores.files import File
@@ -40,6 +40,8 @@ _glance, _u32, _slot, _head = (
     HEAD.unpack_from,
 )
 _SLOT_SIZE = SLOT.size
+#: Bytes read at once for the disk. More would fall out of the processor's cache.
+_RUN = 512 << 10
 
 
 class SharedLog(Log):
@@ -96,6 +98,35 @@ class SharedLog(Log):
             if entry := self.entry_at(slot, key):
                 return entry
         return None
+
+    def entries(self, keys: Iterable[bytes]) -> Iterator[Entry]:
+        """The packed entries among `keys`, neighbours read in one call. It is not a use of them."""
+        run: list[tuple[bytes, int]] = []
+        segment = start = end = 0
+        for key in keys:
+            slot = self.slot_of(key)
+            if slot is None or slot[5] & BLOB:
+                continue
+            if slot[1:3] != (segment, end) or end - start >= _RUN:
+                yield from self._read_run(run, segment, start, end)
+                run, segment, start = [], slot[1], slot[2]
+            run.append((key, slot[2] - start))
+            end = slot[2] + slot[4] + records.aligned(min(slot[3], records.LARGEST_PACKED))
+        yield from self._read_run(run, segment, start, end)
+
+    def _read_run(
+        self, run: list[tuple[bytes, int]], segment: int, start: int, end: int
+    ) -> Iterator[Entry]:
+        try:
+            raw = self.segment(segment).read(start, end - start) if run else b""
+        except FileNotFoundError:
+            raw = b""
+        for key, offset in run:
+            entry = records.unpack(raw, offset)
+            if entry is None or entry.key != key:
+                entry = self.get(key, touch=False)  # It has just been carried forward, or has gone.
+            if entry is not None and not entry.flags & BLOB:
+                yield entry
 
     def view(self, key: bytes, since: float) -> memoryview | None:
         """A packed entry's bytes in place, or a copy while views keep too much memory alive."""

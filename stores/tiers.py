@@ -7,23 +7,26 @@ block. All are safe from any thread. `since` is the oldest confirmation by the s
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiocache.stores import budgets, policy, records
 from aiocache.stores.blobs import Blob
 from aiocache.stores.claims import Claims, HostBoard
-from aiocache.stores.eviction import Arrival, RoomMaker, WouldBlock
+from aiocache.stores.eviction import Arrival, RoomMaker
 from aiocache.stores.housekeeping import Housekeeper
 from aiocache.stores.index import Slot
 from aiocache.stores.log import Log
 from aiocache.stores.machine import Count, version_at
 from aiocache.stores.memory import MemoryTier
-from aiocache.stores.mover import Mover
+from aiocache.stores.mover import Item, LockBusy, Mover
 from aiocache.stores.records import BLOB, VOLATILE, Entry
 from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, Wishes
+from aiocache.stores.table import MAIN
 from aiocache.stores.transaction import guarded
 from aiocache.stores.writer import Writer
 
@@ -167,7 +170,7 @@ class Tiers:
         return self.mover.in_tier(log, drop, urgent=True)
 
     def _promote(self, entry: Entry, version: int) -> None:
-        if not self.mover.move(self.shared, entry, version, Arrival.PROMOTED):
+        if self.mover.move(self.shared, [(entry, version)], Arrival.PROMOTED) == [None]:
             self.remember(entry, version)
 
     def summary(
@@ -208,32 +211,45 @@ class Tiers:
         version = self.version(key)
         entry = self.memory.get(key, version) or (self.shared and self.shared.get(key))
         if entry and self.disk is not None and not entry.flags & BLOB:
-            self.mover.move(self.disk, entry._replace(flags=self.flags), version, Arrival.NEW)
+            self.mover.move(self.disk, [(entry._replace(flags=self.flags), version)], Arrival.NEW)
+
+    def store_many(self, items: Sequence[Item], *, quick: bool) -> int:
+        """Keep downloads. Returns how many from the front are dealt with: all, unless `quick`,
+        when the next needs a call that may wait. -1 means that only the lock was busy."""
+        if not quick:
+            lanes = self._place(items)
+        elif self.shared is None:
+            lanes = [] if self.disk else [None] * len(items)
+        else:
+            try:
+                lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None)
+            except LockBusy:
+                return -1
+            if self.disk is not None and lanes:
+                self.janitor.wake()
+                lanes = list(itertools.takewhile(bool, lanes))
+        # What `epoch` keeps in the shared tier is read once per epoch: a copy would only cost.
+        kept = MAIN if self.flags & records.EPOCH and self.shared is not None else -1
+        for item, lane in zip(items, lanes, strict=False):
+            if lane != kept:
+                self.remember(*item)
+        return len(lanes)
 
     def store_quick(self, entry: Entry, version: int) -> bool:
-        """Keep a download. False if it takes `store`, which may wait."""
-        self.remember(entry, version)
-        if self.shared is None:
-            return self.disk is None
-        try:
-            return self._publish(entry, version, quick=True) or self.disk is None
-        except WouldBlock:
-            return False
+        """Keep one download. False if it takes `store`, which may wait."""
+        return self.store_many([(entry, version)], quick=True) == 1
 
-    def store(self, entry: Entry, version: int) -> bool:
-        """Whether the shared tier or the disk took it."""
-        if self._publish(entry, version, quick=False):
-            return True
-        return self.mover.move(self.disk, entry, version, Arrival.NEW)
+    def store(self, entry: Entry, version: int) -> None:
+        self.store_many([(entry, version)], quick=False)
 
-    def _publish(self, entry: Entry, version: int, *, quick: bool) -> bool:
-        owed = self.disk is not None
-        published = self.mover.move(
-            self.shared, entry, version, Arrival.NEW, owed=owed, quick=quick
-        )
-        if published and owed:
+    def _place(self, items: Sequence[Item]) -> list[int | None]:
+        """For each entry, its lane in the shared tier; else 0 if it is on disk; else None."""
+        lanes = self.mover.move(self.shared, items, Arrival.NEW, owed=self.disk is not None)
+        if self.disk is not None and any(lanes):
             self.janitor.wake()
-        return published
+        rest = [item for item, lane in zip(items, lanes, strict=True) if lane is None]
+        on_disk = iter(self.mover.move(self.disk, rest, Arrival.NEW))
+        return [lane or (0 if next(on_disk) else None) for lane in lanes]
 
     def remember(self, entry: Entry, version: int) -> None:
         """Put `entry` in memory. What that evicts is spilled, unless the next tier has it."""
@@ -260,7 +276,7 @@ class Tiers:
             version, added = self._replacer.replace(key, offered, owed=owed)
             if added and owed:
                 self.janitor.wake()
-            if added or self.store(entry, version):  # Evicting is done outside the disk's lock.
+            if added or self._place([(entry, version)]) != [None]:  # Evicts, with one lock held.
                 return
             if self.version(key) == version:
                 self.remember(entry, version)

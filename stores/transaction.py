@@ -57,10 +57,15 @@ def _run(writer: Writer, action: Callable[[Writer], T]) -> T:
     try:
         result = action(writer)
     except (Postponed, LockTimeout):
-        writer.index.save(writer.header, busy=False)
+        _finish(writer)
         raise
-    writer.index.save(writer.header, busy=False)
+    _finish(writer)
     return result
+
+
+def _finish(writer: Writer) -> None:
+    writer.commit()
+    writer.index.save(writer.header, busy=False)
 
 
 def read(log: Log, action: Callable[[], T]) -> T:

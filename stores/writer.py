@@ -14,10 +14,16 @@ from aiocache.stores.records import Entry, Found
 from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
 
 _CLOSED = (0, 0, 0, 0)
+_RUN_BYTES, _RUN_PARTS = 1 << 20, 768
 
 
 def pages(size: int) -> int:
     return -(-size // PAGE) * PAGE
+
+
+def _slot(entry: Entry, segment: int, offset: int) -> Slot:
+    head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
+    return Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
 
 
 class Writer:
@@ -30,6 +36,10 @@ class Writer:
         self.segment_size = policy.segment_size(self.budget)
         self._durable = log.medium.durable
         self._sound: set[int] = set()
+        # Queued records: those not yet listed, and the bytes of a run that is not yet written.
+        self._unlisted: dict[bytes, Slot] = {}
+        self._run: list[bytes] = []
+        self._run_segment = self._run_start = 0
 
     def room(self) -> int:
         return policy.room(self.budget, (self.header.buckets + 2) * PAGE)
@@ -39,6 +49,8 @@ class Writer:
 
     def holds(self, key: bytes, checksum: int) -> bool:
         """Whether `key` has this value already. Any other value of it is removed."""
+        if key in self._unlisted:
+            self.commit()
         place = self.find(key)
         if place is None:
             return False
@@ -50,17 +62,45 @@ class Writer:
 
     def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
         """Write `entry` and list it. Its key is not listed yet, or is moving with its `stamp`."""
+        self.commit()
         head = records.pack_head(entry)
-        size = len(head) + records.aligned(len(entry.data))
+        segment, offset = self._allot(lane, len(head) + records.aligned(len(entry.data)))
+        self.log.segment(segment).write(offset, head, entry.data)
+        return self.publish(entry, segment, offset, stamp)
+
+    def queue(self, entry: Entry, lane: int) -> None:
+        """`append` for a batch, which takes a few system calls in all. `commit` ends it."""
+        head, padding = records.pack_head(entry), -len(entry.data) % records.ALIGN
+        segment, offset = self._allot(lane, len(head) + len(entry.data) + padding)
+        long = offset - self._run_start >= _RUN_BYTES or len(self._run) >= _RUN_PARTS
+        if long or segment != self._run_segment:
+            self._write_run()
+        if not self._run:
+            self._run_segment, self._run_start = segment, offset
+        self._run += head, entry.data, bytes(padding)
+        self._unlisted[entry.key] = _slot(entry, segment, offset)
+
+    def commit(self) -> None:
+        """Write and list what is queued."""
+        if self._unlisted:
+            self._write_run()
+            slots, self._unlisted = list(self._unlisted.values()), {}
+            for slot in self.index.insert_many(self.header, slots, self.header.clock):
+                self.bury(slot.segment, slot.offset)
+
+    def _write_run(self) -> None:
+        if self._run:
+            self.log.segment(self._run_segment).write(self._run_start, *self._run)
+            self._run = []
+
+    def _allot(self, lane: int, size: int) -> tuple[int, int]:
         segment, number, fill, count = self._open_segment(lane, size)
-        self.log.segment(segment).write(fill, head, entry.data)
         self._set_open(lane, (segment, number, fill + size, count + 1))
         self.account(lane, size)
-        return self.publish(entry, segment, fill, stamp)
+        return segment, fill
 
     def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
-        head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
-        slot = Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
+        slot = _slot(entry, segment, offset)
         if stamp is not None and (place := self.find(entry.key)):
             self.index.update(place, slot, stamp)  # Readers never see a gap.
         elif not self.index.insert(self.header, slot, self.header.clock):
@@ -110,6 +150,7 @@ class Writer:
 
     def residents(self, segment: int) -> list[tuple[Found, Place | None]]:
         """The segment's live records, each with its slot if the index still points to it."""
+        self.commit()
         try:
             file = File(self.log.medium.open(media.segment_name(segment)))
         except FileNotFoundError:
@@ -145,6 +186,7 @@ class Writer:
 
     def seal(self, lane: int) -> None:
         """Close the lane's open segment, whose size from now on stands in its row."""
+        self.commit()
         segment, number, fill, _ = self.open_of(lane)
         if segment:
             row = self.table.get(number)
