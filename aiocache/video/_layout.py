@@ -1,0 +1,131 @@
+"""A video's index, and a GOP cut out of it. No I/O, and both are stored formats.
+
+Frames are numbered in the order in which a sequential decode shows them, and each belongs to the
+last keyframe shown at or before it. In an open GOP, the frames shown just before a keyframe are
+stored after it and need both it and the GOP before. So a GOP's packets run from its keyframe to its
+last frame, which may take in the next keyframe.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocache._sizes import MIB
+
+INDEX_FORMAT, GOP_FORMAT = b"AIOVIDX1", b"AIOVGOP1"
+#: The frame number of a packet that is decoded only for the sake of others.
+HIDDEN = -1
+#: Packets further apart than this, with other tracks between them, are read separately.
+_GAP = MIB
+
+_HEAD = struct.Struct("<8sQQQ")
+
+Numbers = NDArray[np.int64]
+
+
+class Codec(NamedTuple):
+    """What a decoder must be told."""
+
+    name: str
+    extradata: str
+    #: Attributes of its context, such as the size and the container's word on colours.
+    settings: dict[str, int]
+    #: Whether the timestamps show that frames are stored out of order.
+    reordered: bool
+
+
+class Gop(NamedTuple):
+    video: str
+    codec: Codec
+    #: One column each per packet: its offset in the file, its size and its frame.
+    packets: Numbers
+    data: memoryview
+
+    def to_bytes(self) -> bytes:
+        return _pack(GOP_FORMAT, [self.video, self.codec], self.packets, self.data)
+
+    @classmethod
+    def parse(cls, raw: memoryview) -> Gop | None:
+        if raw[:8] != GOP_FORMAT:
+            return None
+        (video, codec), packets, data = _unpack(raw)
+        return cls(video, Codec(*codec), packets.reshape(3, -1), data)
+
+
+class Span(NamedTuple):
+    """A GOP's frames, and the packets that it takes to decode them."""
+
+    first_frame: int
+    length: int
+    start: int
+    stop: int
+
+
+class VideoIndex:
+    def __init__(self, raw: bytes) -> None:
+        (codec, packets), numbers, _ = _unpack(memoryview(raw))
+        self.codec = Codec(*codec)
+        self.size = len(raw)
+        self._packets = numbers[: 3 * packets].reshape(3, -1)
+        self._spans = numbers[3 * packets :].reshape(4, -1)
+        self.frame_count = int(self._spans[1].sum())
+
+    def span_of(self, frame: int) -> Span:
+        number = np.searchsorted(self._spans[0], frame, "right") - 1
+        return Span(*self._spans[:, number].tolist())
+
+    def cut(self, span: Span, video: str, read: Callable[[int, int], bytes]) -> Gop:
+        packets = self._packets[:, span.start : span.stop].copy()
+        frames = packets[2]
+        frames[(frames < span.first_frame) | (frames >= span.first_frame + span.length)] = HIDDEN
+        return Gop(video, self.codec, packets, gather(packets, read))
+
+
+def gather(packets: Numbers, read: Callable[[int, int], bytes]) -> memoryview:
+    """The packets' bytes end to end, in as few reads as is reasonable."""
+    starts, stops = packets[0], packets[0] + packets[1]
+    gaps = starts[1:] - stops[:-1]
+    parts = []
+    for run in np.split(np.arange(len(starts)), np.flatnonzero((gaps < 0) | (gaps > _GAP)) + 1):
+        base = int(starts[run[0]])
+        data = memoryview(read(base, int(stops[run[-1]])))
+        parts += [data[starts[n] - base : stops[n] - base] for n in run]
+    return memoryview(b"".join(parts))
+
+
+def build_index(
+    codec: Codec, places: Numbers, times: Numbers, keys: Numbers, shown: NDArray[np.bool_]
+) -> bytes:
+    """From each packet's offset and size, time and visibility, and the keyframes' positions."""
+    positions = np.arange(len(times))
+    owners = np.maximum(np.searchsorted(keys, positions, "right") - 1, 0)
+    owners -= (times < times[keys[owners]]) & (owners > 0)
+    visible = positions[shown]
+    in_order = visible[np.lexsort((times[visible], owners[visible]))]
+    frames = np.full(len(times), HIDDEN)
+    frames[in_order] = np.arange(len(in_order))
+    gops, firsts, lengths = np.unique(owners[in_order], return_index=True, return_counts=True)
+    starts = np.where(gops > 0, keys[gops], 0)
+    stops = np.maximum.reduceat(in_order, firsts) + 1
+    numbers = np.concatenate([*places, frames, firsts, lengths, starts, stops])
+    return _pack(INDEX_FORMAT, [codec, len(times)], numbers, memoryview(b""))
+
+
+def _pack(magic: bytes, description: object, numbers: Numbers, data: memoryview) -> bytes:
+    text = json.dumps(description).encode()
+    text += b" " * (-len(text) % 8)
+    head = _HEAD.pack(magic, len(text), numbers.size, len(data))
+    return b"".join([head, text, numbers.astype("<i8").tobytes(), data])
+
+
+def _unpack(raw: memoryview) -> tuple[list, Numbers, memoryview]:  # type: ignore[type-arg]
+    _, text_size, count, data_size = _HEAD.unpack_from(raw)
+    at = _HEAD.size + text_size
+    description = json.loads(bytes(raw[_HEAD.size : at]))
+    return description, np.frombuffer(raw, "<i8", count, at), raw[len(raw) - data_size :]

@@ -1,0 +1,219 @@
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiocache import _fork
+from aiocache._core.keys import Url
+from aiocache._sizes import MIB
+from aiocache._sync import SyncCache
+from aiocache.errors import CacheError, EvictedError
+from aiocache.video._catalog import GopRef
+from aiocache.video._layout import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
+from aiocache.video._source import Replaced, Source, claimed
+from aiocache.video._store import SharedGopStore, shared_by_readers
+
+T = TypeVar("T")
+Picture = NDArray[np.uint8]
+
+#: Bytes of parsed indexes that a process keeps, at 24 a frame.
+_INDEXES_KEPT = 32 * MIB
+#: GOPs that one call fetches and decodes at a time.
+_AT_ONCE = 8
+_TRIES = 3
+
+
+class VideoReader:
+    """Random frames of MP4 videos, local or remote. It needs PyAV.
+
+    It is safe in threads and across fork, and it pickles.
+
+    Args:
+        cache: Keeps the videos' indexes and the ranges read. By default, the default cache.
+        store: Keeps the GOPs. By default, one that all readers of this cache share.
+    """
+
+    def __init__(
+        self, *, cache: SyncCache | None = None, store: SharedGopStore | None = None
+    ) -> None:
+        _ffmpeg()
+        for name, given, kind in (("cache", cache, SyncCache), ("store", store, SharedGopStore)):
+            if not isinstance(given, kind | None):
+                raise TypeError(f"{name}= takes a {kind.__name__}, not {type(given).__name__}.")
+        self.__setstate__((SyncCache() if cache is None else cache, store, cache is None))
+        # Attaching now keeps the GOPs between one epoch's workers and the next's.
+        self._store()
+
+    def __getstate__(self) -> tuple[SyncCache, SharedGopStore | None, bool]:
+        return self._cache, self._given_store, self._owns_cache
+
+    def __setstate__(self, state: tuple[SyncCache, SharedGopStore | None, bool]) -> None:
+        self._cache, self._given_store, self._owns_cache = state
+        self._own_store: tuple[int, SharedGopStore] | None = None
+        self._indexes: dict[str, VideoIndex] = {}
+        self._index_bytes = 0
+        self._closed = False
+
+    def _store(self) -> SharedGopStore:
+        if self._closed:
+            raise CacheError("This VideoReader has been closed. Make a new one.")
+        if self._given_store is not None:
+            return self._given_store
+        with _fork.no_fork():
+            if self._own_store is None or self._own_store[0] != _fork.generation():
+                self._own_store = _fork.generation(), shared_by_readers(self._cache.directory)
+            return self._own_store[1]
+
+    def gop(self, url: Url, frame_id: int) -> GopRef:
+        """A reference to the GOP that holds the frame, demuxed now if no process has done it."""
+        frame = operator.index(frame_id)
+
+        def find(source: Source) -> GopRef:
+            ref = self._store().lookup(_stored_as(source), frame)
+            return ref or self._demux(source, *self._span(source, frame))[0]
+
+        return self._with_source(url, find)
+
+    def decode(self, ref: GopRef, frame_ids: Iterable[int]) -> list[Picture]:
+        """RGB arrays of shape (height, width, 3), for frames of the GOP. `frame_ids` count from the
+        start of the video, and may come in any order."""
+        gop, frames = Gop.parse(self._store().read(ref).data), _numbers(frame_ids)
+        if gop is None:
+            raise ValueError(f"{ref} holds other bytes than VideoReader.gop() stores. Use that.")
+        for frame in frames:
+            if not 0 <= frame - ref.first_frame_id < ref.gop_len:
+                raise IndexError(
+                    f"Frame {frame} is not in this GOP of {gop.video}, which holds frames"
+                    f" {ref.first_frame_id} to {ref.first_frame_id + ref.gop_len - 1}. Get its own"
+                    " with gop()."
+                )
+        return _in_order(_ffmpeg().decode(gop, set(frames)), frames) if frames else []
+
+    def frames(self, url: Url, frame_ids: Iterable[int]) -> list[Picture]:
+        """`decode` for any frames of a video. Their GOPs are fetched and decoded concurrently."""
+        frames = _numbers(frame_ids)
+        return _in_order(self._with_source(url, functools.partial(self._pictures, frames)), frames)
+
+    def _pictures(self, frames: list[int], source: Source) -> dict[int, Picture]:
+        groups: dict[Span, set[int]] = {}
+        index = self._index(source)
+        for frame in frames:
+            groups.setdefault(_span_of(index, source, frame), set()).add(frame)
+
+        def decode(span: Span) -> Any:
+            return _ffmpeg().decode(self._load(source, index, span), groups[span])
+
+        if len(groups) <= 1:
+            parts = [decode(span) for span in groups]
+        else:
+            with concurrent.futures.ThreadPoolExecutor(_AT_ONCE, "aiocache-video") as threads:
+                parts = list(threads.map(decode, groups))
+        return {frame: picture for part in parts for frame, picture in part.items()}
+
+    def _load(self, source: Source, index: VideoIndex, span: Span) -> Gop:
+        store = self._store()
+        ref, gop = store.lookup(_stored_as(source), span.first_frame), None
+        while gop is None:
+            if ref is None:
+                ref, gop = self._demux(source, index, span)
+            with contextlib.suppress(EvictedError):
+                gop = gop or Gop.parse(store.read(ref).data)
+            ref = None
+        return gop
+
+    def _demux(self, source: Source, index: VideoIndex, span: Span) -> tuple[GopRef, Gop | None]:
+        """The GOP itself too, unless someone else has stored it meanwhile."""
+        store, video = self._store(), _stored_as(source)
+        with claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
+            if ref := store._lookup_again(video, span.first_frame):
+                return ref, None
+            with source.unchanged():
+                gop = index.cut(span, source.name, source.read)
+            return store.put(video, span.first_frame, span.length, gop.to_bytes()), gop
+
+    def _with_source(self, url: Url, work: Callable[[Source], T]) -> T:
+        self._store()
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(Replaced):
+                return work(Source(self._cache, url))
+        return work(Source(self._cache, url))
+
+    def _span(self, source: Source, frame: int) -> tuple[VideoIndex, Span]:
+        index = self._index(source)
+        return index, _span_of(index, source, frame)
+
+    def _index(self, source: Source) -> VideoIndex:
+        if (index := self._indexes.get(source.identity)) is not None:
+            return index
+
+        def make() -> Any:
+            with source.unchanged():
+                return _ffmpeg().index(source)
+
+        index = VideoIndex(self._cache.get_or_put(f"{INDEX_FORMAT!r} {source.identity}", make))
+        if self._index_bytes > _INDEXES_KEPT:
+            self._indexes, self._index_bytes = {}, 0
+        self._indexes[source.identity] = index
+        self._index_bytes += index.size + 2048
+        return index
+
+    def close(self) -> None:
+        """Close the cache and the store if the reader opened them itself."""
+        self._closed = True
+        if self._own_store is not None:
+            self._own_store[1].close()
+        if self._owns_cache:
+            self._cache.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+def _ffmpeg() -> Any:
+    try:
+        from aiocache.video import _ffmpeg as module
+    except ModuleNotFoundError as error:
+        if error.name != "av":
+            raise
+        raise ModuleNotFoundError(
+            'VideoReader needs PyAV: pip install "aiocache-loader[video]"', name="av"
+        ) from None
+    return module
+
+
+def _stored_as(source: Source) -> str:
+    return f"{GOP_FORMAT!r} {source.identity}"
+
+
+def _span_of(index: VideoIndex, source: Source, frame: int) -> Span:
+    if not 0 <= frame < index.frame_count:
+        raise IndexError(
+            f"Frame {frame} is out of range: {source.name} has {index.frame_count} frames, 0 to"
+            f" {index.frame_count - 1}."
+        )
+    return index.span_of(frame)
+
+
+def _numbers(frame_ids: Iterable[int]) -> list[int]:
+    try:
+        return [operator.index(frame) for frame in frame_ids]
+    except TypeError as error:
+        raise TypeError(
+            f"frame_ids must be a list of integers ({error}). For one frame, pass [frame_id]."
+        ) from None
+
+
+def _in_order(pictures: dict[int, Picture], frames: list[int]) -> list[Picture]:
+    """A frame asked for twice comes as two arrays, since callers change them in place."""
+    unused = dict(pictures)
+    return [unused.pop(frame) if frame in unused else pictures[frame].copy() for frame in frames]

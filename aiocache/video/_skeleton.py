@@ -1,0 +1,111 @@
+"""An MP4 with its pictures left out.
+
+FFmpeg tells a packet's place and time only by reading it. Given the file's real tables and zeros
+for the rest, it lists every packet exactly as it would in the real file, edit lists and fragments
+included, and no picture is downloaded.
+"""
+
+from __future__ import annotations
+
+import bisect
+import io
+import os
+import struct
+from typing import Any
+
+from aiocache._sizes import MIB, format_size
+from aiocache.errors import FormatError
+from aiocache.video._source import BLOCK, Source
+
+_BOX = struct.Struct(">I4sQ")
+_OPENINGS = (b"ftyp", b"styp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pnot", b"uuid")
+_TABLES = (b"ftyp", b"moov", b"moof", b"sidx")
+MOST_TABLES = 256 * MIB
+MOST_BOXES = 200_000
+
+
+class Skeleton(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._starts: list[int] = []
+        self._pieces: list[bytes] = []
+        self._block, self._block_at = b"", 0
+        self._position = 0
+        self._walk()
+
+    def _walk(self) -> None:
+        opening = self._fetch(0, 32)
+        if opening[4:8] not in _OPENINGS:
+            raise self._damaged(
+                0,
+                f"not an MP4 or MOV file: it starts with {opening!r}. Another container can be"
+                " repacked without loss: ffmpeg -i IN -c copy OUT.mp4",
+            )
+        at, kept, indexed = 0, 0, False
+        while box := self._box_at(at):
+            kind, head, size = box
+            wanted = size if kind in _TABLES else head
+            kept += wanted
+            if kept > MOST_TABLES or len(self._pieces) >= MOST_BOXES:
+                raise self._damaged(
+                    at,
+                    f"its index is over the limit of {format_size(MOST_TABLES)} and {MOST_BOXES:,}"
+                    " boxes. Split the video.",
+                )
+            self._starts.append(at)
+            self._pieces.append(self._fetch(at, wanted))
+            indexed |= kind == b"moov"
+            at += size
+        if not indexed:
+            raise self._damaged(
+                at,
+                "it has no index (moov box), as when a recording or a copy is interrupted. Get the"
+                " file again.",
+            )
+
+    def _box_at(self, at: int) -> tuple[bytes, int, int] | None:
+        """Its kind, header size and size. None at the end, or at a trailer that a camera added."""
+        left = self._source.size - at
+        if left < 8:
+            return None
+        size, kind, wide = _BOX.unpack(self._fetch(at, min(16, left)).ljust(16, b"\0"))
+        head, size = (16, wide) if size == 1 else (8, size or left)
+        if head <= size <= left:
+            return kind, head, size
+        if kind in (b"mdat", b"moov", b"moof"):
+            raise self._damaged(
+                at,
+                f"the file is cut short or damaged: its {kind.decode()} box claims {size:,} bytes"
+                f" where {left:,} are left. Get the file again.",
+            )
+        return None
+
+    def _fetch(self, start: int, count: int) -> bytes:
+        offset = start - self._block_at
+        if not 0 <= offset <= len(self._block) - count:
+            self._block = self._source.read(start, start + max(count, BLOCK))
+            self._block_at, offset = start, 0
+        return self._block[offset : offset + count]
+
+    def _damaged(self, offset: int, problem: str) -> FormatError:
+        return FormatError(problem, file=self._source.name, offset=offset)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        return self._position
+
+    def read(self, size: Any = -1) -> bytes:
+        """Up to the end of a piece, or of the zeros between two."""
+        number = bisect.bisect_right(self._starts, self._position)
+        offset = self._position - self._starts[number - 1]
+        end = self._starts[number] if number < len(self._starts) else self._source.size
+        count = max(0, end - self._position if size < 0 else min(size, end - self._position))
+        data = self._pieces[number - 1][offset : offset + count] or bytes(count)
+        self._position += len(data)
+        return data

@@ -1,0 +1,208 @@
+"""Frames must equal a plain sequential decode, however the file was made."""
+
+import random
+import re
+import struct
+
+import av
+import numpy as np
+import pytest
+
+from aiocache import FormatError
+from examples._footage import decode_all, write_video
+from tests.aiocache.video.support import assert_same
+
+OPEN = "bframes=3:b-adapt=0:open-gop=1"
+CODECS = ["libx264", "libx265"]
+
+
+def check_every_frame(reader, path, url=None):
+    """One at a time, where most is skipped, and then all at once."""
+    expected, url = decode_all(path), url or path
+    order = random.Random(0).sample(range(len(expected)), len(expected))
+    refs = [reader.gop(url, frame) for frame in order]
+    found = [reader.decode(ref, [frame])[0] for ref, frame in zip(refs, order, strict=True)]
+    assert_same(found, [expected[frame] for frame in order])
+    assert_same(reader.frames(url, order), found)
+    assert sum(ref.gop_len for ref in set(refs)) == len(expected)
+    with pytest.raises(IndexError, match=f"has {len(expected)} frames"):
+        reader.gop(url, len(expected))
+    return len(expected)
+
+
+def repack(source, target, change=lambda packets: packets, *, sound=False, **options):
+    """The same packets, as `change` leaves them, in a new file."""
+    with av.open(str(source)) as old, av.open(str(target), "w", options=options) as new:
+        audio = new.add_stream("pcm_s16le", 48_000, layout="mono") if sound else None
+        stream = new.add_stream_from_template(old.streams.video[0])
+        for n, packet in enumerate(change([p for p in old.demux(video=0) if p.size])):
+            packet.stream = stream
+            new.mux(packet)
+            if audio:
+                noise = av.AudioFrame.from_ndarray(np.ones((1, 1600), np.int16), "s16", "mono")
+                noise.sample_rate, noise.pts = 48_000, 1600 * n
+                new.mux(audio.encode(noise))
+    return target
+
+
+def shifted(packets, ticks):
+    for packet in packets:
+        packet.pts, packet.dts = packet.pts - ticks, packet.dts - ticks
+    return packets
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("layout", ["faststart", "", "frag_keyframe+empty_moov"])
+@pytest.mark.parametrize("settings", ["bframes=0", "bframes=3:b-adapt=0:open-gop=0", OPEN])
+def test_over_http(reader, origin, tmp_path, codec, layout, settings):
+    options = {"codec": codec, "layout": layout, "settings": settings}
+    path = write_video(tmp_path / "a.mp4", 38, (96, 64), gop=12, **options)
+    data = path.read_bytes()
+    assert (data.index(b"moov") > data.index(b"mdat")) == (layout == "")
+    assert check_every_frame(reader, path, origin.add("/a.mp4", data)) == 38
+
+
+@pytest.mark.parametrize(
+    ("codec", "settings", "gop"),
+    [
+        ("libx264", "bframes=8:b-adapt=0:b-pyramid=normal:ref=6:open-gop=1", 16),
+        ("libx264", "bframes=2:interlaced=1:colormatrix=bt709:fullrange=on", 10),
+        ("libx264", "bframes=0", 1),
+        ("libx264", OPEN, 100),
+        ("libx265", "bframes=3:b-adapt=0:temporal-layers=3", 12),
+        ("libx265", "bframes=3:b-adapt=0:open-gop=0:radl=2", 12),
+        ("libvpx-vp9", "", 12),
+        ("mpeg4", "", 12),
+    ],
+)
+def test_other_structures(reader, tmp_path, codec, settings, gop):
+    path = write_video(tmp_path / "a.mp4", 36, (100, 68), gop=gop, codec=codec, settings=settings)
+    assert check_every_frame(reader, path) == 36
+
+
+@pytest.fixture(scope="module", params=CODECS)
+def open_gops(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("video") / "open.mp4"
+    write_video(path, 40, (96, 64), gop=12, codec=request.param, settings=OPEN)
+    with av.open(str(path)) as file:
+        packets = [packet for packet in file.demux(video=0) if packet.size]
+    key = next(n for n, packet in enumerate(packets) if n and packet.is_keyframe)
+    assert packets[key + 1].pts < packets[key].pts, "the encoder made no open GOP"
+    return path, key, packets[0].duration
+
+
+def test_an_edit_list_hides_the_frames_before_its_start(reader, open_gops, tmp_path):
+    path, _, tick = open_gops
+    clip = repack(path, tmp_path / "a.mp4", lambda packets: shifted(packets, 15 * tick))
+    assert check_every_frame(reader, clip) == 25
+
+
+@pytest.mark.parametrize("early", [0, 3])
+def test_a_clip_cut_from_a_longer_video(reader, open_gops, tmp_path, early):
+    path, key, _ = open_gops
+    clip = repack(path, tmp_path / "a.mp4", lambda all: all[key - early :], use_editlist="0")
+    assert check_every_frame(reader, clip) >= 28
+
+
+def test_a_variable_rate_with_sound_between_the_frames(reader, open_gops, tmp_path):
+    def uneven(packets):
+        for packet in packets:
+            packet.pts += max(0, packet.pts) ** 2 // 9000
+            packet.dts += max(0, packet.dts) ** 2 // 9000
+        return packets
+
+    clip = repack(open_gops[0], tmp_path / "a.mov", uneven, sound=True)
+    assert check_every_frame(reader, clip) == 40
+
+
+def without_order(packets):
+    for number, packet in enumerate(packets):
+        packet.pts = packet.dts = 512 * number
+    return packets
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_b_frames_that_the_timestamps_do_not_show(reader, tmp_path, codec):
+    path = write_video(tmp_path / "a.mp4", 30, (96, 64), codec=codec)
+    assert check_every_frame(reader, repack(path, tmp_path / "b.mp4", without_order)) == 30
+
+
+def test_open_gops_without_timestamps_are_an_error_not_other_frames(reader, open_gops, tmp_path):
+    clip = repack(open_gops[0], tmp_path / "a.mp4", without_order)
+    with pytest.raises(FormatError, match="re-encode"):
+        reader.frames(clip, [14])
+
+
+@pytest.fixture(scope="module")
+def sound_file(tmp_path_factory):
+    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", 45)
+
+
+def test_colours_that_only_the_container_states(reader, sound_file, tmp_path):
+    data = sound_file.read_bytes()
+    at = data.index(b"btrt")
+    path = tmp_path / "a.mp4"
+    path.write_bytes(data[:at] + b"colrnclx" + struct.pack(">3H2x", 1, 1, 1) + data[at + 16 :])
+    assert not np.array_equal(decode_all(path)[0], decode_all(sound_file)[0])
+    check_every_frame(reader, path)
+
+
+def test_a_trailer_after_the_last_box_is_ignored(reader, sound_file, tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(sound_file.read_bytes() + b"added by the camera")
+    assert check_every_frame(reader, path) == 45
+
+
+def overwrite(data, box, skip, new):
+    at = data.index(box) + skip
+    return data[:at] + new + data[at + len(new) :]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda data: b"", "not an MP4"),
+        (lambda data: b"<html>Please sign in</html>", "starts with b'<html>Please"),
+        (lambda data: data[:-1], "cut short"),
+        (lambda data: data[:200], "cut short"),
+        (lambda data: data.replace(b"moov", b"free"), "no index"),
+        (lambda data: data.replace(b"trak", b"free"), "no video track|cannot be read"),
+        (lambda data: overwrite(data, b"stco", 12, b"\x70"), "past the end"),
+        (lambda data: overwrite(data, b"stsz", 12, b"\x7f"), "index|no frames"),
+    ],
+)
+def test_a_damaged_file_is_named_and_not_kept(reader, origin, sound_file, spoil, message):
+    url = origin.add("/a.mp4", spoil(sound_file.read_bytes())) + "?token=hush"
+    with pytest.raises(FormatError, match=message) as caught:
+        reader.frames(url, [0])
+    assert "/a.mp4" in caught.value.file
+    assert "hush" not in str(caught.value)
+    origin.add("/a.mp4", sound_file.read_bytes())
+    assert_same(reader.frames(url, [0]), decode_all(sound_file)[:1])
+
+
+def test_a_damaged_gop_fails_alone(reader, open_gops, tmp_path):
+    path, _, _ = open_gops
+    data, expected = bytearray(path.read_bytes()), decode_all(path)
+    with av.open(str(path)) as file:
+        lost = [packet for packet in file.demux(video=0) if packet.size][1]
+    data[lost.pos : lost.pos + lost.size] = b"\xff" * lost.size
+    (path := tmp_path / "a.mp4").write_bytes(data)
+    for frame in (4, 8):
+        with pytest.raises(FormatError, match=f"a.mp4, offset .*frame {frame} cannot be decoded"):
+            reader.frames(path, [frame])
+    assert_same(reader.frames(path, [0, 30]), [expected[0], expected[30]])
+
+
+def test_any_damage_to_the_index_gives_frames_or_a_clear_error(reader, sound_file, tmp_path):
+    data, chance, errors = sound_file.read_bytes(), random.Random(0), 0
+    for number in range(200):
+        spoiled = bytearray(data)
+        for _ in range(3):
+            spoiled[chance.randrange(data.index(b"mdat") + 4)] = chance.randrange(256)
+        (path := tmp_path / f"{number}.mp4").write_bytes(spoiled)
+        try:
+            assert reader.frames(path, [20])[0].shape[2] == 3
+        except (FormatError, IndexError) as error:
+            assert re.search(f"{number}.mp4", str(error))
+            errors += 1
+    assert errors > 20
