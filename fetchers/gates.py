@@ -15,7 +15,7 @@ import time
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import HostBoard
 from aiocache.fetchers.options import HttpOptions
-from aiocache.fetchers.room import Room
+from aiocache.fetchers.room import Places, Room
 
 _TOTAL, _PER_HOST, _BACKGROUND = 1024, 640, 512
 #: Seconds between looks at limits that other processes share.
@@ -24,14 +24,15 @@ _POLL = 0.002
 _SHORTAGE = 60.0
 
 
-def _spare_descriptors() -> int:
-    """Sockets that we may open and still leave the tiers and the user's code their room."""
+def _descriptors() -> tuple[int, int]:
+    """How many we may use for sockets, and how many that leaves to the tiers and the user."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     try:
         used = len(os.listdir("/proc/self/fd"))
     except OSError:
         used = limit // 4
-    return max(4, limit - used - min(limit // 3, 1024))
+    left = min(limit // 3, 1024)
+    return max(4, limit - used - left), left
 
 
 class Host:
@@ -56,7 +57,9 @@ class Gates:
     def __init__(self, options: HttpOptions, board: HostBoard) -> None:
         self._options = options
         self._board = board
-        spare = _spare_descriptors()
+        spare, left = _descriptors()
+        # A large download has two files open.
+        self.places = Places(max(2, left // 5))
         self._most = self.total = min(options.concurrency or _TOTAL, spare)
         self._idle_sockets = min(_TOTAL, spare - self._most)
         # By default the first host leaves something for a second, in case it is dead.

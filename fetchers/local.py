@@ -22,15 +22,15 @@ _CHUNK = 1 << 20
 def _explained(url: str) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, NotADirectoryError) as error:
+    except (FileNotFoundError, NotADirectoryError):
         advice = "Check the path"
         if not url.startswith("/") and "://" not in url:
             advice += " and the working directory; a URL starts with http:// or https://"
-        raise NotFoundError(f"There is no such file. {advice}", url=urls.redact(url)) from error
+        raise NotFoundError(f"There is no such file. {advice}", url=urls.redact(url)) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         message = f"The file cannot be read: {cause}. Check the path and its permissions"
-        raise FetchError(message, url=urls.redact(url)) from error
+        raise FetchError(message, url=urls.redact(url)) from None
 
 
 def open_file(url: str) -> io.BufferedReader:

@@ -212,6 +212,8 @@ class Wire:
         for line, through in self.awaited.items():
             if now - line.since > self._stall_timeout:
                 through.set_exception(TimeoutError())
+            elif not line.protocol.is_connected() and (error := line.protocol.exception()):
+                through.set_exception(error)  # aiohttp does not tell a body of a bad chunk.
         if self._idle or self.awaited:
             self._set_timer()
 

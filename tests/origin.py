@@ -1,9 +1,10 @@
 """A loopback HTTP server that records every request and misbehaves on demand."""
 
 import contextlib
-import hashlib
+import functools
 import random
 import re
+import select
 import socket
 import socketserver
 import struct
@@ -11,7 +12,10 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 
+from xxhash import xxh3_128_hexdigest
 
+
+@functools.lru_cache(4)
 def content(size, seed=0):
     return random.Random(f"{size}-{seed}").randbytes(size)
 
@@ -33,6 +37,7 @@ class Reply:
     body: bytes | None = None
     ranges: bool = True
     etag: bool = True
+    modified: str | None = None  # Last-Modified, which conditions may then name.
     framing: str = "length"  # or "chunked", "close"
     cut: int | None = None  # Close after this many bytes of the body.
     reset: bool = False  # Reset the connection without answering.
@@ -62,7 +67,7 @@ class Origin:
 
     def add(self, path, data, *script):
         self.objects[path] = data
-        self._tags[path] = f'"{hashlib.md5(data).hexdigest()}"'
+        self._tags[path] = f'"{xxh3_128_hexdigest(data)}"'
         self.scripts[path] = list(script)
         return self.base + path
 
@@ -136,6 +141,19 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             self._uncount()
 
+    def do_CONNECT(self):
+        """As a proxy, and only ever to loopback."""
+        self.origin.log.append(Seen(self.path, {k.lower(): v for k, v in self.headers.items()}))
+        self.close_connection = True
+        if refusal := self.origin.always.get(self.path):
+            return self.send_error(refusal.status)
+        with socket.create_connection(("127.0.0.1", int(self.path.rpartition(":")[2]))) as far:
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            other = {far: self.request, self.request: far}
+            while data := (side := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[side].sendall(data)
+        return None
+
     def _uncount(self):
         with self.origin.changed:
             self.origin.active -= self._counted
@@ -145,8 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _wait(self, gate):
         if isinstance(gate, threading.Barrier):
             return gate.wait(30)
-        for _ in range(1200):
-            if gate.wait(0.05) or self.origin.stopping.is_set():
+        for _ in range(120):
+            if gate.wait(0.5) or self.origin.stopping.is_set():
                 break
         return None
 
@@ -181,13 +199,16 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, {}, b"missing"
         tag = self.origin._tags.get(path) if reply.etag else None
         headers = {"ETag": tag} if tag else {}
-        if tag and seen.headers.get("if-none-match") == tag:
+        if reply.modified:
+            headers["Last-Modified"] = reply.modified
+        known = seen.headers.get("if-none-match") or seen.headers.get("if-modified-since")
+        if known and known in (tag, reply.modified):
             return 304, headers, b""
         if not reply.ranges:
             return 200, headers, data
         headers["Accept-Ranges"] = "bytes"
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", seen.headers.get("range", ""))
-        if not span or seen.headers.get("if-range", tag) != tag:
+        if not span or seen.headers.get("if-range", tag) not in (tag, reply.modified):
             return 200, headers, data
         start, stop = int(span[1]), min(len(data), int(span[2]) + 1 if span[2] else len(data))
         if start >= len(data):

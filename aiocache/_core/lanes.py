@@ -101,6 +101,7 @@ class Filler:
             for lane in lanes:
                 lane.cancel()
             await asyncio.gather(*lanes, return_exceptions=True)
+            lanes.clear()
 
     def _add_lanes(self) -> None:
         host = self._services.gates.host_of(self._url)

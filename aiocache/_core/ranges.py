@@ -138,10 +138,12 @@ class RangeDownload:
                 if start >= stop:
                     return self._tiers.entry(target.key, b"")
                 part = Target(target.url, outline.key_of(target, start, stop))
-                download = download or Download(services, self._flight, part, self._version)
+                download = download or Download(
+                    services, self._flight, part, self._version, is_range=True
+                )
                 # A place that fails is not tried again, and the last one raises.
                 with contextlib.suppress(large.NoRoom):
-                    return await download.keep(body, stop - start, is_range=True)
+                    return await download.keep(body, stop - start)
 
     def _known(self) -> Outline | None:
         return find_outline(self._tiers, self._target, ANY_TIME)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import os
 
 from xxhash import xxh3_128
 
-from aiocache._core.download import NotKept
+from aiocache import _fork
+from aiocache._core.blobbing import NotKept
 from aiocache._core.engine import Engine
 from aiocache._core.flights import LOOK_AGAIN, Beginning, Flight
 from aiocache._core.keys import Target
@@ -27,6 +27,8 @@ Source = Entry | Blob | Beginning
 
 #: A read this far ahead of the download fetches its own bytes rather than wait.
 _FAR = 16 * MIB
+#: It fetches this much at first, and twice as much each time that it goes straight on.
+_JUMP, _LONGEST_JUMP = MIB, 16 * MIB
 _SPANS_KEPT = 4096
 
 
@@ -36,16 +38,20 @@ class Reader:
 
     def __init__(self, operations: Operations, target: Target) -> None:
         self._runner = operations.runner
-        self._tiers = operations.handle.attach()
+        self._handle = operations.handle
         self._target = target
         self._source: Source | None = None
         self._flight: Flight | None = None
         self._local: io.BufferedReader | None = None
+        self._boarded_in = _fork.generation()
         self._seen = -1
+        #: The last range that this reader fetched for itself, or None if the source refuses.
+        self._jumped: tuple[int, int] | None = (0, 0)
         self._mends = 0
         self._closed = False
         #: The version that has been read from, and what has been read if it has no validator.
         self._version: Version | None = None
+        self._size: int | None = None
         self._spans: list[tuple[int, int, xxh3_128]] = []
         self._unproven = False
 
@@ -54,7 +60,7 @@ class Reader:
         if not self._target.key:
             self._local = await self._runner.blocking(local.open_file, self._target.url)
             return
-        found = await self._runner.blocking(look_up, self._tiers, self._target)
+        found = await self._runner.blocking(look_up, self._handle.attach(), self._target)
         if isinstance(found, Entry | Blob):
             self._source = found
         while self._source is None:
@@ -64,12 +70,12 @@ class Reader:
     def known_size(self) -> int | None:
         if self._local is not None:
             return os.fstat(self._local.fileno()).st_size
-        source = self._source
-        return len(source.data) if isinstance(source, Entry) else source.size if source else None
+        return None if self._source is None else _size_of(self._source)
 
     async def size(self) -> int:
         while (size := self.known_size) is None:
             await self._advance(0)
+        self._note(0, b"")
         return size
 
     async def read(self, start: int, count: int) -> bytes:
@@ -90,69 +96,73 @@ class Reader:
             if isinstance(source, Entry):
                 return source.data[start : start + count]
             if isinstance(source, Blob):
-                try:
-                    data = await self._runner.blocking(source.read_some, start, start + count)
-                    # The last byte waits for the seal, so a reader that finishes has cached it.
-                    at_end = source.size is not None and start + len(data) >= source.size
-                    if not (at_end and self._is_last_part(source)):
-                        return data
-                except Damaged:
-                    await self._mend(source)
-                except Missing:
-                    if self._flight is None:
-                        await self._mend(source)
+                data = await self._runner.blocking(self._from_blob, source, start, count)
+                if data is not None:
+                    return data
             elif source is not None and (data := _from_chunks(source, start, count)):
                 return data
             await self._advance(start)
 
-    def _is_last_part(self, blob: Blob) -> bool:
-        return self._flight is not None and 0 not in blob.checksums(0, blob.size or 0)
+    def _from_blob(self, blob: Blob, start: int, count: int) -> bytes | None:
+        """None if the bytes are still to come, or to be fetched again."""
+        try:
+            data = blob.read_some(start, start + count)
+        except (Damaged, Missing) as error:
+            if isinstance(error, Damaged) or (self._flight is None and blob.is_complete()):
+                self._mend(blob)
+            return None
+        # The last byte waits for the seal, so a reader that finishes has cached the object.
+        if self._flight is not None and blob.size is not None and start + len(data) >= blob.size:
+            return data if 0 in blob.checksums(0, blob.size) else None
+        return data
 
-    async def _mend(self, blob: Blob) -> None:
+    def _mend(self, blob: Blob) -> None:
         self._mends += 1
         if self._mends > MENDS:
-            raise unmendable(self._target)
-        await self._runner.blocking(note_damage, self._tiers, blob)
+            raise unmendable(self._target) from None
+        note_damage(self._handle.attach(), blob)
 
     async def _advance(self, offset: int) -> None:
         """Wait for more of the object, and take up whatever source now has it."""
-        source = self._source
-        if isinstance(source, Blob) and await self._runner.blocking(_is_far, source, offset):
-            fetch = functools.partial(self._fetch_ahead, source, offset)
-            if await self._runner.on_loop(fetch):
+        source, blocking = self._source, self._runner.blocking
+        if isinstance(source, Blob) and self._jumped and offset >= _FAR:
+            if await blocking(_is_far, source, offset):
+                await self._runner.on_loop(functools.partial(self._jump, source, offset))
                 return
         found = await self._runner.on_loop(self._follow)
         if found is None and self._flight is not None and self._flight.elsewhere:
-            look = functools.partial(self._tiers.get_slow, partial=True)
-            theirs = isinstance(source, Blob) and await self._runner.blocking(source.is_live)
-            found = (
-                source
-                if theirs
-                else await self._runner.blocking(look, self._target.key, self._target.since)
-            )
+            found = await blocking(self._find_theirs)
         if found is not None:
             self._adopt(found)
 
-    async def _fetch_ahead(self, blob: Blob, offset: int, engine: Engine) -> bool:
-        assert blob.size is not None
-        await self._follow(engine, wait=False)
-        start = offset // MIB * MIB
-        with contextlib.suppress(Changed, NoRanges, large.NoRoom):
-            await Filler(engine, None, self._target.url, blob).fetch(
-                start, min(start + MIB, blob.size)
-            )
-            return True
-        return False
+    def _find_theirs(self) -> Source | None:
+        """What another process is downloading."""
+        if isinstance(self._source, Blob) and self._source.is_live():
+            return self._source
+        return self._handle.attach().get_slow(self._target.key, self._target.since, partial=True)
 
-    async def _follow(self, engine: Engine, *, wait: bool = True) -> Source | None:
+    async def _jump(self, blob: Blob, offset: int, engine: Engine) -> None:
+        assert blob.size is not None and self._jumped is not None
+        self._board(engine)
+        start, (low, high) = offset // _JUMP * _JUMP, self._jumped
+        length = min(2 * (high - low), _LONGEST_JUMP) if start == high else _JUMP
+        self._jumped = start, min(start + length, blob.size)
+        try:
+            await Filler(engine, None, self._target.url, blob).fetch(*self._jumped)
+        except (Changed, NoRanges, large.NoRoom):
+            self._jumped = None  # The download will meet the same, and deal with it.
+
+    def _board(self, engine: Engine) -> Flight:
         if self._closed:
             raise ValueError("I/O operation on closed file.")
-        if self._flight is None:
+        if self._flight is None or self._boarded_in != _fork.generation():
             self._flight, self._seen = engine.board(self._target, LOOK_AGAIN), 0
             self._flight.followed = self._flight.to_disk = True
-        flight = self._flight
-        if not wait:
-            return None
+            self._boarded_in = _fork.generation()
+        return self._flight
+
+    async def _follow(self, engine: Engine) -> Source | None:
+        flight = self._board(engine)
         await flight.news(self._seen, 0.005 if flight.elsewhere else 0.25)
         self._seen = flight.progress
         if not flight.task.done():
@@ -171,8 +181,10 @@ class Reader:
             return
         if isinstance(old, Blob) and isinstance(found, Blob) and old.entry.data == found.entry.data:
             return
+        version, size = _version_of(found), _size_of(found)
+        resized = None not in (size, self._size) and size != self._size
         validator = self._version.validator
-        if validator and validator != _version_of(found).validator:
+        if resized or version.differs(self._version) or validator not in ("", version.validator):
             self._source = None
             raise self._changed()
         self._unproven = not validator
@@ -198,10 +210,11 @@ class Reader:
 
     def _note(self, start: int, data: bytes) -> None:
         source = self._source
-        if not data or source is None or isinstance(source, Entry):
+        if source is None or isinstance(source, Entry):
             return
-        self._version = self._version or _version_of(source)
-        if not self._version.validator and len(self._spans) <= _SPANS_KEPT:
+        if self._version is None:
+            self._version, self._size = _version_of(source), source.size
+        if data and not self._version.validator and len(self._spans) <= _SPANS_KEPT:
             follows = self._spans and self._spans[-1][1] == start
             first, _, digest = self._spans.pop() if follows else (start, start, xxh3_128())
             digest.update(data)
@@ -215,7 +228,8 @@ class Reader:
     def _leave(self, _: Engine) -> None:
         if self._flight is not None:
             flight, self._flight = self._flight, None
-            flight.leave()
+            if self._boarded_in == _fork.generation():
+                flight.leave()
 
     def close(self) -> None:
         """A download that nobody else wants stops here. A large one can be continued later."""
@@ -224,6 +238,10 @@ class Reader:
             self._local.close()
         elif self._flight is not None or source is None:
             self._runner.post(self._leave)
+
+
+def _size_of(source: Source) -> int | None:
+    return len(source.data) if isinstance(source, Entry) else source.size
 
 
 def _version_of(source: Source) -> Version:
@@ -242,12 +260,7 @@ def _from_chunks(source: Beginning, start: int, count: int) -> bytes:
 
 
 def _is_far(blob: Blob, offset: int) -> bool:
-    version = Version.decode(blob.meta)
-    if (
-        blob.size is None
-        or not _FAR <= offset < blob.size
-        or not (version.ranges and version.validator)
-    ):
+    if blob.size is None or offset >= blob.size or not Version.decode(blob.meta).joinable:
         return False
     # A reader that has itself fetched the bytes just before is still far from the download.
-    return 0 in blob.checksums(offset, offset + 1) and not all(blob.checksums(0, offset - _FAR + 1))
+    return 0 in blob.checksums(offset, offset + 1) and 0 in blob.checksums(0, offset - _FAR + 1)

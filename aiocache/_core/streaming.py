@@ -1,39 +1,91 @@
-"""`stream`: a window of downloads that slides over any iterable."""
+"""`stream`: a window of downloads that slides over any iterable.
+
+The window is sized by the objects seen so far. When they turn out larger, what does not fit in
+`AHEAD_BYTES` is left in the cache, and read from there in its turn.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import functools
+import math
 import time
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any
 
+from aiocache._core.engine import Engine
+from aiocache._core.flights import Stored
 from aiocache._core.keys import Url
-from aiocache._core.operations import Operations, each_url
+from aiocache._core.operations import Operations, cut, each_url
 from aiocache._core.runners import LoopRunner, Started
 from aiocache._sizes import MIB
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
+from aiocache.stores.blobs import Blob
 
-#: What has arrived and what is expected to, by the sizes seen so far.
 AHEAD_BYTES = 64 * MIB
-_AHEAD_FIRST, _AHEAD_MOST = 16, 1024
-#: Out of order, this many more may wait for a host that has been silent while others answered.
-_SILENCE, _LAGGING_MOST = 0.25, 16384
+#: Objects in the window: however large they are, before any size is known, and at most.
+_LEAST, _FIRST, _MOST = 3, 16, 1024
+#: Out of order, this many more may wait for hosts that are far slower than the quickest.
+_LAGGING_MOST = 16384
+#: Seconds after which a consumer who is waiting reconsiders the window.
+_TICK = 0.2
 
 
 class _Seat:
-    __slots__ = ("job", "result", "url")
+    __slots__ = ("began", "job", "result", "size", "url")
 
     def __init__(self, url: Url) -> None:
         self.url = url
-        self.job: Started[bytes] | None = None
+        self.began = 0.0
+        self.job: Started[bytes | None] | None = None
+        #: None once the job is over: the object was left in the cache.
         self.result: bytes | Exception | None = None
+        self.size = 0
+
+
+class _Window:
+    """Decides how far to look ahead."""
+
+    def __init__(self) -> None:
+        self.pending: set[_Seat] = set()
+        #: Bytes that have arrived and have not been handed out.
+        self.arrived = 0
+        self._most = _FIRST
+        self._seen = self._lagging = 0
+        self._mean = 0.0
+        self._quickest = math.inf, ""
+
+    def has_room(self, seats: int) -> bool:
+        seats -= (lagging := min(self._lagging, len(self.pending)))
+        expected = self.arrived + (len(self.pending) - lagging + 1) * self._mean
+        return seats < _LEAST or (seats < self._most and expected <= AHEAD_BYTES)
+
+    def note(self, seat: _Seat) -> None:
+        self._most = min(_MOST, self._most + 32)
+        if not isinstance(seat.result, Exception):
+            self._seen += 1
+            self._mean += (seat.size - self._mean) / min(self._seen, 16)
+            self.arrived += seat.size
+            if seat.began and (took := time.monotonic() - seat.began) < self._quickest[0]:
+                self._quickest = took, _host(seat.url)
+
+    def reconsider(self, declared_size: float, *, ordered: bool) -> None:
+        """The consumer has been waiting. `declared_size` is the mean of recent replies, or 0."""
+        if not self._seen:
+            fitting = AHEAD_BYTES // max(1, int(declared_size))
+            self._most = max(self._most, min(2 * self._most, _MOST, fitting))
+        elif not ordered:
+            took, host = self._quickest
+            old = time.monotonic() - _TICK - 4 * took
+            slow = sum(seat.began < old and _host(seat.url) != host for seat in self.pending)
+            self._lagging = min(slow, _LAGGING_MOST)
 
 
 class Stream:
-    """The iterable is read by the consumer, never on another thread. So it may block, or use the
-    cache itself."""
+    """A plain iterable is read by the consumer, never on another thread. So it may block, or use
+    the cache itself. An async one is read by a task, so it may wait for the consumer."""
 
     def __init__(
         self,
@@ -43,67 +95,96 @@ class Stream:
         return_exceptions: bool,
     ) -> None:
         self._operations = operations
+        self._runner = operations.runner
         self._on_loop = Operations(operations.handle, LoopRunner(operations.handle))
-        self._urls: Any = (
-            aiter(given) if isinstance(given, AsyncIterable) else iter(each_url(given))
-        )
         self._ordered = ordered
         self._return_exceptions = return_exceptions
-        self._list_error: Exception | None = None
+        self._window = _Window()
         self._seats: dict[_Seat, None] = collections.OrderedDict()
-        self._arrived: collections.deque[_Seat] = collections.deque()
+        self._landed: collections.deque[_Seat] = collections.deque()
         self._ready: collections.deque[_Seat] = collections.deque()
-        self._signal = operations.runner.signal()
-        self._held = self._pending = self._seen = 0
-        self._mean = 0.0
-        #: Per host with downloads pending: how many, and when it last answered.
-        self._hosts: dict[str, list[float]] = {}
-        self._lagging = 0
-        self._answered = self._counted = 0.0
+        self._signal = self._runner.signal()
+        # Their difference is the bytes held. The loop writes the first, the consumer the second.
+        self._loaded = self._released = 0
+        self._tick: Started[float] | None = None
+        self._listing = True
+        self._list_error: Exception | None = None
+        self._urls: Iterator[Url] | None = None
+        self._feeder: asyncio.Task[None] | None = None
+        if isinstance(given, AsyncIterable):
+            self._wanted = asyncio.Event()
+            self._feeder = asyncio.create_task(self._feed(given))
+        else:
+            self._urls = iter(each_url(given))
 
     async def next(self) -> tuple[Url, Any] | None:
         while True:
             self._signal.clear()
             self._collect()
-            await self._fill()
-            if not self._seats:
+            self._fill()
+            if seat := self._next_seat():
+                return seat.url, await self._hand_out(seat)
+            if not (self._seats or self._listing):
                 if self._list_error is not None:
-                    raise self._list_error
+                    raise self._list_error  # In its turn, after what came before it.
                 return None
-            seat = (
-                next(iter(self._seats)) if self._ordered else self._ready and self._ready.popleft()
-            )
-            if seat and seat.result is not None:
-                del self._seats[seat]
-                if not isinstance(seat.result, Exception):
-                    self._held -= len(seat.result)
-                elif not self._return_exceptions:
-                    raise seat.result
-                return seat.url, seat.result
-            await self._operations.runner.wait(self._signal)
+            if self._listing and self._tick is None and self._window.pending:
+                self._tick = self._runner.start(_mean_size_later)
+                self._tick.add_done_callback(self._wake)
+            await self._runner.wait(self._signal)
 
-    def _has_room(self) -> bool:
-        if not self._seats:
-            return True
-        if len(self._seats) - self._lagging >= min(_AHEAD_MOST, _AHEAD_FIRST + 32 * self._seen):
-            return False
-        return self._held + (self._pending - self._lagging + 1) * self._mean <= AHEAD_BYTES
+    def _next_seat(self) -> _Seat | None:
+        if not self._ordered:
+            return self._ready.popleft() if self._ready else None
+        first = next(iter(self._seats), None)
+        return first if first and first.job is None else None
 
-    async def _fill(self) -> None:
+    async def _hand_out(self, seat: _Seat) -> bytes | Exception:
+        del self._seats[seat]
+        result = seat.result
+        if isinstance(result, bytes):
+            self._released += seat.size
+        if not isinstance(result, Exception):
+            self._window.arrived -= seat.size
+        if result is None:
+            try:
+                return await self._operations.get(seat.url, 0, None, None)
+            except Exception as error:
+                result = error
+        if isinstance(result, Exception) and not self._return_exceptions:
+            raise result
+        return result
+
+    def _fill(self) -> None:
+        if self._feeder is not None:
+            self._wanted.set()
         # Cached objects need no look-ahead, so only a few are taken for each one handed out.
         hits = 0
-        while self._urls is not None and hits < 4 and self._has_room():
+        while self._urls is not None and hits < 4 and self._window.has_room(len(self._seats)):
             try:
-                is_async = hasattr(self._urls, "__anext__")
-                url = await anext(self._urls) if is_async else next(self._urls)
-            except (StopIteration, StopAsyncIteration):
-                self._urls = None
-            except Exception as error:  # Raised in its turn, after what came before it.
-                self._urls, self._list_error = None, error
+                url = next(self._urls)
+            except Exception as error:
+                self._urls, self._listing = None, False
+                self._list_error = None if isinstance(error, StopIteration) else error
             else:
                 hits += self._add(url)
 
+    async def _feed(self, given: AsyncIterable[Url]) -> None:
+        try:
+            async for url in given:
+                self._add(url)
+                self._signal.set()
+                while not self._window.has_room(len(self._seats)):
+                    self._wanted.clear()
+                    await self._wanted.wait()
+        except Exception as error:
+            self._list_error = error
+        finally:
+            self._listing = False
+            self._signal.set()
+
     def _add(self, url: Url) -> bool:
+        """Returns whether there was nothing to fetch."""
         handle, seat = self._operations.handle, _Seat(url)
         self._seats[seat] = None
         try:
@@ -113,54 +194,76 @@ class Stream:
             self._settle(seat, error)
             return True
         if entry is not None:
+            seat.size = len(entry.data)
+            self._released -= seat.size
             self._settle(seat, entry.data)
             return True
-        self._pending += 1
-        self._hosts.setdefault(_host(url), [0, time.monotonic()])[0] += 1
-        seat.job = self._operations.runner.start(lambda _: self._on_loop.get(url, 0, None, None))
+        seat.began = time.monotonic()
+        self._window.pending.add(seat)
+        seat.job = self._runner.start(functools.partial(self._fetch, seat))
         seat.job.add_done_callback(functools.partial(self._on_done, seat))
         return False
 
-    def _on_done(self, seat: _Seat, job: Started[bytes]) -> None:
+    async def _fetch(self, seat: _Seat, engine: Engine) -> bytes | None:
+        target = self._on_loop.target(seat.url)
+        found = await self._on_loop.load(target)
+        seat.size = (found.size or 0) if isinstance(found, Blob) else len(found.data)
+        if self._loaded - self._released + seat.size > AHEAD_BYTES and _is_kept(engine, found):
+            return None
+        self._loaded += seat.size
+        try:
+            return await self._on_loop.use(target, cut, found)
+        except BaseException:
+            self._loaded -= seat.size
+            raise
+
+    def _on_done(self, seat: _Seat, job: Started[Any]) -> None:
+        self._landed.append(seat)
+        self._wake(job)
+
+    def _wake(self, job: Started[Any]) -> None:
         if not job.cancelled():
             job.exception()  # Or asyncio would log it, if the consumer has left.
-        self._arrived.append(seat)
         self._signal.set()
 
     def _collect(self) -> None:
-        now = time.monotonic()
-        while self._arrived:
-            seat = self._arrived.popleft()
+        while self._landed:
+            seat = self._landed.popleft()
             job, seat.job = seat.job, None
             assert job is not None
-            self._pending -= 1
-            host = self._hosts[name := _host(seat.url)]
-            host[:] = host[0] - 1, now
-            if not host[0]:
-                del self._hosts[name]
-            self._answered = now
+            self._window.pending.remove(seat)
             error = CacheError("This cache was closed.") if job.cancelled() else job.exception()
             self._settle(seat, error if isinstance(error, Exception) else job.result())
-        if not self._ordered and now - self._counted > 0.05:
-            silent = (n for n, last in self._hosts.values() if self._answered - last > _SILENCE)
-            self._lagging, self._counted = min(int(sum(silent)), _LAGGING_MOST), now
-        self._lagging = min(self._lagging, self._pending)
+        if self._tick is not None and self._tick.done():
+            tick, self._tick = self._tick, None
+            if not (tick.cancelled() or tick.exception()):
+                self._window.reconsider(tick.result(), ordered=self._ordered)
 
-    def _settle(self, seat: _Seat, result: bytes | Exception) -> None:
+    def _settle(self, seat: _Seat, result: bytes | Exception | None) -> None:
         seat.result = result
-        self._seen += 1
-        if not isinstance(result, Exception):
-            self._held += len(result)
-            self._mean += (len(result) - self._mean) / min(self._seen, 16)
+        self._window.note(seat)
         if not self._ordered:
             self._ready.append(seat)
 
     def close(self) -> None:
-        for seat in self._seats:
-            if seat.job is not None:
-                seat.job.cancel()
+        for job in (self._feeder, self._tick, *(seat.job for seat in self._window.pending)):
+            if job is not None:
+                job.cancel()
         self._seats.clear()
+        self._ready.clear()
         self._urls = None
+
+
+async def _mean_size_later(engine: Engine) -> float:
+    await asyncio.sleep(_TICK)
+    return engine.mean_size
+
+
+def _is_kept(engine: Engine, found: Stored) -> bool:
+    """Whether it can be had again without another download."""
+    if isinstance(found, Blob):
+        return found.log is not None
+    return not found.key or engine.tiers.disk is not None or engine.tiers.holds_quick(found.key)
 
 
 def _host(url: Url) -> str:
