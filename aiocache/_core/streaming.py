@@ -250,6 +250,7 @@ class Stream:
             if job is not None:
                 job.cancel()
         self._seats.clear()
+        self._window.pending.clear()
         self._ready.clear()
         self._urls = None
 

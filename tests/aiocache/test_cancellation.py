@@ -35,7 +35,7 @@ def descriptors():
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             found.append(os.readlink(f"/proc/self/fd/{name}"))
-    return sorted(name for name in found if name.endswith(".bin") or name.startswith("pipe:"))
+    return {name for name in found if name.endswith(".bin") or name.startswith("pipe:")}
 
 
 def held(cache):
@@ -61,9 +61,9 @@ async def audited(directory, **options):
         before = descriptors()
         yield cache
         with contextlib.suppress(TimeoutError):
-            await settled(lambda: not any(held(cache).values()))
+            await settled(lambda: not any(held(cache).values()) and descriptors() <= before)
         assert held(cache) == dict.fromkeys(held(cache), 0)
-        assert set(descriptors()) <= set(before)
+        assert descriptors() <= before
         assert (await cache.verify()).ok
     assert complaints == []
 
