@@ -1,0 +1,63 @@
+"""`hint` and `prefetch`."""
+
+import threading
+
+from aiocache import HttpOptions, NotFoundError
+from tests.origin import Reply
+from tests.support import MB, in_forks
+
+
+def test_a_demand_read_goes_before_waiting_hints(origin, open_cache):
+    cache, go = open_cache(http=HttpOptions(concurrency=2)), threading.Event()
+    hinted = list(origin.add_many(200, 10))
+    origin.always["*"] = Reply(wait=go, delay=0.005)
+    cache.hint(hinted)
+    origin.wait_for(lambda: len(origin.log) == 2)
+    go.set()
+    asked_at = len(origin.log)
+    cache.get(hinted[-1])
+    assert [seen.path for seen in origin.log].index("/o/199") < asked_at + 100
+    assert cache.prefetch(hinted).ok
+    assert len(origin.log) == 200
+
+
+def test_waiting_hints_do_not_hold_up_another_process(origin, open_cache):
+    cache, go = open_cache(http=HttpOptions(concurrency=1)), threading.Event()
+    urls = [origin.add("/stuck", b"a", Reply(wait=go)), origin.add("/b", b"b")]
+    cache.hint(urls)
+    origin.wait_for(lambda: origin.log)
+    assert in_forks(1, lambda _: cache.get(urls[1])) == [b"b"]
+    assert not origin.log[0].status
+    go.set()
+
+
+def test_prefetch_reports_what_happened(origin, open_cache, tmp_path):
+    objects = {**origin.add_many(10, 1000), **origin.add_many(1, 9 * MB, "/large")}
+    urls = list(objects)
+    cache = open_cache()
+    cache.get(urls[0])
+    report = cache.prefetch([*urls, origin.base + "/gone?token=hunter2"])
+    assert (report.total, report.downloaded, report.already_cached) == (12, 10, 1)
+    assert (report.downloaded_bytes, report.failed, report.ok) == (9000 + 9 * MB, 1, False)
+    [(url, error)] = report.failures
+    assert isinstance(error, NotFoundError)
+    assert url.startswith(origin.base + "/gone")
+    assert "hunter2" not in repr(report)
+    from_disk = open_cache(memory=0, shared=0, offline=True)
+    assert from_disk.get_many(urls) == list(objects.values())
+
+
+def test_prefetch_puts_on_disk_what_is_only_in_shared_memory(origin, open_cache):
+    objects = {**origin.add_many(2, 1000), **origin.add_many(1, 9 * MB, "/large")}
+    open_cache(disk=0).get_many(objects)
+    assert open_cache().prefetch(objects).ok
+    assert open_cache(shared=0, offline=True).get_many(objects) == list(objects.values())
+    assert len(origin.log) == 3
+
+
+def test_prefetch_says_when_the_set_does_not_fit(origin, open_cache):
+    cache, objects = open_cache(disk="2MB"), origin.add_many(60, 100_000)
+    report = cache.prefetch(objects)
+    on_disk = sum(map(open_cache(memory=0, shared=0).contains, objects))
+    assert (report.ok, report.failed, report.not_kept) == (False, 0, 60 - on_disk)
+    assert 10 < on_disk < 20
