@@ -19,7 +19,7 @@ __all__ = [
 ]
 
 _FETCH_DETAILS = re.compile(r"\[(?:status (\d+), )?(\d+) attempts?, (.*)\]$", re.MULTILINE)
-_FORMAT_DETAILS = re.compile(r"(?:^|Error: )([^\n]+?), (line|offset) (\d+): ", re.MULTILINE)
+_FORMAT_DETAILS = re.compile(r"^(?:[\w.]+Error: )?(.+?), (line|offset) (\d+): ", re.MULTILINE)
 
 
 class CacheWarning(RuntimeWarning):

@@ -104,23 +104,3 @@ async def outcomes(flights: list[Flight], *, until_error: bool) -> list[Stored |
     finally:
         for flight in flights:
             flight.leave()
-
-
-class Allowance:
-    """Bytes that downloads may hold in memory at once. First come, first served."""
-
-    def __init__(self, size: int) -> None:
-        self._free = size
-        self._turn = asyncio.Lock()
-        self._returned = asyncio.Event()
-
-    async def take(self, size: int) -> None:
-        async with self._turn:
-            while self._free < size:
-                self._returned.clear()
-                await self._returned.wait()
-            self._free -= size
-
-    def give_back(self, size: int) -> None:
-        self._free += size
-        self._returned.set()

@@ -36,13 +36,13 @@ class Publisher:
         try:
             while items := self._items[:]:
                 try:
-                    count = self._store_many(items, quick=True)
+                    count = self._tiers.store_many(items, quick=True)
                     if count < 0 and busy < _TRIES:
                         busy += 1
                         await asyncio.sleep(0.001)
                         continue
                     if count <= 0:
-                        count = await self._io(lambda: self._store_many(items, quick=False))
+                        count = await self._io(lambda: self._tiers.store_many(items, quick=False))
                 except Exception as error:
                     self._settle(len(items), error)
                 else:
@@ -50,17 +50,6 @@ class Publisher:
                 busy = 0
         finally:
             self._task = None
-
-    def _store_many(self, items: list[tuple[Entry, int]], *, quick: bool) -> int:
-        tiers = self._tiers
-        if hasattr(tiers, "store_many"):
-            return int(tiers.store_many(items, quick=quick))
-        for count, item in enumerate(items):
-            if not quick:
-                tiers.store(*item)
-            elif not tiers.store_quick(*item):
-                return count
-        return len(items)
 
     def _settle(self, count: int, error: Exception | None) -> None:
         for waiter in self._waiters[:count]:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aiocache._core.claiming import Claimant
-from aiocache._core.flights import Allowance
 from aiocache._core.publishing import Publisher
 from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
@@ -25,7 +24,6 @@ from aiocache.stores.tiers import Tiers
 T = TypeVar("T")
 
 _DISK_THREADS = 8
-_BUFFERS = 32 * MIB
 
 
 class Services:
@@ -35,7 +33,6 @@ class Services:
         self.counts = tiers.counts
         self.claimant = Claimant(tiers)
         self.publisher = Publisher(tiers, self.io)
-        self.buffers = Allowance(_BUFFERS)
         self.gates = Gates(settings.http, tiers.hosts)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.

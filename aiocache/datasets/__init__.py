@@ -1,23 +1,20 @@
 """Datasets that read through the cache. They work with PyTorch's DataLoader, and need no torch."""
 
-import importlib
-from typing import Any
+from aiocache.datasets._indexed import IndexedShardDataset
+from aiocache.datasets._labels import LabelFileDataset
+from aiocache.datasets._lookahead import Lookahead
+from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._samples import aiter_samples, iter_samples
+from aiocache.datasets._shards import ShardDataset
+from aiocache.datasets._urls import UrlDataset
 
-_HOMES = {
-    "IndexedShardDataset": "_indexed",
-    "LabelFileDataset": "_labels",
-    "Lookahead": "_lookahead",
-    "RemoteDataset": "_remote",
-    "ShardDataset": "_shards",
-    "UrlDataset": "_urls",
-    "aiter_samples": "_samples",
-    "iter_samples": "_samples",
-}
-
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__all__ = [
+    "IndexedShardDataset",
+    "LabelFileDataset",
+    "Lookahead",
+    "RemoteDataset",
+    "ShardDataset",
+    "UrlDataset",
+    "aiter_samples",
+    "iter_samples",
+]

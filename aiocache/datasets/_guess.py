@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-#: A run this long is no coincidence, nor a glance at the first few samples.
-_CONVINCING = 8
+#: A run this long is no coincidence, nor a glance at the first few samples. Workers do not glance.
+_CONVINCING, _CONVINCING_IN_WORKER = 8, 3
 #: Wider steps than this are not those of a rank or a worker.
 _WIDEST_STEP = 4096
 
@@ -21,7 +21,8 @@ class _Run(NamedTuple):
 
 
 class Guesser:
-    def __init__(self) -> None:
+    def __init__(self, *, in_worker: bool = False) -> None:
+        self._in_worker = in_worker
         self._start = self._last = -1 - _WIDEST_STEP
         self._step = self._length = 0
         #: The run before this one, the distance between their starts, and whether they repeat.
@@ -33,7 +34,8 @@ class Guesser:
 
     @property
     def is_sure(self) -> bool:
-        return self._periodic or self._length >= _CONVINCING
+        needed = _CONVINCING_IN_WORKER if self._in_worker and self._step == 1 else _CONVINCING
+        return self._periodic or self._length >= needed
 
     def saw(self, index: int) -> None:
         step, self._last = index - self._last, index
@@ -58,7 +60,7 @@ class Guesser:
         return self.is_sure and self._unused <= self._reach(window) * 3 // 4
 
     def _reach(self, window: int) -> int:
-        return window if self._periodic else min(window, 4 * self._length)
+        return window if self._periodic else min(window, 4 * max(self._length, _CONVINCING))
 
     def guess(self, window: int, length: int) -> list[int]:
         """Indices that should come within the next `window`, and were not guessed before."""

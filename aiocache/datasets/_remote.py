@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from aiocache import _fork
 from aiocache._core.keys import Url
+from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._guess import Guesser
 from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable, worker_count
@@ -17,6 +18,8 @@ from aiocache.stores.machine import Count
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
 _MOST_PLANS = 8
+#: What an object is taken to weigh until one has been downloaded.
+_SIZE_GUESS = 512 * KIB
 
 _defaults: dict[str, SyncCache] = {}
 
@@ -80,12 +83,14 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        cache = self.cache
-        if len(indices):
-            self._reached(indices)
+        cache, pace = self.cache, self._own_pace()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
-        if urls := cache._operations.not_at_hand(self._urls_of(indices)):
+        urls = cache._operations.not_at_hand(self._urls_of(indices))
+        pace.has_missed |= bool(urls)
+        if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
+            self._reached(indices)
+        if urls:
             results = cache.get_many(urls, return_exceptions=True)
             cache._handle.batch = dict(zip(urls, results, strict=True))
         outer, _reading.dataset = _reading.dataset, self
@@ -133,9 +138,8 @@ class RemoteDataset:
     def _room(self) -> int:
         """How many samples this process may fetch ahead and be sure to find them still cached."""
         tiers = self.cache._handle.attach()
-        if not (downloads := tiers.counts[Count.downloads]):
-            return SAMPLES_AHEAD // 8
-        mean = tiers.counts[Count.downloaded_bytes] / downloads + 512
+        downloads = tiers.counts[Count.downloads]
+        mean = tiers.counts[Count.downloaded_bytes] / downloads + 512 if downloads else _SIZE_GUESS
         return int(tiers.holding_room() / (mean * self._own_pace().urls_per_sample))
 
 
@@ -145,7 +149,8 @@ class Pace:
     def __init__(self) -> None:
         self.generation = _fork.generation()
         self.urls_per_sample = 1.0
-        self.guesser = Guesser()
+        self.has_missed = False
+        self.guesser = Guesser(in_worker=worker_count() is not None)
         self._window = SAMPLES_AHEAD
 
     def __reduce__(self) -> tuple[Any, ...]:
