@@ -63,6 +63,9 @@ def _crew(job: Job, cache: SyncCache, failures: Failures) -> Solo | Crew:
 
 def _refuse_to_keep_nothing(cache: SyncCache) -> None:
     tiers = cache._handle.attach()
+    unwritable = tiers.session.folder.problem is not None and tiers.disk is not None
+    if unwritable and not cache.stats().disk.entries:
+        raise CacheError(f"Nothing can be kept in {cache.directory}. Name another with --dir.")
     if tiers.disk is None and (tiers.shared is None or tiers.machine.members() == 1):
         raise CacheError(
             "The disk tier is off and no running job holds the shared tier, so nothing would"

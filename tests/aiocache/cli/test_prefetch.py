@@ -189,3 +189,9 @@ def test_bad_arguments_make_no_cache(command, args, advice):
 def test_without_a_disk_tier_nothing_would_be_kept(command, origin):
     _, err = command("prefetch", origin.add("/a", b"a"), "--disk", 0, status=2)
     assert "nothing would outlast" in err and not origin.log
+
+
+def test_a_folder_that_cannot_be_made_is_refused_at_once(command, origin, tmp_path):
+    (tmp_path / "file").touch()
+    _, err = command("prefetch", origin.add("/a", b"a"), "--dir", tmp_path / "file/x", status=2)
+    assert "Nothing can be kept" in err and not origin.log
