@@ -22,7 +22,7 @@ from aiocache._core.prefetching import Prefetch
 from aiocache._core.runners import drive
 from aiocache._lists.entries import Entry
 from aiocache._sync import SyncCache
-from aiocache.cli import _output, _signals
+from aiocache.cli import _output, _process, _signals
 from aiocache.cli._failures import Failure
 from aiocache.cli._progress import Counts
 from aiocache.errors import CacheError
@@ -37,6 +37,7 @@ _REPORT_EVERY = 0.2
 
 class Solo:
     def __init__(self, cache: SyncCache, check: Check | None, on_failure: OnFailure) -> None:
+        cache._operations.runner.post(_process.write_straight_to_disk)
         self._prefetch = Prefetch(
             cache._operations,
             lambda url, digest, error: on_failure(Failure.of(url, digest, error)),

@@ -1,4 +1,4 @@
-"""Settings of the whole process. The library leaves its host's alone, but this process is ours."""
+"""Liberties that the library cannot take with its host, but the command can with itself."""
 
 from __future__ import annotations
 
@@ -6,8 +6,15 @@ import contextlib
 import ctypes
 import gc
 import resource
+from collections.abc import Sequence
+from typing import cast
 
+from aiocache._core.engine import Engine
+from aiocache._core.publishing import Publisher
 from aiocache._sizes import MIB
+from aiocache.stores.eviction import Arrival
+from aiocache.stores.mover import Item
+from aiocache.stores.tiers import Tiers
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -23,3 +30,20 @@ def tune_for_downloads() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
         libc.mallopt(_M_MMAP_THRESHOLD, MIB)
+
+
+def write_straight_to_disk(engine: Engine) -> None:
+    """Nobody here reads what is fetched. Publishing it in shared memory first would copy it twice,
+    and push out what a running job is reading."""
+    if engine.tiers.disk is not None:
+        engine.publisher = Publisher(cast(Tiers, _DiskWriter(engine.tiers)), engine.io)
+
+
+class _DiskWriter:
+    """Stands in for `Tiers.store_many`. Nothing is quick, so every batch goes to a thread."""
+
+    def __init__(self, tiers: Tiers) -> None:
+        self._tiers = tiers
+
+    def store_many(self, items: Sequence[Item], *, quick: bool) -> int:
+        return 0 if quick else len(self._tiers.mover.move(self._tiers.disk, items, Arrival.NEW))

@@ -44,7 +44,18 @@ def test_beside_a_live_job_only_the_missing_are_fetched(command, origin, cache):
     cache.get_many(urls[:15])
     out, err = command("prefetch", *urls)
     assert "5 downloaded" in out and "15 already cached" in out and err == ""
-    assert len(origin.log) == 20
+    assert len(origin.log) == 20 and cache.stats().shared.entries == 15
+
+
+def test_a_job_waits_for_what_prefetch_is_fetching(command, origin, cache):
+    release = threading.Event()
+    url = origin.add("/a", b"once", Reply(wait=release))
+    process = command.start("prefetch", url)
+    origin.wait_for(lambda: origin.log)
+    cache.hint([url])
+    release.set()
+    assert cache.get(url) == b"once" and len(origin.log) == 1
+    command.finish(process)
 
 
 def test_a_slow_pipe_is_fetched_as_it_comes(command, origin):
