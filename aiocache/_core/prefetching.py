@@ -8,7 +8,7 @@ import itertools
 import json
 import tempfile
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from aiocache._core import keys
@@ -22,6 +22,7 @@ from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
 from aiocache.stores import large
 from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.transaction import guarded
 
 #: A URL, and the SHA-256 that its object must have if one is given.
 Wanted = tuple[Url, str | None]
@@ -149,14 +150,17 @@ class Prefetch:
         return total
 
     def _sort(self, batch: list[Wanted]) -> list[Item]:
+        self.total += len(batch)
+        targets = list(self._targets(batch))
+        # Tickets come first, so that a download that ends during the look-up is noticed.
+        tickets = [self._tiers.claims.ticket(t.key) if t.key else LOOK_AGAIN for t in targets]
+        listed = self._maybe_cached([target.key for target in targets if target.key])
         items: list[Item] = []
-        for url, digest in batch:
-            self.total += 1
+        for target, fresh in zip(targets, tickets, strict=True):
             try:
-                target = self._operations.target(url, digest)
-                ticket = self._ticket(target)
+                ticket = fresh if target.key and target.key not in listed else self._ticket(target)
             except Exception as error:
-                self._fail(str(url), digest, error)
+                self._fail(target.url, target.sha256, error)
                 continue
             if ticket is not None:
                 items.append((target, ticket, self))
@@ -165,15 +169,34 @@ class Prefetch:
         self._write_spool()
         return items
 
+    def _targets(self, batch: list[Wanted]) -> Iterator[Target]:
+        for url, digest in batch:
+            try:
+                yield self._operations.target(url, digest)
+            except Exception as error:
+                self._fail(str(url), digest, error)
+
+    def _maybe_cached(self, wanted: list[bytes]) -> set[bytes]:
+        """The disk's index is read once for all: each read would take the GIL from the loop."""
+        tiers, shared, disk = self._tiers, self._tiers.shared, self._tiers.disk
+
+        def on_disk() -> set[bytes] | None:
+            assert disk is not None
+            buckets = disk.header().buckets
+            listed = disk.index.listed(wanted, buckets)
+            return listed if disk.index.load()[0].buckets == buckets else None
+
+        found = set() if disk is None else guarded(disk, on_disk)
+        if found is None:
+            return set(wanted)
+        return found | {k for k in wanted if tiers.holds_quick(k) or (shared and shared.slot_of(k))}
+
     def _ticket(self, target: Target) -> int | None:
         """None if the object is where it should be already."""
         tiers = self._tiers
         if not target.key:
             local.size(target.url) if target.sha256 is None else look_up(tiers, target)
             return None
-        ticket = tiers.claims.ticket(target.key)
-        if not tiers.is_listed(target.key) and not tiers.holds_quick(target.key):
-            return ticket
         found = tiers.summary(target.key, disk_only=tiers.disk is not None, touch=True)
         if found is None and tiers.disk is not None:
             self._persist(target)
