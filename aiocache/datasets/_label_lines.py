@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from aiocache.datasets._label_reader import LabelFile
 from aiocache.datasets._shareable import SharedBuffer
 from aiocache.errors import FormatError
 from aiocache.stores.files import memory_file
+
+_PLAIN_SIZE = re.compile(rb"[^\t\n]++\t[^\t\n]*+\t([1-9]\d{0,8})\t([1-9]\d{0,8})\n")
 
 
 class Lines:
@@ -73,11 +77,19 @@ class Lines:
     def aspect_ratios(self) -> NDArray[np.float64]:
         """Width over height, for every sample. They are parsed once, and shared too."""
         if self._ratios is None:
-            count = self.bounds[-1]
-            parsed = np.fromiter(map(self._aspect_ratio, range(count)), np.float64, count)
+            parsed = np.fromiter(self._each_aspect_ratio(), np.float64, self.bounds[-1])
             self._ratios = SharedBuffer(parsed.nbytes)
             np.frombuffer(self._ratios.memory)[:] = parsed
         return np.frombuffer(self._ratios.memory)
+
+    def _each_aspect_ratio(self) -> Iterator[float]:
+        """Whole numbers after tabs are the usual case, and need none of the rules."""
+        text = self._text
+        for file, (first, stop) in zip(self._files, itertools.pairwise(self.bounds), strict=True):
+            tabs = file.delimiter == "\t"
+            for number, start in enumerate(self._starts[first:stop], first):
+                found = tabs and _PLAIN_SIZE.match(text, start)
+                yield int(found[1]) / int(found[2]) if found else self._aspect_ratio(number)
 
     def _aspect_ratio(self, number: int) -> float:
         which, _, rest = self._split(number)

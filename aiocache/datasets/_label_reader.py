@@ -99,7 +99,9 @@ class LabelFile:
         self, text: bytes, line: int, starts: NDArray[np.intp], numbers: NDArray[np.intp]
     ) -> list[int]:
         """Those of the lines `numbers` that are blank. The rest must be good samples."""
-        blank = []
+        empty = np.frombuffer(text, np.uint8)[starts[numbers]] == _LF
+        blank: list[int] = numbers[empty].tolist()
+        numbers = numbers[~empty]
         for number, start in zip(numbers.tolist(), starts[numbers].tolist(), strict=True):
             content = text[start : text.index(_LF, start)].decode()
             try:
@@ -117,7 +119,8 @@ class LabelFile:
 
 def _irregular_list(delimiter: bytes) -> re.Pattern[bytes]:
     """Matches before a bracket, unless it opens a list of paths with nothing odd about it."""
-    path = rb'"[!#-\[\]-~][^"\\\x00-\x1f]*+"'
+    no_space = rb"(?:[!#-\[\]-~\xc3-\xe0\xe4-\xf4]|\xe3[^\x80])"
+    path = rb'"%b[^"\\\x00-\x1f]*+"' % no_space
     return re.compile(rb"\n\[(?!%b(?:, ?%b)*+\]%b)" % (path, path, re.escape(delimiter)))
 
 

@@ -67,6 +67,7 @@ def test_another_encoding_needs_the_option(read, encoding, label):
         ('a.jpg\tx\n"b.jpg"\t"y"\n', 2, "in quotes"),
         ("a.jpg\tx\n['b.jpg', 'c.jpg']\ty\n", 2, "not JSON"),
         ('a.jpg\tx\n["b.jpg"\ty\n', 2, "not JSON"),
+        ('a.jpg\tx\n["图.jpg", "\u3000"]\ty\n', 2, "one or more paths"),
         ("a.jpg\tx\n[]\ty\n", 2, "one or more paths"),
         ('a.jpg\tx\n["b.jpg", 3]\ty\n', 2, "one or more paths"),
         pytest.param("a.jpg\tx\n" * 100_000 + "b.jpg y\n", 100_001, "delimiter", id="far-down"),

@@ -102,6 +102,13 @@ def test_lookahead_takes_tuples(scaled, origin, ratio):
     assert fetched == {dataset[index]["img_path"] for batch in batches for index in batch}
 
 
+@pytest.mark.parametrize("delimiter", ["\t", " "])
+def test_sizes_are_read_however_they_are_written(build, write, delimiter):
+    text = "a.jpg\tx\t30\t20\nb.jpg\tx\t7\t50.0\t20\n".replace("\t", delimiter)
+    dataset = build(MultiScaleDataSet, write(text), "Eval", ds_width=True, delimiter=delimiter)
+    assert dataset.wh_ratio.tolist() == [1.5, 2.5]
+
+
 @pytest.mark.parametrize("size", ["", "\t10\t0", "\tn/a\t20"])
 def test_ds_width_needs_every_size(build, write, size):
     with pytest.raises(FormatError, match=r"line 3: ds_width needs"):
