@@ -85,7 +85,7 @@ def throughput(scratch: Path) -> Iterator[Row]:
             works = {"ours": _prefetch, **peers}
             runs = harness.interleave({name: _cold(scratch, w, url) for name, w in works.items()})
             for name in peers:
-                case = f"256 MB to disk, {link} (MB)"
+                case = f"Megabytes of one 256 MB object to disk, {link}"
                 yield harness.rates(case, SIZE // MB, runs["ours"], name, runs[name], None)
 
 
@@ -133,9 +133,9 @@ def reading(scratch: Path) -> Iterator[Row]:
     with _served(scratch, SIZE) as nginx:
         url = f"{nginx.base(rate=RATE)}/object"
         runs = harness.interleave({name: contender(name, url) for name in works})
+    case, plain = "`open`, 256 MB at 50 MB/s a connection", "urllib, no cache"
+    yield harness.times(f"{case}: first byte", firsts["ours"], plain, firsts[plain], unit="ms")
     for name in list(works)[1:]:
-        case = "`open`, 256 MB at 50 MB/s a connection"
-        yield harness.times(f"{case}: first byte", firsts["ours"], name, firsts[name], unit="ms")
         yield harness.times(f"{case}: last byte", runs["ours"], name, runs[name])
 
 

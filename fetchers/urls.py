@@ -106,8 +106,7 @@ def _origin(start: str) -> str:
 
 
 def credentials(url: str) -> str | None:
-    start = split(url)[0]
-    if "@" not in start:
+    if "@" not in url or "@" not in (start := split(url)[0]):
         return None
     return unquote(start.partition("://")[2].rpartition("@")[0], errors="surrogateescape")
 

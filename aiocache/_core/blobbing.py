@@ -158,6 +158,12 @@ def _unpin(task: asyncio.Task[Any]) -> None:
         error = task.exception()
     except asyncio.CancelledError as cancelled:
         error = cancelled
-    while error is not None:
+    if error is None:
+        return
+    # A waiter may have raised it already, and clearing a frame of theirs would end their task.
+    own, root = error.__traceback__, getattr(task.get_coro(), "cr_code", None)
+    while own is not None and own.tb_frame.f_code is not root:
+        own = own.tb_next
+    traceback.clear_frames(own)
+    while (error := error.__context__) is not None:
         traceback.clear_frames(error.__traceback__)
-        error = error.__context__

@@ -60,10 +60,16 @@ async def audited(directory, **options):
     async with Cache(directory, **options) as cache:
         before = descriptors()
         yield cache
+        left = {}
+
+        def is_clean():
+            # Judged on one look, as the janitor opens dropped files for a moment.
+            left.update(held(cache), descriptors=descriptors() - before)
+            return not any(left.values())
+
         with contextlib.suppress(TimeoutError):
-            await settled(lambda: not any(held(cache).values()) and descriptors() <= before)
-        assert held(cache) == dict.fromkeys(held(cache), 0)
-        assert descriptors() <= before
+            await settled(is_clean)
+        assert not any(left.values()), left
         assert (await cache.verify()).ok
     assert complaints == []
 
