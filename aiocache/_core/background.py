@@ -9,26 +9,22 @@ from __future__ import annotations
 
 import asyncio
 import collections
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from aiocache._core.flights import LOOK_AGAIN, Flight
+from aiocache._core.flights import Flight
 from aiocache._core.keys import Keys, Target, Url
+from aiocache._core.pacing import SILENCE, TICK, Window, ceiling
 from aiocache._core.services import Services
-from aiocache._sizes import MIB
+from aiocache._core.sorting import missing, to_fetch
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.tiers import Tiers
 
 #: Hints past this many are dropped, and a prefetch stops reading its list.
 MOST_WAITING = 100_000
-#: Bytes in flight, judged by the sizes of recent objects.
-_IN_FLIGHT = 64 * MIB
-#: Flights until a first size is known, or `_CAUTION` seconds have passed: they may all be huge.
-_CAUTIOUS, _CAUTION = 128, 0.1
 #: Flights started in one turn of the loop, so that replies are read in between.
 _BURST = 32
 _OTHER_SOURCES = 16
@@ -56,10 +52,14 @@ class Background:
         self._ready: dict[str, None] = {}
         self._waiting = 0
         self._active: collections.Counter[str] = collections.Counter()
+        #: When each active host last answered, and the flights to those that are silent.
+        self._heard: dict[str, float] = {}
+        self._stalled = 0
         self._flying: dict[object, tuple[Flight, Owner | None]] = {}
         self._pumping = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
-        self._began = self._last_landing = time.monotonic()
+        self._window = Window()
+        self._last_landing = self._all_looked_at = time.monotonic()
         self._changed = asyncio.Event()
 
     def hint(self, hinted: list[Url]) -> None:
@@ -71,23 +71,14 @@ class Background:
         try:
             while hints := self._hints:
                 some = [hints.popleft() for _ in range(min(len(hints), 256))]
-                self.add(await self._services.io(self._misses, some))
+                misses = await self._services.io(to_fetch, self._services.tiers, self._keys, some)
+                self.add((target, ticket, None) for target, ticket in misses)
         finally:
             self._sorting = None
 
-    def _misses(self, hinted: list[Url]) -> list[Item]:
-        items: list[Item] = []
-        for url in hinted:
-            # A bad URL is for the demand read to report.
-            with contextlib.suppress(Exception):
-                target = self._keys.target(url)
-                if (ticket := hint_ticket(self._services.tiers, target)) is not None:
-                    items.append((target, ticket, None))
-        return items
-
     def add(self, items: Iterable[Item]) -> None:
         if not self._waiting and not self._flying:
-            self._began = self._last_landing = time.monotonic()
+            self._last_landing = time.monotonic()
         for item in items:
             origin = _origin(item[0].url)
             if (queue := self._queues.get(origin)) is None:
@@ -106,7 +97,7 @@ class Background:
 
     def has_room(self) -> bool:
         """Reading far ahead pays only if it may find work for a host that is not the slow one."""
-        far = len(self._queues) > 1 or time.monotonic() - self._last_landing > 0.25
+        far = len(self._queues) > 1 or time.monotonic() - self._last_landing > SILENCE
         idle = len(self._flying) < self._limit()
         return self._waiting < (MOST_WAITING if far and idle else 1024)
 
@@ -124,11 +115,12 @@ class Background:
                 flight.leave()
 
     def _limit(self) -> int:
-        services = self._services
-        most = services.gates.total
-        if services.mean_size:
-            return max(1, min(most, int(_IN_FLIGHT / services.mean_size)))
-        return min(most, _CAUTIOUS) if time.monotonic() - self._began < _CAUTION else most
+        """Flights that wait for a silent host take no CPU and bring no bytes, so they are extra."""
+        most = min(self._window.size, self._ceiling()) + self._stalled
+        return min(most, self._services.gates.total)
+
+    def _ceiling(self) -> int:
+        return ceiling(self._services.gates.total, self._services.mean_size)
 
     def _pump_soon(self) -> None:
         if not self._pumping and self._waiting and not self._closed:
@@ -144,25 +136,29 @@ class Background:
                 break
             origin = next(iter(self._ready))
             del self._ready[origin]
-            if self._has_turn(origin, limit):
+            if self._has_turn(origin):
                 self._start(origin)
                 started += 1
         if self._waiting and self._timer is None and not self._closed:
-            self._timer = self._loop.call_later(0.02, self._look_again)
+            self._timer = self._loop.call_later(TICK, self._look_again, time.monotonic() + TICK)
         self._changed.set()
 
-    def _has_turn(self, origin: str, limit: int) -> bool:
+    def _has_turn(self, origin: str) -> bool:
         active = self._active[origin]
         others = len(self._queues) > 1 or len(self._active) > 1
-        if others and active >= limit - len(self._flying):
+        if others and active >= self._ceiling() + self._stalled - len(self._flying):
             return False
         gates = self._services.gates
         return active < (gates.background_share(origin) if origin else _OTHER_SOURCES)
 
-    def _look_again(self) -> None:
-        self._timer = None
-        if len(self._flying) < self._limit():
-            self._ready.update(dict.fromkeys(self._queues))
+    def _look_again(self, due: float) -> None:
+        self._timer, now = None, time.monotonic()
+        self._window.look(len(self._flying) - self._stalled, now - due, now - self._last_landing)
+        if now - self._all_looked_at > 4 * TICK:
+            self._all_looked_at, since = now, self._last_landing - SILENCE
+            self._stalled = sum(self._active[o] for o, at in self._heard.items() if at < since)
+            if len(self._flying) < self._limit():
+                self._ready.update(dict.fromkeys(self._queues))
         self._pump()
 
     def _start(self, origin: str) -> None:
@@ -175,16 +171,18 @@ class Background:
             del self._queues[origin]
         flight, seat = self._board(target, ticket), object()
         self._active[origin] += 1
+        if origin not in self._heard:
+            self._heard[origin] = time.monotonic()
         self._flying[seat] = flight, owner
         flight.task.add_done_callback(functools.partial(self._landed, seat, origin, target))
 
     def _landed(self, seat: object, origin: str, target: Target, _: object) -> None:
         self._active[origin] -= 1
+        self._last_landing = self._heard[origin] = time.monotonic()
         if not self._active[origin]:
-            del self._active[origin]
+            del self._active[origin], self._heard[origin]
         if origin in self._queues:
             self._ready[origin] = None
-        self._last_landing = time.monotonic()
         self._pump_soon()
         self._changed.set()
         if taken := self._flying.pop(seat, None):
@@ -206,17 +204,8 @@ class Background:
 
 
 def hint_ticket(tiers: Tiers, target: Target) -> int | None:
-    """The ticket to fetch a hinted object with, or None if there is no need. It blocks."""
-    if not target.key:
-        return None
-    ticket = tiers.claims.ticket(target.key)
-    if target.since != ANY_TIME:
-        found = tiers.summary(target.key)
-        return None if found is not None and found.checked >= target.since else LOOK_AGAIN
-    if tiers.holds_quick(target.key) or (on_disk := tiers.read_ahead(target.key)):
-        return None
-    in_shared = tiers.shared is not None and tiers.shared.slot_of(target.key)
-    return LOOK_AGAIN if on_disk is None or in_shared else ticket
+    """The ticket to fetch an object with, or None if there is no need. It blocks."""
+    return next((ticket for _, ticket in missing(tiers, [target])), None) if target.key else None
 
 
 def _origin(url: str) -> str:

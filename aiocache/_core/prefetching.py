@@ -18,11 +18,11 @@ from aiocache._core.engine import Engine
 from aiocache._core.flights import LOOK_AGAIN, Flight
 from aiocache._core.keys import Target, Url
 from aiocache._core.operations import Operations, each_url, look_up
+from aiocache._core.sorting import maybe_cached
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
 from aiocache.stores import large
 from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.transaction import guarded
 
 #: A URL, and the SHA-256 that its object must have if one is given.
 Wanted = tuple[Url, str | None]
@@ -154,7 +154,7 @@ class Prefetch:
         targets = list(self._targets(batch))
         # Tickets come first, so that a download that ends during the look-up is noticed.
         tickets = [self._tiers.claims.ticket(t.key) if t.key else LOOK_AGAIN for t in targets]
-        listed = self._maybe_cached([target.key for target in targets if target.key])
+        listed = maybe_cached(self._tiers, [target.key for target in targets if target.key])
         items: list[Item] = []
         for target, fresh in zip(targets, tickets, strict=True):
             try:
@@ -175,21 +175,6 @@ class Prefetch:
                 yield self._operations.target(url, digest)
             except Exception as error:
                 self._fail(str(url), digest, error)
-
-    def _maybe_cached(self, wanted: list[bytes]) -> set[bytes]:
-        """The disk's index is read once for all: each read would take the GIL from the loop."""
-        tiers, shared, disk = self._tiers, self._tiers.shared, self._tiers.disk
-
-        def on_disk() -> set[bytes] | None:
-            assert disk is not None
-            buckets = disk.header().buckets
-            listed = disk.index.listed(wanted, buckets)
-            return listed if disk.index.load()[0].buckets == buckets else None
-
-        found = set() if disk is None else guarded(disk, on_disk)
-        if found is None:
-            return set(wanted)
-        return found | {k for k in wanted if tiers.holds_quick(k) or (shared and shared.slot_of(k))}
 
     def _ticket(self, target: Target) -> int | None:
         """None if the object is where it should be already."""

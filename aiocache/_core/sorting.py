@@ -1,0 +1,54 @@
+"""Sorting a batch of URLs into those that are cached and those that are not. It blocks."""
+
+from __future__ import annotations
+
+import contextlib
+
+from aiocache._core.flights import LOOK_AGAIN
+from aiocache._core.keys import Keys, Target, Url
+from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.transaction import guarded
+
+
+def maybe_cached(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:
+    """The disk's index is read once for all: each read would take the GIL from the loop."""
+    shared, disk = tiers.shared, tiers.disk
+
+    def on_disk() -> set[bytes] | None:
+        assert disk is not None
+        buckets = disk.header().buckets
+        listed = disk.index.listed(wanted, buckets)
+        return listed if disk.index.load()[0].buckets == buckets else None
+
+    # Entries move from the shared tier to the disk, so that is the order to look in.
+    near = {k for k in wanted if (shared and shared.slot_of(k)) or k in tiers.memory.entries}
+    found = set() if disk is None else guarded(disk, on_disk)
+    return set(wanted) if found is None else near | found
+
+
+def to_fetch(tiers: Tiers, keys: Keys, hinted: list[Url]) -> list[tuple[Target, int]]:
+    """The hints that need a download, with their tickets. Those on disk start being read."""
+    targets = []
+    for url in hinted:
+        with contextlib.suppress(Exception):  # A bad URL is for the demand read to report.
+            if (target := keys.target(url)).key:
+                targets.append(target)
+    return missing(tiers, targets)
+
+
+def missing(tiers: Tiers, targets: list[Target]) -> list[tuple[Target, int]]:
+    # Tickets come first, so that a download that ends during the look-up is noticed.
+    tickets = [tiers.claims.ticket(target.key) for target in targets]
+    known = maybe_cached(tiers, [target.key for target in targets])
+    return [
+        (target, LOOK_AGAIN if target.key in known else ticket)
+        for target, ticket in zip(targets, tickets, strict=True)
+        if target.key not in known or not _is_ready(tiers, target)
+    ]
+
+
+def _is_ready(tiers: Tiers, target: Target) -> bool:
+    if target.since == ANY_TIME:
+        return tiers.holds_quick(target.key) or bool(tiers.read_ahead(target.key))
+    found = tiers.summary(target.key)
+    return found is not None and found.checked >= target.since
