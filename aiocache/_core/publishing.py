@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiocache.stores.records import Entry
-from aiocache.stores.tiers import Tiers
 
 #: A busy lock is tried again this often, a millisecond apart, before a thread waits for it.
 _TRIES = 50
 
 
 class Publisher:
-    def __init__(self, tiers: Tiers, io: Callable[..., Awaitable[Any]]) -> None:
-        self._tiers = tiers
+    def __init__(self, store_many: Callable[..., int], io: Callable[..., Awaitable[Any]]) -> None:
+        #: Like `Tiers.store_many`.
+        self.store_many = store_many
         self._io = io
         self._loop = asyncio.get_running_loop()
         self._items: list[tuple[Entry, int]] = []
@@ -36,13 +36,13 @@ class Publisher:
         try:
             while items := self._items[:]:
                 try:
-                    count = self._tiers.store_many(items, quick=True)
+                    count = self.store_many(items, quick=True)
                     if count < 0 and busy < _TRIES:
                         busy += 1
                         await asyncio.sleep(0.001)
                         continue
                     if count <= 0:
-                        count = await self._io(lambda: self._tiers.store_many(items, quick=False))
+                        count = await self._io(lambda: self.store_many(items, quick=False))
                 except Exception as error:
                     self._settle(len(items), error)
                 else:

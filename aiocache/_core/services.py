@@ -26,13 +26,20 @@ T = TypeVar("T")
 _DISK_THREADS = 8
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands a few freed bodies back to the kernel, and then faults the next in page by page.
+    It sets how much it keeps by the largest block that has been freed, unless the user has said."""
+    bytes(12 * MIB)
+
+
 class Services:
     def __init__(self, settings: Settings, tiers: Tiers) -> None:
+        _keep_freed_memory()
         self.settings = settings
         self.tiers = tiers
         self.counts = tiers.counts
         self.claimant = Claimant(tiers)
-        self.publisher = Publisher(tiers, self.io)
+        self.publisher = Publisher(tiers.store_many, self.io)
         self.gates = Gates(settings.http, tiers.hosts)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.

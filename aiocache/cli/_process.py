@@ -7,14 +7,11 @@ import ctypes
 import gc
 import resource
 from collections.abc import Sequence
-from typing import cast
 
 from aiocache._core.engine import Engine
-from aiocache._core.publishing import Publisher
 from aiocache._sizes import MIB
 from aiocache.stores.eviction import Arrival
 from aiocache.stores.mover import Item
-from aiocache.stores.tiers import Tiers
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -35,15 +32,10 @@ def tune_for_downloads() -> None:
 def write_straight_to_disk(engine: Engine) -> None:
     """Nobody here reads what is fetched. Publishing it in shared memory first would copy it twice,
     and push out what a running job is reading."""
-    if engine.tiers.disk is not None:
-        engine.publisher = Publisher(cast(Tiers, _DiskWriter(engine.tiers)), engine.io)
+    tiers = engine.tiers
 
+    def store_many(items: Sequence[Item], *, quick: bool) -> int:
+        return 0 if quick else len(tiers.mover.move(tiers.disk, items, Arrival.NEW))
 
-class _DiskWriter:
-    """Stands in for `Tiers.store_many`. Nothing is quick, so every batch goes to a thread."""
-
-    def __init__(self, tiers: Tiers) -> None:
-        self._tiers = tiers
-
-    def store_many(self, items: Sequence[Item], *, quick: bool) -> int:
-        return 0 if quick else len(self._tiers.mover.move(self._tiers.disk, items, Arrival.NEW))
+    if tiers.disk is not None:
+        engine.publisher.store_many = store_many
