@@ -9,10 +9,11 @@ but zeros follows them. Anything else is a `FormatError`, raised after the membe
 
 from __future__ import annotations
 
+import mmap
 import re
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from isal.isal_zlib import adler32
 
@@ -45,14 +46,10 @@ _AGAIN = "Copy or write the shard again"
 _sums: dict[bytes, int] = {}
 
 
-class Sliceable(Protocol):
-    def __getitem__(self, span: slice, /) -> bytes: ...
-
-
 class Window(NamedTuple):
     """`data[0]` is at offset `base` in the archive, and `data` is good up to offset `stop`."""
 
-    data: Sliceable
+    data: bytes | mmap.mmap
     base: int
     stop: int
 
@@ -87,14 +84,17 @@ class TarParser:
     def feed(self, window: Window) -> Members:
         found = Members([], [], [], [], {})
         self.raise_failure()
-        began = self.offset
+        began, try_bulk = self.offset, self.is_dense and window.stop - self.offset >= _BULK
         try:
-            if self.is_dense and window.stop - began >= _BULK and self._is_between_members():
-                self._bulk(window, found)
             while self.offset + self.need <= window.stop:
                 if self._marker_at is not None:
                     self._trailer(window)
-                elif not self._is_between_members() or not self._run(window, found):
+                elif self._awaited is not None or self._said:
+                    self._step(window, found)
+                elif try_bulk:
+                    try_bulk = False
+                    self._bulk(window, found)
+                elif not self._run(window, found):
                     self._step(window, found)
         except FormatError as error:
             self._failure = error
@@ -118,14 +118,9 @@ class TarParser:
             raise self._no_tar(rest)
         raise cut_short(self._shown, self._head)
 
-    def _is_between_members(self) -> bool:
-        return self._awaited is None and not self._said and self._marker_at is None
-
     def _bulk(self, window: Window, found: Members) -> None:
         data, base, stop = window
-        if type(data) is bytes and (
-            run := tar_bulk.scan(data, self.offset - base, stop - base, base)
-        ):
+        if run := tar_bulk.scan(data, self.offset - base, stop - base, base):
             run.heads[0] = self._head
             found.names.extend(_text(run.names).split("\0"))
             found.heads.extend(run.heads)

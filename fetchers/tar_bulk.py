@@ -62,10 +62,10 @@ def scan(data: Any, start: int, stop: int, base: int) -> Run | None:
 
 def _decode(headers: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     """Each header's size and kind, and whether it is in the usual form and its checksum holds."""
-    fields = headers.T.take(_COLUMNS, 0)
+    fields = np.ascontiguousarray(headers[:, _COLUMNS].T)
     digits = fields[:17] - np.uint8(48)
     sizes, written = _OCTAL @ digits[:11], _OCTAL[5:] @ digits[11:]
-    # Sixteen bits are summed much faster, and a header too heavy for them is merely left.
+    # Sixteen bits are summed much faster. Only a header full of high bytes would overflow them.
     total = np.add.reduce(headers, 1, np.uint16) - np.add.reduce(fields[11:17], 0, np.uint16)
     total += np.uint16(256)
     total -= fields[18] + fields[19]

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import bz2
+import contextlib
 import lzma
 import re
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import zstandard
 from isal import igzip_lib
 
 from aiocache._sizes import GIB, KIB, MIB, format_size
 from aiocache.errors import FormatError
-from aiocache.fetchers.tar import is_header
+from aiocache.fetchers.tar import BLOCK, is_header
 
 #: A shard may unpack to `ALWAYS_ALLOWED` bytes, or to `LARGEST_RATIO` times its size if larger.
 ALWAYS_ALLOWED, LARGEST_RATIO = GIB, 500
 _PIECE = 512 * KIB
 _XZ_MEMORY = 1024 * MIB
 
+_WORDS = {"gzip": "gzip", "zstd": "Zstandard", "bz2": "bzip2", "xz": "XZ"}
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
@@ -32,6 +34,26 @@ def compression_of(start: bytes) -> str | None:
     """From a file's first 512 bytes. A plain tar starts with a name, which may look like magic."""
     found = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
     return None if found is None or is_header(start) else found
+
+
+def describe(start: bytes) -> str:
+    """What a file that starts so holds, in the words of `file`."""
+    if compression := compression_of(start):
+        inflater, unpacked = Inflater(compression, ""), b""
+        inflater.feed(start)
+        with contextlib.suppress(FormatError):
+            while len(unpacked) < BLOCK and (piece := inflater.take()):
+                unpacked += piece
+        packing = f"{_WORDS[compression]} compressed data"
+        return f"{kind} ({packing})" if (kind := _tar_kind(unpacked)) else packing
+    is_page = re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", start)
+    return _tar_kind(start) or ("HTML document" if is_page else "data" if start else "empty")
+
+
+def _tar_kind(start: bytes) -> str | None:
+    if is_header(start):
+        return "POSIX tar archive" if start[257:262] == b"ustar" else "tar archive"
+    return "empty tar archive" if len(start) >= 2 * BLOCK and not start.strip(b"\0") else None
 
 
 class _Stream(Protocol):
@@ -82,12 +104,25 @@ _STREAMS: dict[str, Callable[[], _Stream]] = {
     "bz2": bz2.BZ2Decompressor,
     "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY),
 }
-_FAILURES: tuple[type[Exception], ...] = (
+_FAILURES: Any = (
     igzip_lib.IsalError,
     zstandard.ZstdError,
     lzma.LZMAError,
     OSError,
 )
+
+
+def _has_gzip_header(data: bytes) -> bool:
+    """isal misreads a header that reaches it in parts, so it must wait for all of one."""
+    flags, end = data[3:4] and data[3], 10
+    if not flags or len(data) > MIB:
+        return len(data) > end
+    if flags & 4:
+        end += 2 + int.from_bytes(data[10:12], "little")
+    for text in (8, 16):
+        if flags & text:
+            end = data.find(0, end) + 1 or len(data)
+    return len(data) > end + 2
 
 
 class Inflater:
@@ -101,7 +136,7 @@ class Inflater:
         self._compression = compression
         self._shown = shown
         self._size = size
-        self._stream: _Stream | None = _STREAMS[compression]()
+        self._stream: _Stream | None = None
         self._input = b""
 
     def feed(self, data: bytes) -> None:
@@ -128,12 +163,12 @@ class Inflater:
     def _current(self) -> _Stream | None:
         if self._stream is None:
             self._input = self._input.lstrip(b"\0")
-            if self._input:
+            if self._input and (self._compression != "gzip" or _has_gzip_header(self._input)):
                 self._stream = _STREAMS[self._compression]()
         return self._stream
 
     def finish(self) -> None:
-        if self._stream is not None:
+        if self._stream is not None or self._input:
             raise self._error("is cut short")
 
     def expect(self, stop: int) -> None:

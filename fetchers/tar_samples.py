@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiocache.errors import FormatError
 
@@ -19,6 +19,27 @@ _DOT, _EXTENSION = operator.itemgetter(1), operator.itemgetter(2)
 _META = re.compile(r"__[^/]*__(?:/|$)")
 #: A stream remembers its first keys and its latest, this many of each, to notice one coming back.
 _REMEMBERED = 1 << 14
+
+
+#: How many members are looked at to learn a pattern, which is twice as many as a sample may have.
+_GLANCE = 24
+
+
+class Pattern(NamedTuple):
+    """From `row` on, each of `keys` has just these extensions, in this order. More rows follow."""
+
+    row: int
+    keys: list[str]
+    extensions: list[str]
+
+
+class Batch(NamedTuple):
+    """Samples, and where each ends: at the head of the next. With `has_errors`, some of them are
+    `FormatError`s."""
+
+    samples: list[Any]
+    ends: list[int]
+    has_errors: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +84,38 @@ class Naming:
                 rows.append(row)
         return found, None if len(rows) == len(names) else rows
 
+    def pattern(self, names: list[str]) -> Pattern | None:
+        """Most shards repeat one pattern, which is checked on whole columns of names at once."""
+        if self.has_functions or len(names) < 8:
+            return None
+        for glance in (6, _GLANCE):
+            parts, rows = self.split_all(names[:glance])
+            changes = [n for n in range(1, len(parts)) if parts[n][0] != parts[n - 1][0]]
+            if len(changes) > 1:
+                break
+        else:
+            return None
+        width, (key, _, _) = changes[1] - changes[0], parts[changes[0]]
+        row = changes[0] if rows is None else rows[changes[0]]
+        stop = len(names) - (len(names) - row) % width
+        suffixes = [f"{name[len(key) :]}\0" for name in names[row : row + width]]
+        columns = ["\0".join(names[row + n : stop : width]) + "\0" for n in range(width)]
+        keys = columns[0].split(suffixes[0])
+        extensions = [extension for _, _, extension in parts[changes[0] : changes[1]]]
+        sound = (
+            len(keys) - 1 == (stop - row) // width
+            and [each.lower() for each in suffixes] == [f".{each}\0" for each in extensions]
+            and len({"__key__", "__url__", *extensions}) == width + 2
+            and all(s.join(keys) == c for s, c in zip(suffixes[1:], columns[1:], strict=True))
+            and _are_plain(keys[:-1])
+        )
+        # The last of them may have more members still to come.
+        return (
+            Pattern(row, keys[:-2], extensions)
+            if sound and len(keys) > 2 and keys[-2] != keys[-3]
+            else None
+        )
+
     def _split(self, name: str) -> Parts | None:
         if "__" in name and _META.match(bare(name)):
             return None
@@ -75,6 +128,17 @@ class Naming:
         if not dot or last[0] == "." or (self.select is not None and not self.select(name)):
             return None
         return folder + slash + stem, dot, extension.lower()
+
+
+def _are_plain(keys: list[str]) -> bool:
+    """Whether they have no dot but in a folder that they share, and none could be passed over."""
+    text = "\0".join(["", *keys, ""])
+    if "." in text:
+        folder = "\0" + keys[0][: keys[0].rfind("/") + 1]
+        if text.count(folder) != len(keys):
+            return False
+        text = text.replace(folder, "\0")
+    return not any(mark in text for mark in (".", "__/", "\0__", "\0\0", "/\0"))
 
 
 def bare(name: str) -> str:
@@ -92,8 +156,6 @@ class Grouper:
     """
 
     def __init__(self, url: str, shown: str) -> None:
-        #: Where the last sample given out ends: at the head of the next.
-        self.end = 0
         #: That of the sample which is still open.
         self.key = ""
         self._url = url
@@ -103,40 +165,45 @@ class Grouper:
         self._first: dict[str, str] = {}
         self._latest: dict[str, str] = {}
 
-    def feed(
-        self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]
-    ) -> Iterator[Sample | FormatError]:
-        """It takes values only as it goes, so that a sample's memory can serve the next."""
-        current, sample, url = self.key, self._open, self._url
+    def feed(self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]) -> Batch:
+        """The samples that are now whole."""
+        samples: list[Any] = []
+        ends: list[int] = []
+        current, sample, has_errors = self.key, self._open, False
         first, remember = self._first, self._latest.setdefault
         for (key, _, extension), head, value in zip(parts, heads, values, strict=True):
-            if key == current:
-                if extension in sample:
-                    self._fault = repeated(self._shown, key, extension, head)
-                sample[extension] = value
-                continue
-            if sample:
-                self.end = head
-                yield sample if self._fault is None else self._take_fault()
-            if remember(key, extension) != extension or first.get(key, extension) != extension:
-                raise scattered(self._shown, key, head)
-            current, sample = key, {"__key__": key, "__url__": url, extension: value}
-            if len(sample) < 3:
+            if key != current:
+                if sample:
+                    has_errors |= self._fault is not None
+                    samples.append(self._fault or sample)
+                    ends.append(head)
+                if remember(key, extension) != extension or first.get(key, extension) != extension:
+                    raise scattered(self._shown, key, head)
+                current, sample, self._fault = key, {"__key__": key, "__url__": self._url}, None
+            if extension in sample:
                 self._fault = repeated(self._shown, key, extension, head)
+            sample[extension] = value
         self.key, self._open = current, sample
         if len(self._latest) > _REMEMBERED:
             self._first, self._latest = first or self._latest, {}
+        return Batch(samples, ends, has_errors)
 
-    def flush(self, end: int) -> Iterator[Sample | FormatError]:
-        """The last sample, when it is certain that no more of it follows."""
-        sample, self._open, self.key, self.end = self._open, {}, "", end
-        if sample:
-            yield sample if self._fault is None else self._take_fault()
+    def flush(self, end: int) -> Batch:
+        """The open sample, when it is certain that no more of it follows."""
+        sample, fault = self._open, self._fault
+        self._open, self.key, self._fault = {}, "", None
+        return Batch([fault or sample], [end], fault is not None) if sample else Batch([], [])
 
-    def _take_fault(self) -> FormatError:
-        fault, self._fault = self._fault, None
-        assert fault is not None
-        return fault
+    def admits(self, pattern: Pattern) -> bool:
+        """Whether its keys are all new, so that its samples need not pass through `feed`."""
+        fresh = dict.fromkeys(pattern.keys, pattern.extensions[0])
+        known = (self._first.keys(), self._latest.keys())
+        if len(fresh) < len(pattern.keys) or not all(
+            each.isdisjoint(fresh.keys()) for each in known
+        ):
+            return False
+        self._latest.update(fresh)
+        return True
 
 
 def repeated(shown: str, key: str, extension: str, offset: int) -> FormatError:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Generator
+import itertools
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any
 
 from aiocache._cache import Cache
@@ -17,8 +18,8 @@ from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shard_ahead import MOST_AHEAD, Ahead
 from aiocache.datasets._shard_specs import ShardList, Shards
 from aiocache.datasets._tar_shard import Shard
-from aiocache.datasets._tar_stream import Samples, SampleStream
-from aiocache.fetchers.tar_samples import Naming, Sample
+from aiocache.datasets._tar_stream import Batches, SampleStream
+from aiocache.fetchers.tar_samples import Batch, Naming, Sample
 
 
 def iter_samples(
@@ -53,8 +54,9 @@ def iter_samples(
 
 def _iterate(tour: _Tour) -> Generator[Sample, None, None]:
     with contextlib.closing(tour):
-        while (samples := drive(tour.next())) is not None:
-            yield from tour.sound(samples)
+        while (batches := drive(tour.next())) is not None:
+            while (batch := tour.take(batches)) is not None:
+                yield from tour.sound(batch)
 
 
 async def aiter_samples(
@@ -74,32 +76,16 @@ async def aiter_samples(
         operations = Operations(_checked(cache)._handle, LoopRunner(cache._handle))
         tour = _Tour(operations, urls, naming, views, Skipping(policy, cache))
         stack.callback(tour.close)
-        while (samples := await tour.next()) is not None:
-            for sample in tour.sound(await operations.runner.blocking(_taken, samples)):
-                yield sample
+        while (batches := await tour.next()) is not None:
+            while some := await operations.runner.blocking(tour.take_several, batches):
+                for sample in itertools.chain.from_iterable(map(tour.sound, some)):
+                    yield sample
 
 
 def _checked(cache: Any) -> Any:
     if not isinstance(cache, CacheBase):
         raise TypeError(f"cache must be a Cache or a SyncCache, not {type(cache).__name__}.")
     return cache
-
-
-def _taken(samples: Samples) -> Samples:
-    """The same, with the reading done now and any error kept for its turn."""
-    ready: list[Any] = []
-    failure = None
-    try:
-        ready.extend(samples)
-    except Exception as error:
-        failure = error
-
-    def again() -> Samples:
-        yield from ready
-        if failure is not None:
-            raise failure
-
-    return again()
 
 
 class _Tour:
@@ -117,10 +103,14 @@ class _Tour:
         self._coming: collections.deque[str] = collections.deque()
         self._shard: Shard | None = None
         self._stream: SampleStream | None = None
+        self._failure: Exception | None = None
         self._good = 0
         self._stopped = False
 
-    async def next(self) -> Samples | None:
+    async def next(self) -> Batches | None:
+        if self._failure is not None and not self._stopped:
+            failure, self._failure = self._failure, None
+            self._fail(failure)
         while not self._stopped:
             if self._stream is None:
                 while len(self._coming) <= MOST_AHEAD and (listed := await self._shards.next()):
@@ -128,38 +118,50 @@ class _Tour:
                 if not self._coming:
                     break
             try:
-                if (samples := await self._read()) is not None:
-                    return samples
+                if (batches := await self._read()) is not None:
+                    return batches
                 self._leave_shard()
             except Exception as error:
                 self._fail(error)
         return None
 
-    async def _read(self) -> Samples | None:
+    async def _read(self) -> Batches | None:
         if self._stream is not None:
             return await self._stream.next()
         self._shard = Shard(self._operations, self._operations.target(self._coming.popleft()))
         self._stream = SampleStream(self._shard, self._naming, self._views)
-        samples = await self._stream.next()
+        batches = await self._stream.next()
         await self._ahead.want(self._coming, self._shard.size)
-        return samples
+        return batches
 
-    def sound(self, samples: Samples) -> Generator[Sample, None, None]:
-        """The good ones. `on_error` hears of the others."""
-        while not self._stopped:
-            bad = None
-            try:
-                for sample in samples:
-                    if type(sample) is not dict:
-                        bad = sample
-                        break
-                    self._good += 1
-                    yield sample
-            except Exception as error:
-                self._fail(error)
-            if not isinstance(bad, Exception):
+    def take(self, batches: Batches) -> Batch | None:
+        """It may block. A failure is kept for `next`, until the samples before it are out."""
+        try:
+            return None if self._stopped or self._failure else next(batches, None)
+        except Exception as error:
+            self._failure = error
+            return None
+
+    def take_several(self, batches: Batches) -> list[Batch]:
+        """Enough to make light of the hop to a thread."""
+        return list(itertools.islice(iter(lambda: self.take(batches), None), 8))
+
+    def sound(self, batch: Batch) -> Iterable[Sample]:
+        """The good samples. `on_error` hears of the others in their turn."""
+        if batch.has_errors or self._stopped:
+            return self._sift(batch.samples)
+        self._good += len(batch.samples)
+        return batch.samples
+
+    def _sift(self, samples: list[Any]) -> Generator[Sample, None, None]:
+        for sample in samples:
+            if self._stopped:
                 return
-            self._stopped = not self._skipping.goes_on(bad, self._good, is_shard=False)
+            if isinstance(sample, Exception):
+                self._stopped = not self._skipping.goes_on(sample, self._good, is_shard=False)
+            else:
+                self._good += 1
+                yield sample
 
     def _fail(self, error: Exception) -> None:
         self._leave_shard()

@@ -85,8 +85,8 @@ class Feed:
         start, skip = self._entry(listed)
         stream = SampleStream(shard, self._indexer.naming, self._views, start)
         position = cursor.sample - skip
-        for sample in self._each(number, shard, stream):
-            head, start, position = start, stream.grouper.end, position + 1
+        for sample, end in self._each(number, shard, stream):
+            head, start, position = start, end, position + 1
             if count is not None and (position == count) != stream.has_ended:
                 raise miscounted(listed, position if stream.has_ended else f"more than {count}")
             if position <= cursor.sample:
@@ -122,14 +122,15 @@ class Feed:
 
     def _each(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
         cursor = self._cursor
-        samples = drive(stream.next())
+        batches = drive(stream.next())
         if shard.compression is not None and number not in cursor.compressed:
             cursor.compressed.append(number)
         coming = self._plan.after(cursor.leg, cursor.sample, cursor.left)
         drive(self._ahead.want((self._shards[each].url for each in coming), shard.size))
-        while samples is not None:
-            yield from samples
-            samples = drive(stream.next())
+        while batches is not None:
+            for batch in batches:
+                yield from zip(batch.samples, batch.ends, strict=True)
+            batches = drive(stream.next())
 
     def again(self, places: Sequence[Place]) -> list[Any]:
         """These samples, or errors in their places. Of a plain shard nothing else is fetched."""
@@ -167,8 +168,8 @@ class Feed:
     def _one(self, listed: Listed, shard: Shard, start: int, stop: int) -> Any:
         stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)
         found: list[Any] = []
-        while (samples := drive(stream.next())) is not None:
-            found += samples
+        while (batches := drive(stream.next())) is not None:
+            found += (sample for batch in batches for sample in batch.samples)
         if len(found) != 1:
             raise outdated(listed)
         return found[0]

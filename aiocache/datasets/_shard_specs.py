@@ -23,9 +23,16 @@ _NESTING = 10
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
 
 
+class Literally(str):
+    """One shard's URL, which someone else has expanded already."""
+
+
 def expand(given: Shards) -> Iterator[str]:
     """The URLs and paths that a spec, or each of several, stands for."""
     for spec in [given] if isinstance(given, str | bytes | os.PathLike) else given:
+        if isinstance(spec, Literally):
+            yield spec
+            continue
         text = as_text(spec)
         if _is_file(text):
             yield text
@@ -76,8 +83,8 @@ class ShardList:
     async def next(self) -> Listed | None:
         while (listed := next(self._listed, None)) is None:
             name = await self._operations.runner.blocking(next, self._names, None)
-            if name is None or not is_manifest(name):
-                return None if name is None else Listed(name)
+            if name is None or isinstance(name, Literally) or not is_manifest(name):
+                return None if name is None else Listed(str(name))
             self._listed = iter(await read_manifest(self._operations, name))
         return listed
 

@@ -1,4 +1,4 @@
-"""What `aiocache index` and `aiocache prefetch --tar` do."""
+"""The work behind `aiocache index` and `aiocache prefetch --tar`."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def write_manifest(
     index_path = f"{path[:-5]}.idx"
     shards = [listed.url for listed in drive(ShardList(cache._operations, specs).all())]
     names, made_from = portable_names(shards, os.path.dirname(path))
-    with _replacing(path) as manifest, _replacing(index_path) as index:
+    with replacing(path) as manifest, replacing(index_path) as index:
         entries = _write_listings(Indexer(cache, Naming()), shards, index, on_shard)
         ours = {"format": FORMAT, "index": f"./{os.path.basename(index_path)}"}
         top = {
@@ -98,7 +98,7 @@ def _write_listings(
 
 
 @contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
+def replacing(path: str) -> Iterator[BinaryIO]:
     draft = f"{path}.{secrets.token_hex(4)}.new"
     try:
         with open(draft, "xb") as file:

@@ -147,7 +147,12 @@ class Access:
 
     def _opened(self, layout: Layout, found: Any) -> _Open:
         if isinstance(found, LocalFile):
-            read = _slicer(found.mapped()) if self._views else functools.partial(os.pread, found.fd)
+            mapped = found.map() if self._views else None
+            read = (
+                _slicer(memoryview(mapped), found)
+                if mapped
+                else functools.partial(os.pread, found.fd)
+            )
             return _Open(layout, read, found if layout.unread_version else None, found, 0)
         size = found.size or 0 if isinstance(found, Blob) else layout.size
         if isinstance(found, Blob):
@@ -206,8 +211,10 @@ class Access:
         return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))
 
 
-def _slicer(view: memoryview) -> Callable[[int, int], Any]:
-    return lambda size, start: view[start : start + size]
+def _slicer(view: memoryview, file: LocalFile | None = None) -> Callable[[int, int], Any]:
+    if file is None:
+        return lambda size, start: view[start : start + size]
+    return lambda size, start: view[start : start + size] if file.is_unchanged() else b""
 
 
 def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from aiocache import _fork
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
-from aiocache._sizes import KIB, MIB
+from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.tar import Window
@@ -19,10 +19,10 @@ from aiocache.fetchers.tar_compression import Inflater
 from aiocache.stores.blobs import BLOCK
 from aiocache.stores.files import File
 
-#: Small enough to stay in the processor's cache, large enough to make light of its overhead.
-WINDOW = 768 * KIB
-#: A window on large local members, of which only what is asked for is read.
-_WIDE = 8 * MIB
+#: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.
+WINDOW = 2 * MIB
+#: Windows on a mapped file, where members are small and where they are large. They cost no copy.
+_MAPPED, _MAPPED_WIDE = 4 * MIB, 32 * MIB
 _NOTHING = Window(b"", 0, 0)
 
 
@@ -69,7 +69,7 @@ class Source:
 
 
 class LocalFile:
-    """Read with `pread`, since a mapped file that is cut kills its reader. Slicing it reads it."""
+    """Touching a mapped file past its end kills the process, so `check` comes before each use."""
 
     def __init__(self, url: str) -> None:
         with local.open_file(url) as opened:
@@ -79,27 +79,22 @@ class LocalFile:
         status = os.fstat(self.fd)
         self.size, self._modified = status.st_size, status.st_mtime_ns
         self.stamp = f"{self.size} {self._modified} {status.st_ino}"
-        self._map: mmap.mmap | None = None
 
-    def __getitem__(self, span: slice) -> bytes:
-        count = span.stop - span.start
-        data = os.pread(self.fd, count, span.start)
-        while len(data) < count:  # One call stops short of 2 GiB.
-            if not (more := os.pread(self.fd, count - len(data), span.start + len(data))):
-                raise self.changed()
+    def read(self, start: int, count: int) -> bytes:
+        data = os.pread(self.fd, count, start)
+        # One call stops short of 2 GiB.
+        while len(data) < count and (
+            more := os.pread(self.fd, count - len(data), start + len(data))
+        ):
             data += more
-        return data
-
-    def checked(self, start: int, size: int) -> bytes:
-        data = self[start : start + size]
         self.check()
         return data
 
-    def mapped(self) -> memoryview:
-        self.check()
-        if self._map is None:
-            self._map = self._file.map(self.size)
-        return memoryview(self._map)
+    def map(self) -> mmap.mmap | None:
+        """None where the file system has no mappings."""
+        with contextlib.suppress(OSError, ValueError):
+            return mmap.mmap(self.fd, self.size, prot=mmap.PROT_READ)
+        return None
 
     def is_unchanged(self) -> bool:
         status = os.fstat(self.fd)
@@ -119,6 +114,8 @@ class Local(Source):
         super().__init__()
         self.file = file
         self.known_size = file.size
+        self._map = file.map()
+        self._passed = 0
         self._runner = operations.runner
 
     def may_reach(self, stop: int) -> bool:
@@ -128,9 +125,18 @@ class Local(Source):
         return self.file.size
 
     async def window(self, offset: int, count: int = 0, *, dense: bool = True) -> Window:
-        if not dense:
-            return Window(self.file, 0, min(offset + _WIDE, self.file.size))
-        return await super().window(offset, count)
+        if self._map is None or offset >= self.file.size:
+            return await super().window(offset, count, dense=dense)
+        await self._runner.blocking(self._move_to, self._map, offset)
+        stop = offset + (_MAPPED if dense else _MAPPED_WIDE)
+        return Window(self._map, 0, min(stop, self.file.size))
+
+    def _move_to(self, mapped: mmap.mmap, offset: int) -> None:
+        """Pages that have been passed stay in the page cache, but leave this process's count."""
+        self.file.check()
+        passed, self._passed = self._passed, offset // _MAPPED * _MAPPED
+        if passed < self._passed:
+            mapped.madvise(mmap.MADV_DONTNEED, passed, self._passed - passed)
 
     async def _piece(self, offset: int, count: int) -> Window:
         data = await self.read(offset, count)
@@ -138,7 +144,7 @@ class Local(Source):
 
     async def read(self, offset: int, count: int, *, ahead: bool = True) -> bytes:
         count = max(0, min(count, self.file.size - offset))
-        return await self._runner.blocking(self.file.checked, offset, count)
+        return await self._runner.blocking(self.file.read, offset, count)
 
 
 class Cached(Source):

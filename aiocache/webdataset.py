@@ -1,0 +1,246 @@
+"""WebDataset's caching functions on this cache, for pipelines that already use them.
+
+`cache_dir` defaults to $WDS_CACHE, else our default cache. `cache_size`, in bytes, is the budget of
+the disk tier; -1 means $WDS_CACHE_SIZE, else the cache's own. $WDS_VERBOSE_CACHE=1 is `verbose`.
+As in WebDataset, `pipe:` specs run their command.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import os
+import re
+import shutil
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from aiocache._core.runners import drive
+from aiocache._sizes import MIB, format_size, parse_size
+from aiocache._sync import SyncCache
+from aiocache.datasets._samples import iter_samples
+from aiocache.datasets._shard_specs import Literally
+from aiocache.datasets._shard_tools import replacing
+from aiocache.datasets._shard_trim import trim
+from aiocache.errors import FormatError
+from aiocache.fetchers import local, tar, urls
+from aiocache.fetchers.tar_compression import describe
+from aiocache.stores import folder
+from aiocache.stores.leases import Lease
+
+__all__ = [
+    "cached_tarfile_samples",
+    "cached_tarfile_to_samples",
+    "cached_url_opener",
+    "check_tar_format",
+    "download",
+    "get_file_cached",
+    "get_filetype",
+    "lru_cleanup",
+    "pipe_cleaner",
+]
+
+_Path = str | os.PathLike[str]
+_Handler = Callable[[Exception], object]
+_ToName = Callable[[str], str]
+
+_URL_IN_COMMAND = re.compile(r"""(?<![^\s'"=])(?:https?|hdfs|gs|ais|s3)://[^\s'"|]+""")
+#: Enough of a file to unpack its first header: a bz2 block must be read whole.
+_ENOUGH = 2 * MIB
+_HANDLES_KEPT = 8
+
+_handles: dict[tuple[Any, ...], SyncCache] = {}
+#: What keeps each thread's last path from `get_file_cached` alive.
+_leases: dict[int, Lease] = {}
+
+
+def _reraise(error: Exception) -> bool:
+    raise error
+
+
+def get_filetype(path: _Path) -> str:
+    """What the file holds, by its content, in the words of `file`: "POSIX tar archive", "POSIX tar
+    archive (gzip compressed data)", "gzip compressed data", "HTML document", "empty" or "data"."""
+    return describe(local.read(os.fspath(path), 0, _ENOUGH))
+
+
+def check_tar_format(path: _Path) -> bool:
+    """Whether the file starts as a tar archive does, be it plain or compressed."""
+    return "tar archive" in get_filetype(path)
+
+
+def pipe_cleaner(spec: str) -> str:
+    """The URL inside a `pipe:` command, else the command. Any other spec is returned as it is."""
+    if not spec.startswith(urls.PIPE):
+        return spec
+    command = spec.removeprefix(urls.PIPE)
+    found = _URL_IN_COMMAND.search(command)
+    return found[0] if found else command
+
+
+def get_file_cached(
+    spec: _Path,
+    cache_size: float = -1,
+    cache_dir: _Path | None = None,
+    url_to_name: _ToName | None = None,
+    verbose: bool = False,
+) -> str:
+    """A local file with the bytes of `spec`, which lasts at least until the next call.
+
+    `url_to_name` gives the cache key, which by default is the whole URL or command.
+    """
+    cache = _cache(cache_size, cache_dir, url_to_name)
+    if last := _leases.pop(threading.get_ident(), None):
+        last.release()
+    _announce(cache, os.fspath(spec), verbose)
+    lease = drive(cache._operations.lease(spec))
+    if isinstance(lease, str):
+        return lease
+    _leases[threading.get_ident()] = lease
+    return lease.path
+
+
+def cached_url_opener(
+    data: Iterable[dict[str, Any]],
+    handler: _Handler = _reraise,
+    cache_size: float = -1,
+    cache_dir: _Path | None = None,
+    url_to_name: _ToName | None = None,
+    validator: Callable[[str], object] | None = check_tar_format,
+    verbose: bool = False,
+    always: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """Add an open binary `stream` to each `{"url": ...}`. `always` caches local files too.
+
+    A file for whose path `validator` returns False is an error, and is not kept. After an error,
+    `handler` returns True to skip that URL and False to stop.
+    """
+    cache = _cache(cache_size, cache_dir, url_to_name, always)
+    for item in data:
+        url = os.fspath(item["url"])
+        try:
+            _announce(cache, url, verbose)
+            with cache.path(url) as path:
+                if validator is not None and not validator(str(path)):
+                    raise _refused(cache, url, str(path))
+                stream = local.open_file(str(path))
+        except Exception as error:
+            if handler(error):
+                continue
+            return
+        yield {**item, "stream": stream}
+
+
+def cached_tarfile_samples(
+    src: Iterable[dict[str, Any]],
+    handler: _Handler = _reraise,
+    cache_size: float = -1,
+    cache_dir: _Path | None = None,
+    verbose: bool = False,
+    url_to_name: _ToName | None = None,
+    always: bool = False,
+) -> Iterator[dict[str, Any]]:
+    """The samples of each `{"url": ...}`, as `aiocache.datasets.iter_samples` gives them."""
+    cache = _cache(cache_size, cache_dir, url_to_name, always)
+
+    def shards() -> Iterator[str]:
+        for item in src:
+            _announce(cache, url := os.fspath(item["url"]), verbose)
+            yield Literally(url)
+
+    yield from iter_samples(shards(), cache=cache, on_error=handler)
+
+
+def cached_tarfile_to_samples(*args: Any, **kwargs: Any) -> Callable[..., Iterator[dict[str, Any]]]:
+    """`cached_tarfile_samples` with all but its first argument given: a stage of a pipeline."""
+    return functools.partial(_stage, args, kwargs)
+
+
+def _stage(args: tuple[Any, ...], kwargs: dict[str, Any], src: Iterable[Any]) -> Iterator[Any]:
+    return cached_tarfile_samples(src, *args, **kwargs)
+
+
+def lru_cleanup(
+    cache_dir: _Path | None,
+    cache_size: float,
+    keyfn: Callable[[str], Any] | None = None,
+    verbose: bool = False,
+) -> None:
+    """Evict until the cache holds at most `cache_size` bytes, least recently used first, or those
+    first for whose file `keyfn` is lowest. Files in use stay, and so do all that are not ours."""
+    if cache_size < 0 or not folder.Folder(_directory(cache_dir)).exists():
+        return
+    for size in trim(_cache(-1, cache_dir, None, sized=False)._handle.attach(), cache_size, keyfn):
+        _say(f"evicted {format_size(size)}", verbose)
+
+
+def download(url: _Path, dest: _Path, chunk_size: int = MIB, verbose: bool = False) -> None:
+    """Copy `url` to `dest` through the cache. `dest` appears whole or not at all."""
+    if chunk_size < 1:
+        raise ValueError(f"chunk_size={chunk_size!r} must be 1 or more bytes.")
+    cache = _cache(-1, None, None)
+    _announce(cache, os.fspath(url), verbose)
+    with cache.open(url) as source, replacing(os.fspath(dest)) as copy:
+        shutil.copyfileobj(source, copy, chunk_size)
+
+
+def _directory(cache_dir: _Path | None) -> str:
+    return folder.resolve(cache_dir or os.environ.get("WDS_CACHE"))
+
+
+def _cache(
+    size: float | None,
+    directory: _Path | None,
+    key: _ToName | None,
+    always: bool = False,
+    *,
+    sized: bool = True,
+) -> SyncCache:
+    given = size is not None and size != -1
+    wish = size if given else os.environ.get("WDS_CACHE_SIZE") if sized else None
+    disk = None
+    if wish not in (None, "", "-1", float("inf")):
+        # To WebDataset, 0 means no limit.
+        disk = parse_size(wish or 0, "cache_size" if given else "WDS_CACHE_SIZE") or None
+    name = (_directory(directory), disk, key, always)
+    if (cache := _handles.get(name)) is None or cache._handle.closed:
+        cache = SyncCache(name[0], disk=disk, key=key, cache_local=always, allow_pipe=True)
+        _handles[name] = cache
+        for old in list(_handles)[:-_HANDLES_KEPT]:
+            _handles.pop(old, None)
+    return cache
+
+
+@atexit.register
+def _release_all() -> None:
+    while _leases:
+        _leases.popitem()[1].release()
+
+
+def _refused(cache: SyncCache, url: str, path: str) -> FormatError:
+    start = urls.scrub(local.read(path, 0, tar.BLOCK).decode(errors="replace"))[:100]
+    message = (
+        f"the validator refused this file ({get_filetype(path)}), which starts with {start!r}."
+        " Check the URL, and any login that it needs."
+    )
+    cache.invalidate(url)
+    return FormatError(message, file=urls.redact(url), offset=0)
+
+
+def _announce(cache: SyncCache, url: str, verbose: bool) -> None:
+    if _is_verbose(verbose):
+        with contextlib.suppress(Exception):  # The read itself will report it.
+            near = not cache._operations.target(url).key or cache.contains(url)
+            _say(f"{'opening' if near else 'downloading'} {urls.redact(url)}", verbose)
+
+
+def _is_verbose(verbose: bool) -> bool:
+    return verbose or os.environ.get("WDS_VERBOSE_CACHE", "0") not in ("", "0")
+
+
+def _say(text: str, verbose: bool) -> None:
+    if _is_verbose(verbose):
+        print(f"# {text}", file=sys.stderr)

@@ -1,0 +1,200 @@
+"""Tar shards beside webdataset, spdl and wids: 8 shards of 128 MB, one process."""
+
+import contextlib
+import functools
+import io
+import mmap
+import os
+import random
+import shutil
+import statistics
+import tarfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import spdl.io
+import webdataset
+import wids
+
+from aiocache import SyncCache
+from aiocache.datasets import IndexedShardDataset, iter_samples
+from benchmarks.harness import Row, interleave, isolated, private_memory, rates, timed, times
+from benchmarks.nginx import Nginx
+
+#: Fewer shards make a quick run for tuning.
+SHARDS = int(os.environ.get("BENCH_SHARDS", "8"))
+SHARD_BYTES = 128_000_000
+RATE = 50_000_000
+RANDOM_READS = 20_000
+
+
+def write_shard(path: Path, count: int, size: int) -> None:
+    """Samples of an image and a class, in ustar, which every peer reads fastest."""
+    noise = random.Random(0).randbytes(2 * size)
+    with path.open("wb", buffering=1 << 20) as file:
+        for number in range(count):
+            image = noise[number % size :][:size]
+            for extension, data in (("jpg", image), ("cls", b"%d" % (number % 1000))):
+                member = tarfile.TarInfo(f"{number:08d}.{extension}")
+                member.size = len(data)
+                file.write(member.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % 512))
+        file.write(bytes(1024))
+
+
+def write_shards(folder: Path, size: int) -> tuple[list[str], int]:
+    """Their paths, and the samples in each."""
+    folder.mkdir()
+    paths, count = [folder / f"{n}.tar" for n in range(SHARDS)], SHARD_BYTES // (size + 1600)
+    write_shard(paths[0], count, size)
+    for path in paths[1:]:
+        shutil.copyfile(paths[0], path)
+    os.sync()
+    return list(map(str, paths)), count
+
+
+def epoch(items: Callable[[], Iterable[object]], expected: int) -> Callable[[], float]:
+    def count() -> None:
+        assert sum(1 for _ in items()) == expected
+
+    return lambda: isolated(timed, count)
+
+
+def spdl_reading(paths: list[str]) -> Iterator[object]:
+    for path in paths:
+        with open(path, "rb") as file:
+            yield from spdl.io.iter_tarfile(file)
+
+
+def spdl_mapping(paths: list[str]) -> Iterator[object]:
+    for path in paths:
+        with open(path, "rb") as file:
+            mapped = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        for _, view in spdl.io.iter_tarfile(mapped):
+            yield view.tobytes()
+
+
+def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
+    paths, each = write_shards(scratch / "shards", size)
+    count, label = each * SHARDS, f"{size // 1000} KB samples"
+    with Nginx(scratch / "shards", scratch / "nginx") as nginx, open_cache(scratch) as cache:
+        urls = [f"{nginx.base()}/{n}.tar" for n in range(SHARDS)]
+        assert isolated(lambda: cache.prefetch(urls).ok)
+        os.sync()
+        # webdataset is so much slower that one shard tells its rate.
+        runs = interleave(
+            {
+                "ours": epoch(lambda: iter_samples(paths, cache=cache), count),
+                "cached": epoch(lambda: iter_samples(urls, cache=cache), count),
+                "read": epoch(lambda: spdl_reading(paths), 2 * count),
+                "mapped": epoch(lambda: spdl_mapping(paths), 2 * count),
+                "wds": epoch(lambda: webdataset.WebDataset(paths[:1], shardshuffle=False), each),
+            }
+        )
+    case, ours = f"Local shards, {label}, as bytes", runs["ours"]
+    whole = [seconds * SHARDS for seconds in runs["wds"]]
+    yield rates(case, count, ours, "webdataset", whole, over_webdataset)
+    best = min(("read", "mapped"), key=lambda name: statistics.median(runs[name]))
+    yield rates(case, count, ours, f"spdl `iter_tarfile`, file {best}", runs[best], 1)
+    case = f"From the disk tier, checksums verified, {label}"
+    yield rates(case, count, runs["cached"], "our local rate", ours, 0.7)
+
+
+def open_cache(scratch: Path) -> SyncCache:
+    return SyncCache(scratch / "cache", disk="4GB")
+
+
+def large(scratch: Path) -> Iterator[Row]:
+    return in_order(scratch, 110_000, 8)
+
+
+def small(scratch: Path) -> Iterator[Row]:
+    return in_order(scratch, 4_000, 10)
+
+
+def random_reads(scratch: Path) -> Iterator[Row]:
+    for size in (110_000, 4_000):
+        paths, each = write_shards(scratch / "shards", size)
+        order = random.Random(1).choices(range(each * SHARDS), k=RANDOM_READS)
+        with open_cache(scratch) as cache, contextlib.redirect_stderr(io.StringIO()):
+            listed = [{"url": path, "nsamples": each} for path in paths]
+            theirs = wids.ShardListDataset(listed, localname=str, transformations=[], keep=True)
+            datasets = {"ours": IndexedShardDataset(paths, cache=cache), "wids": theirs}
+            for index in range(0, each * SHARDS, each):  # wids indexes a shard at its first read.
+                assert datasets["ours"][index]["jpg"] == theirs[index][".jpg"].getvalue()
+            runs = interleave(
+                {name: functools.partial(read_all, one, order) for name, one in datasets.items()}
+            )
+        case = f"Random reads, {size // 1000} KB samples"
+        yield rates(case, RANDOM_READS, runs["ours"], "wids", runs["wids"], 1.3)
+        shutil.rmtree(scratch / "shards")
+
+
+def read_all(dataset: IndexedShardDataset, order: list[int]) -> float:
+    began = time.perf_counter()
+    for index in order:
+        dataset[index]
+    return time.perf_counter() - began
+
+
+def cold(scratch: Path) -> Iterator[Row]:
+    _, each = write_shards(scratch / "shards", 110_000)
+    folder = scratch / "cache"
+
+    def ours() -> Iterator[object]:
+        with open_cache(scratch) as cache:
+            yield from iter_samples(urls, cache=cache)
+
+    def theirs() -> Iterable[object]:
+        folder.mkdir()
+        return webdataset.WebDataset(urls, shardshuffle=False, cache_dir=str(folder))
+
+    def measure(samples: Callable[[], Iterable[object]]) -> tuple[float, float]:
+        began, rest = time.perf_counter(), iter(samples())
+        next(rest)
+        first = time.perf_counter() - began
+        assert 1 + sum(1 for _ in rest) == each * SHARDS
+        return first, time.perf_counter() - began
+
+    firsts: dict[object, list[float]] = {ours: [], theirs: []}
+
+    def run(samples: Callable[[], Iterable[object]]) -> float:
+        first, whole = isolated(measure, samples)
+        shutil.rmtree(folder)
+        firsts[samples].append(first)
+        return whole
+
+    with Nginx(scratch / "shards", scratch / "nginx") as nginx:
+        urls = [f"{nginx.base(rate=RATE)}/{n}.tar" for n in range(SHARDS)]
+        runs = interleave({"ours": lambda: run(ours), "theirs": lambda: run(theirs)})
+    case, against = "Cold, 50 MB/s per connection", "webdataset with `cache_dir`"
+    yield times(
+        f"{case}: first sample", firsts[ours], against, firsts[theirs], sooner=30, unit="ms"
+    )
+    yield times(f"{case}: whole epoch", runs["ours"], against, runs["theirs"], sooner=5)
+
+
+def growth(samples: Iterable[object], settled: int, every: int, pause: float) -> int:
+    """The most that private memory rises after the first `settled` samples."""
+    readings = []
+    for number, _ in enumerate(samples):
+        if number >= settled and number % every == 0:
+            time.sleep(pause)
+            readings.append(private_memory())
+    return max(readings) - readings[0]
+
+
+def memory(scratch: Path) -> Iterator[Row]:
+    write_shards(scratch / "shards", 110_000)
+    write_shard(scratch / "million.tar", 500_000, 10)
+    with Nginx(scratch / "shards", scratch / "nginx") as nginx, open_cache(scratch) as cache:
+        urls = f"{nginx.base()}/{{0..{SHARDS - 1}}}.tar"
+        for case, spec, pace in (
+            ("a shard of a million members", scratch / "million.tar", (50_000, 10_000, 0)),
+            ("a slow consumer of cold shards", urls, (0, 200, 0.1)),
+        ):
+            grown = isolated(growth, iter_samples(spec, cache=cache), *pace) / 1e6
+            yield Row(f"Memory growth: {case}", f"{grown:.1f} MB", target="flat", met=grown < 64)
+
+
+CASES = [large, small, random_reads, cold, memory]
