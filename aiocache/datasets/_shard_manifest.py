@@ -5,8 +5,8 @@
      "shardlist": [{"url": "a.tar", "nsamples": 1000, "filesize": 112640,
                     "aiocache_index": [START, STOP, SHA256]}]}
 
-Relative names are those of files beside the manifest. `made_from` is where the shards were when it
-was written, which a local manifest falls back on until it has been put beside them.
+Names are relative to the shards' folder, where the manifest is to be put. Until it is,
+a local manifest falls back on `made_from`, which is where they were when it was written.
 """
 
 from __future__ import annotations
@@ -166,10 +166,7 @@ def portable_names(shards: Sequence[str], folder: str) -> tuple[list[str], str |
     kinds = set(map(urls.scheme, names))
     made_from: str | None = common
     if kinds == {"file"}:
-        if common.startswith(home := os.path.join(folder, "")):
-            common, made_from = home, None
-        else:
-            made_from = os.path.relpath(common, folder)
+        made_from = None if common == os.path.join(folder, "") else os.path.relpath(common, folder)
     elif "pipe" in kinds or common.count("/") < 3 or re.search("[%?]", "".join(names)):
         return names, None
     rests = [name[len(common) :] for name in names]

@@ -1,0 +1,228 @@
+"""ShardDataset's splitting and resuming, with no framework."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from aiocache import CacheWarning, FormatError, NotFoundError
+from aiocache.datasets import IndexedShardDataset, ShardDataset, _shard_ranks
+from aiocache.datasets._shard_plan import Order, Plan, Seat
+from tests.shards import COMPRESSORS, hard_link, key_of, plain, serve, tar_of
+
+seats = st.tuples(st.integers(1, 4), st.integers(0, 3))
+
+
+@pytest.fixture
+def sit(monkeypatch):
+    def sit(rank, ranks, worker=0, workers=0):
+        monkeypatch.setenv("RANK", str(rank))
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setattr(_shard_ranks, "worker_and_workers", lambda: (worker, workers))
+
+    return sit
+
+
+def planned(plan, counts):
+    legs = (plan.shard(leg) for leg in itertools.count())
+    ring = ((shard, n) for shard in legs for n in range(counts[shard]))
+    return list(itertools.islice(ring, plan.first, plan.first + plan.quota)) if plan.quota else []
+
+
+@given(
+    st.lists(st.integers(0, 30), min_size=1, max_size=6),
+    seats,
+    st.builds(
+        Order,
+        st.booleans(),
+        st.just(1),
+        st.integers(0, 9),
+        st.integers(1, 5),
+        st.sampled_from(["pad", "drop"]),
+    ),
+)
+def test_every_rank_gets_the_same_whole_batches(counts, job, order):
+    ranks, workers = job
+    parts = [
+        [
+            planned(Plan(order, 0, Seat(rank, ranks, worker, workers), len(counts), counts), counts)
+            for worker in range(workers or 1)
+        ]
+        for rank in range(ranks)
+    ]
+    assert len({tuple(map(len, rank)) for rank in parts}) == 1
+    assert all(len(part) % order.batch_size == 0 for part in parts[0])
+    taken = [sample for rank in parts for part in rank for sample in part]
+    assert abs(len(taken) - sum(counts)) < ranks * order.batch_size
+    assert len(set(taken)) == (sum(counts) if order.remainder == "pad" else len(taken))
+
+
+@pytest.mark.parametrize("counts", [[24], [1, 17, 6]])
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.filterwarnings("ignore::aiocache.CacheWarning")
+def test_ranks_and_workers_read_each_sample_once(cache, origin, sit, counts, index):
+    urls, samples = serve(origin, counts)
+    dataset = ShardDataset(urls, cache=cache, shuffle=True, buffer_size=4, index=index)
+    parts = []
+    for rank, worker in itertools.product(range(2), range(3)):
+        sit(rank, 2, worker, 3)
+        parts.append(plain(dataset))
+    assert sorted(itertools.chain(*parts), key=key_of) == samples
+    if index:
+        assert (len(dataset), set(map(len, parts))) == (12, {4})
+    assert len(origin.log) == len(counts)
+
+
+def test_counts_from_a_wids_list_are_used_and_checked(cache, origin, sit):
+    urls, samples = serve(origin, [10])
+
+    def listing(count):
+        text = json.dumps({"shardlist": [{"url": urls[0], "nsamples": count}]})
+        return ShardDataset(origin.add(f"/{count}.json", text.encode()), cache=cache)
+
+    sit(1, 2)
+    assert plain(listing(10)) == samples[5:]
+    for count, message in [(8, "has more than 8 samples"), (12, "has 10 samples")]:
+        with pytest.raises(FormatError, match=message):
+            list(listing(count))
+
+
+def test_without_counts_it_starts_at_once_and_says_how_to_get_them(cache, origin, sit, monkeypatch):
+    urls, _ = serve(origin, [3, 5])
+    sit(0, 2)
+    with pytest.warns(CacheWarning, match="aiocache index"):
+        dataset = ShardDataset(urls, cache=cache)
+    assert not origin.log
+    with pytest.raises(TypeError, match="index=True"):
+        len(dataset)
+    IndexedShardDataset(urls, cache=cache)
+    assert len(ShardDataset(urls, cache=cache)) == 4
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    with pytest.warns(CacheWarning):
+        ShardDataset(urls, cache=cache)
+
+
+def test_shuffling_follows_seed_and_epoch(cache, origin):
+    urls, samples = serve(origin, [10] * 8)
+
+    def order(epoch, **options):
+        dataset = ShardDataset(urls, cache=cache, transform=key_of, shuffle=True, **options)
+        dataset.set_epoch(epoch)
+        return tuple(dataset)
+
+    orders = {order(0), order(0), order(1), order(0, seed=1), order(0, buffer_size=1)}
+    assert len(orders) == 4
+    assert all(sorted(each) == list(map(key_of, samples)) != list(each) for each in orders)
+    assert len(list(itertools.groupby(key[:2] for key in order(0, buffer_size=1)))) == 8
+    assert len(list(itertools.groupby(key[:2] for key in order(0, buffer_size=20)))) > 20
+
+
+def fussy(sample):
+    if sample["__key__"].endswith("3"):
+        raise ValueError("cannot be decoded")
+    return sample["__key__"], sample["jpg"]
+
+
+def test_skipped_samples_and_shards_are_replaced(cache, origin, sit):
+    urls, _ = serve(origin, [10, 10, 10])
+    options = {"cache": cache, "index": True, "transform": fussy, "batch_size": 4}
+    dataset = ShardDataset(urls, on_error="skip", **options)
+    with pytest.raises(ValueError, match="decoded") as caught:
+        list(ShardDataset(urls, **options))
+    assert "'s0-00003'" in caught.value.__notes__[0]
+    del origin.objects["/0.tar"]
+    cache.invalidate(urls[0])
+    for rank in range(2):
+        sit(rank, 2)
+        assert len(list(dataset)) == len(dataset) == 16
+    origin.objects.clear()
+    for url in urls:
+        cache.invalidate(url)
+    with pytest.raises(NotFoundError):
+        list(dataset)
+
+
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    job=st.sampled_from([(0, 1, 0, 0), (1, 2, 0, 0), (0, 1, 1, 2), (1, 2, 1, 3)]),
+    options=st.fixed_dictionaries(
+        {
+            "shuffle": st.booleans(),
+            "buffer_size": st.sampled_from([3, 100]),
+            "index": st.booleans(),
+            "batch_size": st.sampled_from([None, 4]),
+        }
+    ),
+)
+@pytest.mark.filterwarnings("ignore::aiocache.CacheWarning")
+def test_resume_at_every_step(cache, origin, sit, job, options):
+    urls, _ = serve(origin, [6, 1, 5])
+    linked = tar_of([("a.jpg", b"1"), ("b.jpg", b"2"), hard_link("c.jpg", "a.jpg")])
+    urls += [origin.add("/linked.tgz", COMPRESSORS["gzip"](linked)), origin.base + "/gone.tar"]
+    sit(*job)
+    whole = ShardDataset(urls, cache=cache, transform=fussy, on_error="skip", **options)
+    resumed = ShardDataset(urls, cache=cache, transform=fussy, on_error="skip", **options)
+    whole.set_epoch(2)
+    following = list(whole)
+    whole.set_epoch(1)
+    samples, seen = iter(whole), []
+    states = [whole.state_dict()]
+    for sample in samples:
+        seen.append(sample)
+        states.append(whole.state_dict())
+    for step, state in enumerate([*states, whole.state_dict()]):
+        resumed.set_epoch(0)
+        resumed.load_state_dict(json.loads(json.dumps(state)))
+        assert resumed.state_dict() == state
+        assert list(resumed) == seen[step:]
+    resumed.set_epoch(2)
+    resumed.load_state_dict(states[-1])
+    assert list(resumed) == following
+
+
+def test_a_cold_resume_reads_of_earlier_shards_only_what_was_buffered(cache, origin):
+    urls, _ = serve(origin, [40] * 4, 3000)
+    dataset = ShardDataset(urls, cache=cache, shuffle=True, buffer_size=10)
+    samples = iter(dataset)
+    before = list(itertools.islice(samples, 75))
+    state = dataset.state_dict()
+    after = list(samples)
+    cache.clear()
+    origin.log.clear()
+    dataset.load_state_dict(state)
+    assert list(dataset) == after
+    finished = list(dict.fromkeys(sample["__url__"] for sample in before))[:2]
+    buffered = sum(sample["__url__"] in finished for sample in after)
+    again = sum(seen.sent for seen in origin.log if origin.base + seen.path in finished)
+    assert 0 < again == buffered * 4608
+    assert len(json.dumps(state)) < 1000
+
+
+def test_a_state_that_does_not_fit_is_refused(cache, origin, sit):
+    urls, _ = serve(origin, [4, 4])
+    dataset = ShardDataset(urls, cache=cache, index=True)
+    next(iter(dataset))
+    state = dataset.state_dict()
+    for other, message in [
+        (ShardDataset(urls, cache=cache, seed=1), "seed = 0"),
+        (ShardDataset(urls[::-1], cache=cache), "shards"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.load_state_dict(state)
+    with pytest.raises(ValueError, match="upgrade"):
+        dataset.load_state_dict({**state, "format": 2})
+    dataset.load_state_dict(state)
+    sit(1, 2)
+    with pytest.raises(ValueError, match="rank 0 of 1"):
+        iter(dataset)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"remainder": "keep"}, {"batch_size": 0}, {"buffer_size": -1}, {"on_error": "substitute"}],
+)
+def test_bad_arguments(cache, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        ShardDataset("a.tar", cache=cache, **options)

@@ -1,0 +1,150 @@
+import functools
+import gzip
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+import webdataset as wds
+
+from aiocache import FetchError, FormatError, SyncCache
+from aiocache import webdataset as ours
+from tests.origin import Reply, content
+from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of
+from tests.support import MB, allocated, own_folder
+
+
+@pytest.fixture(autouse=True)
+def _wds_cache(monkeypatch, directory):
+    monkeypatch.setenv("WDS_CACHE", str(directory))
+    yield
+    ours._release_all()
+    while ours._handles:
+        ours._handles.popitem()[1].close()
+
+
+def test_as_a_stage_of_a_pipeline(origin, directory):
+    urls, samples = serve(origin, [3, 4], pack=COMPRESSORS["zstd"])
+    stage = pickle.loads(pickle.dumps(ours.cached_tarfile_to_samples(cache_dir=directory)))
+    pipeline = wds.DataPipeline(
+        wds.SimpleShardList(urls), wds.split_by_worker, stage, wds.decode(only="cls")
+    )
+    expected = [{**sample, "cls": int(sample["cls"])} for sample in samples]
+    loader = wds.WebLoader(pipeline, batch_size=None, num_workers=2)
+    assert sorted(plain(loader), key=key_of) == expected
+    assert plain(pipeline) == expected
+    assert len(origin.log) == 2
+
+
+def test_the_opener_feeds_webdatasets_own_stages(origin, tmp_path):
+    urls, samples = serve(origin, [3, 4])
+    (tmp_path / "1.tar").write_bytes(origin.objects["/1.tar"])
+    page = origin.add("/page.tar", b"<html>Sign in")
+
+    def pipeline(**options):
+        return wds.DataPipeline(
+            wds.SimpleShardList([urls[0], page, f"pipe:cat {tmp_path}/1.tar"]),
+            functools.partial(ours.cached_url_opener, **options),
+            wds.tariterators.tar_file_expander,
+            wds.tariterators.group_by_keys,
+        )
+
+    assert plain(pipeline(handler=wds.ignore_and_continue)) == samples
+    assert plain(pipeline(handler=wds.ignore_and_stop)) == samples[:3]
+    with pytest.raises(FormatError, match=r"HTML document.*Sign in"):
+        list(pipeline())
+    assert (len(origin.requests("/0.tar")), len(origin.requests("/page.tar"))) == (1, 3)
+    [opened] = ours.cached_url_opener([{"url": page, "own": 1}], validator=None)
+    with opened["stream"] as stream:
+        assert (stream.read(), opened["own"]) == (b"<html>Sign in", 1)
+
+
+def test_always_caches_local_files(tmp_path):
+    (path := tmp_path / "a{.tar").write_bytes(shard_of(samples := samples_of(2)))
+    source = [{"url": str(path)}]
+    assert ours.get_file_cached(path) == str(path)
+    assert plain(ours.cached_tarfile_samples(source, always=True)) == samples
+    path.unlink()
+    assert plain(ours.cached_tarfile_samples(source, always=True)) == samples
+    assert list(ours.cached_tarfile_samples(source, wds.ignore_and_continue)) == []
+    with pytest.raises(FileNotFoundError):
+        list(ours.cached_tarfile_samples(source))
+
+
+@pytest.mark.parametrize("size", [100, 9 * MB])
+def test_a_path_lasts_until_the_next_call(origin, directory, size):
+    url = origin.add("/a.tar", content(size))
+    path = Path(ours.get_file_cached(url))
+    with SyncCache(directory) as cache:
+        cache.clear()
+    assert path.read_bytes() == content(size)
+    ours.get_file_cached(origin.add("/b.tar", b"other"))
+    assert not path.exists()
+
+
+def test_keys(tmp_path):
+    first, second = (f"pipe:echo {word} # https://host/a.tar" for word in ("one", "two"))
+
+    def read(spec, **options):
+        return Path(ours.get_file_cached(spec, **options)).read_text()
+
+    assert [read(first), read(second)] == ["one\n", "two\n"]
+    assert [read(each, url_to_name=ours.pipe_cleaner) for each in (first, second)] == ["one\n"] * 2
+    assert (
+        ours.pipe_cleaner("pipe:curl -s 'https://host/a.tar?v=1'|cat") == "https://host/a.tar?v=1"
+    )
+    assert ours.pipe_cleaner("pipe:aws s3 cp s3://bucket/a.tar -") == "s3://bucket/a.tar"
+    assert ours.pipe_cleaner("pipe:cat a.tar") == "cat a.tar"
+    assert ours.pipe_cleaner("a.tar") == "a.tar"
+
+
+def test_the_environment(origin, directory, monkeypatch, capsys):
+    monkeypatch.setenv("WDS_CACHE_SIZE", "5e7")
+    monkeypatch.setenv("WDS_VERBOSE_CACHE", "1")
+    url = origin.add("/a.tar", b"data")
+    for _ in range(2):
+        assert ours.get_file_cached(url + "?token=hunter2").startswith(str(directory))
+    assert capsys.readouterr().err == f"# downloading {url}?token=***\n# opening {url}?token=***\n"
+    with SyncCache(directory) as cache:
+        assert cache.stats().disk.budget == 50_000_000
+
+
+def test_lru_cleanup_deletes_only_what_is_ours(origin, directory, cache):
+    urls = [origin.add(f"/{n}", content((9 + n) * MB)) for n in range(3)]
+    cache.prefetch([small := origin.add("/small", b"small")])
+    for url in [*urls, urls[0]]:
+        cache.prefetch([url])
+    (stranger := directory / "notes.tar").write_bytes(b"mine")
+    ours.lru_cleanup(directory, 21 * MB)
+    assert list(map(cache.contains, [small, *urls])) == [False, True, False, True]
+    ours.lru_cleanup(directory, 12 * MB, keyfn=os.path.getsize)
+    assert list(map(cache.contains, urls)) == [False, False, True]
+    ours.lru_cleanup(directory, 0)
+    assert allocated(own_folder(directory).rglob("*")) < MB
+    assert stranger.read_bytes() == b"mine"
+    ours.lru_cleanup(directory / "absent", 0)
+    assert not (directory / "absent").exists()
+
+
+def test_download_is_whole_or_nothing(origin, tmp_path, quick_retries):
+    (folder := tmp_path / "out").mkdir()
+    ours.download(origin.add("/a", content(5000)), folder / "a", chunk_size=999)
+    origin.always["/b"] = Reply(cut=100, ranges=False)
+    with pytest.raises(FetchError):
+        ours.download(origin.add("/b", content(9000)), folder / "a")
+    assert [path.read_bytes() for path in folder.iterdir()] == [content(5000)]
+
+
+def test_file_types_go_by_content(tmp_path):
+    shard, path = shard_of(samples_of(2)), tmp_path / "named.jpg"
+    for data, kind in [
+        (shard, "POSIX tar archive"),
+        (COMPRESSORS["gzip"](shard), "POSIX tar archive (gzip compressed data)"),
+        (COMPRESSORS["bz2"](shard), "POSIX tar archive (bzip2 compressed data)"),
+        (gzip.compress(b"text"), "gzip compressed data"),
+        (b"\n<!DOCTYPE HTML>", "HTML document"),
+        (b"x" + shard[1:], "data"),
+        (b"", "empty"),
+    ]:
+        path.write_bytes(data)
+        assert (ours.get_filetype(path), ours.check_tar_format(path)) == (kind, "tar" in kind)
