@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (bucket := Path(scratch, "bucket")).mkdir()
         write_shards(bucket)
-        index = ["index", "*.tar", "-o", "shards.json", "--directory", f"{scratch}/indexing"]
+        index = ["index", "*.tar", "-o", "shards.json", "--dir", f"{scratch}/indexing"]
         subprocess.run([sys.executable, "-m", "aiocache", *index], cwd=bucket, check=True)
         with Origin(bucket, latency=0.02) as origin:
             for step in (stream, read_at_random, resume):

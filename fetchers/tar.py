@@ -35,7 +35,8 @@ _COMMON = struct.Struct("100s24x11sB12x8sB188xB166x")
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0.*)?", re.DOTALL)
 _RECORD = re.compile(rb"([0-9]{1,8}) ([^=]+)=")
 #: Python's tarfile, and so WebDataset's writer, puts such a record before every member.
-_ONLY_TIMES = re.compile(rb"(?:[0-9]{2} [acm]time=[0-9.]+\n)+")
+_TIMES = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (n, n - 10) for n in range(30, 10, -1))
+_ONLY_TIMES = re.compile(b"(?:%b)+" % _TIMES)
 
 #: Headers are read in bulk from this many bytes on, if they have been this close together.
 _BULK, _DENSE = 64 * KIB, 8 * KIB

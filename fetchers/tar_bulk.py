@@ -76,7 +76,9 @@ def _decode(headers: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDA
 
 def _is_only_mtime(blocks: NDArray[np.uint8], at: NDArray[Any], sizes: NDArray[Any]) -> Any:
     """Whether the block after each header is one PAX record, which gives the time."""
-    body = blocks[np.minimum(at + 1, len(blocks) - 1), :10]
-    length = (body[:, 0] - np.uint8(48)) * np.int64(10) + (body[:, 1] - np.uint8(48))
+    rows = np.minimum(at + 1, len(blocks) - 1)
+    body, last = blocks[rows, :10], blocks[rows, (sizes - 1) % _BLOCK]
+    tens, units = body[:, 0] - np.uint8(48), body[:, 1] - np.uint8(48)
+    length = tens * np.int64(10) + units
     keyword = body[:, 2:].view("<u8")[:, 0] & np.uint64((1 << 56) - 1)
-    return (length == sizes) & (sizes < 100) & (keyword == _MTIME)
+    return (length == sizes) & (np.maximum(tens, units) < 10) & (keyword == _MTIME) & (last == 10)

@@ -13,8 +13,9 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["aiocache.fetchers", "aiocache.datasets._tar_index"]):
-    from aiocache import FormatError
+from aiocache import FormatError
+
+with atheris.instrument_imports(include=["aiocache"]):
     from aiocache.datasets._tar_index import Layout, ListingWriter, lay_out
     from aiocache.fetchers import tar
     from aiocache.fetchers.tar_compression import Inflater, compression_of, describe

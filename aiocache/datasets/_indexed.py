@@ -105,9 +105,10 @@ class IndexedShardDataset(RemoteDataset):
 
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
-        access = self._access()
+        access, places = self._access(), self._elsewhere(indices)
+        self._own_pace().has_missed |= bool(places)
         with super()._batch(indices):
-            if places := self._elsewhere(indices):
+            if places:
                 access.batch = self._indexer.run(lambda: access.fetch_all(places, keep=True))
             try:
                 yield

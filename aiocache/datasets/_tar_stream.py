@@ -6,7 +6,7 @@ import bisect
 import collections
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aiocache._sizes import KIB
@@ -15,7 +15,7 @@ from aiocache.datasets._tar_sources import LocalFile
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar
 from aiocache.fetchers.tar import Members, Window
-from aiocache.fetchers.tar_samples import Batch, Grouper, Naming, Parts, Pattern
+from aiocache.fetchers.tar_samples import Batch, Grouper, Naming, Pattern
 
 #: Going through them reads a local file, and may raise an error that ends the shard.
 Batches = Iterator[Batch]
@@ -38,7 +38,6 @@ class SampleStream:
         self._walk: Walk | None = None
         self._links: Links | None = None
         self._waiting: collections.deque[tuple[Members, Window]] = collections.deque()
-        self._failure: FormatError | None = None
         self._end = start
         #: True from when the last sample is about to be given.
         self.has_ended = False
@@ -56,48 +55,37 @@ class SampleStream:
         return await self._batches(*self._waiting.popleft())
 
     async def _has_more(self) -> bool:
-        if self._failure is not None:
-            raise self._failure
         if self._walk is None:
             await self._shard.open()
             self._walk = Walk(self._shard, self._shard.source, *self._span)
         while not self._waiting and (found := await self._walk.next()):
-            self._waiting.extend((some, found[1]) for some in _up_to_links(found[0]))
+            self._waiting.extend((some, found[1]) for some in _pieces(*found))
         return bool(self._waiting)
 
     async def _batches(self, members: Members, window: Window) -> Batches:
         is_first = self._end == self._span[0]
         self._end = members.starts[-1] + tar.padded(members.sizes[-1])
-        pattern = self._naming.pattern(members.names)
-        last = len(members.names)
-        if pattern is None:
-            rest = self._named(members, self._grouper.key)
-        else:
-            width = len(pattern.extensions)
-            rest = self._named(_only(members, range(pattern.row + width * len(pattern.keys), last)))
-        if is_first and pattern is None:
-            # Scattered members are best reported before a transform trips on half a sample.
-            Grouper("", self._shard.shown).feed(rest[0], rest[1].heads, rest[1].heads)
-        apart = await self._last_value(rest[1], window) if rest[0] else None
+        if members.links or not _holds(window, members):
+            return await self._apart(members, window)
         data: Any = memoryview(window.data) if self._views else window.data
         cutter = _Cutter(data, window.base, self._shard.file)
-        batches = self._one_by_one(cutter, *rest, apart)
-        if pattern is None:
-            return batches
-        return itertools.chain(self._in_bulk(cutter, members, pattern), batches)
-
-    def _named(self, members: Members, before: str = "") -> tuple[list[Parts], Members]:
-        parts, rows = self._naming.split_all(members.names, before)
-        return parts, members if rows is None else _only(members, rows)
+        if pattern := self._naming.pattern(members.names):
+            return self._in_bulk(cutter, members, pattern)
+        if is_first:
+            # Scattered members are best reported before a transform trips on half a sample.
+            parts, rows = self._naming.split_all(members.names)
+            heads = members.heads if rows is None else [members.heads[row] for row in rows]
+            Grouper("", self._shard.shown).feed(parts, heads, heads)
+        return self._one_by_one(cutter, members)
 
     def _in_bulk(self, cutter: _Cutter, members: Members, pattern: Pattern) -> Batches:
         grouper, (row, keys, extensions) = self._grouper, pattern
         url, width, heads = self._shard.target.url, len(extensions), members.heads
         stop = row + width * len(keys)
-        yield from self._one_by_one(cutter, *self._named(_only(members, range(row)), grouper.key))
+        yield from self._one_by_one(cutter, _between(members, 0, row))
         yield grouper.flush(heads[row])
         if not grouper.admits(pattern):
-            yield from self._one_by_one(cutter, *self._named(_only(members, range(row, stop))))
+            yield from self._one_by_one(cutter, _between(members, row, None))
             return
         ends = heads[row + width : stop + 1 : width]
         data, base, file = cutter
@@ -118,37 +106,46 @@ class SampleStream:
                 for sample, (start, end) in zip(samples, places, strict=False):
                     sample[extension] = data[start:end]
             yield Batch(samples, ends[low:high])
+        yield from self._one_by_one(cutter, _between(members, stop, None))
 
-    def _one_by_one(
-        self, cutter: _Cutter, parts: list[Parts], members: Members, apart: bytes | None = None
-    ) -> Batches:
-        """`apart` is the last member's value, if the window does not hold it."""
+    def _one_by_one(self, cutter: _Cutter, members: Members) -> Batches:
         data, base, file = cutter
-        _, heads, starts, sizes, _ = members
+        parts, rows = self._naming.split_all(members.names, self._grouper.key)
+        heads, starts, sizes = (
+            column if rows is None else [column[row] for row in rows] for column in members[1:4]
+        )
         for low, high in _spans(heads):
             if file:
                 file.check()
             places = zip(starts[low:high], sizes[low:high], strict=True)
             values = [data[start - base : start - base + size] for start, size in places]
-            if apart is not None and high == len(heads):
-                values[-1] = memoryview(apart) if self._views else apart
             yield self._grouper.feed(parts[low:high], values, heads[low:high])
 
-    async def _last_value(self, members: Members, window: Window) -> bytes | None:
-        """None if the window holds it. A failure waits until the samples before it are out."""
-        shard = self._shard
-        head, start, size = members.heads[-1], members.starts[-1], members.sizes[-1]
+    async def _apart(self, member: Members, window: Window) -> Batches:
+        """One member whose bytes are elsewhere. The sample before it does not wait for them."""
+        grouper = self._grouper
+        parts, _ = self._naming.split_all(member.names, grouper.key)
+        if not parts:
+            return iter(())
+        if grouper.key not in ("", parts[0][0]):
+            self._waiting.appendleft((member, window))
+            return iter([grouper.flush(member.heads[0])])
         try:
-            for target in members.links.values():
-                self._links = self._links or Links(shard)
-                start, size = await self._links.resolve(head, members.names[-1], target)
-                return await shard.anywhere.read(start, size, ahead=False)
-            if start + size <= window.base + len(window.data):
-                return None
-            return await shard.member(head, start, size)
-        except FormatError as error:
-            self._failure = error
-            return b""
+            data = await self._fetch(member)
+        except FormatError:
+            await self._shard.reject()
+            raise
+        return iter(
+            [grouper.feed(parts, [memoryview(data) if self._views else data], member.heads)]
+        )
+
+    async def _fetch(self, member: Members) -> bytes:
+        [name], [head], [start], [size], links = member
+        if not links:
+            return await self._shard.member(head, start, size)
+        self._links = self._links or Links(self._shard)
+        start, size = await self._links.resolve(head, name, links[0])
+        return await self._shard.anywhere.read(start, size, ahead=False)
 
 
 class _Cutter(NamedTuple):
@@ -166,22 +163,22 @@ def _spans(offsets: list[int]) -> Iterator[tuple[int, int]]:
         low = high
 
 
-def _up_to_links(members: Members) -> Iterator[Members]:
-    """Runs that end at a link. Links take no room, so a window's could stand for gigabytes."""
-    if members.links:
-        bounds = sorted({0, len(members.names), *(row + 1 for row in members.links)})
-        yield from (_only(members, range(*pair)) for pair in itertools.pairwise(bounds))
-    elif members.names:
-        yield members
+def _holds(window: Window, members: Members) -> bool:
+    return members.starts[-1] + members.sizes[-1] <= window.base + len(window.data)
 
 
-def _only(members: Members, rows: Sequence[int]) -> Members:
-    """Only the last of `rows` may be a link."""
+def _pieces(members: Members, window: Window) -> Iterator[Members]:
+    """Runs of members whose bytes are in the window, and each of the others alone."""
+    if count := len(members.names):
+        alone = [*members.links] if _holds(window, members) else [*members.links, count - 1]
+        bounds = sorted({0, count, *alone, *(row + 1 for row in alone)})
+        yield from (_between(members, *pair) for pair in itertools.pairwise(bounds))
+
+
+def _between(members: Members, low: int, high: int | None) -> Members:
+    """A link must be alone."""
     names, heads, starts, sizes, links = members
-    return Members(
-        [names[row] for row in rows],
-        [heads[row] for row in rows],
-        [starts[row] for row in rows],
-        [sizes[row] for row in rows],
-        {len(rows) - 1: links[rows[-1]]} if rows and rows[-1] in links else {},
-    )
+    if not low and high == len(names):
+        return members
+    link = {0: links[low]} if low in links else {}
+    return Members(names[low:high], heads[low:high], starts[low:high], sizes[low:high], link)

@@ -143,7 +143,7 @@ def test_a_server_without_ranges(cache, origin, published):
     url, samples = published([10, 10])
     origin.always["*"] = Reply(ranges=False)
     assert plain(IndexedShardDataset(url, cache=cache)) == samples
-    assert len(origin.requests("/1.tar")) <= 2
+    assert sum("range" not in seen.headers for seen in origin.requests("/1.tar")) == 1
 
 
 def test_a_compressed_shard_is_downloaded_and_unpacked_once(cache, origin, published):
