@@ -8,16 +8,18 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any
 
-from aiocache._core import flights, keys
+from aiocache._core import keys
 from aiocache._core.background import Background
-from aiocache._core.download import Download, NotKept, is_wanted
-from aiocache._core.flights import Flight, Stored
+from aiocache._core.blobbing import NotKept
+from aiocache._core.digests import is_wanted
+from aiocache._core.download import Download
+from aiocache._core.flights import Flight, Party, Stored
 from aiocache._core.keys import Keys, Target
 from aiocache._core.ranges import RangeDownload
 from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache.errors import CacheError
-from aiocache.stores.blobs import Blob
+from aiocache.stores.blobs import Blob, Damaged, Missing
 from aiocache.stores.machine import Count
 from aiocache.stores.tiers import ANY_TIME, Summary, Tiers
 
@@ -64,29 +66,35 @@ class Engine(Services):
         flight.advance()
 
     async def fetch(self, miss: Miss, *, to_disk: bool = False) -> Stored:
-        [found] = await self.fetch_many([miss], until_error=True, to_disk=to_disk)
-        if isinstance(found, BaseException):
-            raise found
-        return found
+        while True:
+            # `NotKept` means that we joined a background flight just as it gave up.
+            with contextlib.suppress(NotKept):
+                return await self._board_to_read(miss, to_disk).ride()
+
+    def _board_to_read(self, miss: Miss, to_disk: bool = False) -> Flight:
+        flight = self.board(*miss)
+        flight.to_disk |= to_disk
+        flight.to_memory |= not to_disk
+        return flight
 
     async def fetch_many(
-        self, misses: list[Miss], *, until_error: bool, to_disk: bool = False
-    ) -> list[Stored | BaseException]:
-        results: list[Stored | BaseException] = []
-        for first in range(0, len(misses), _AT_ONCE):
-            some = misses[first : first + _AT_ONCE]
-            while True:
-                boarded = [self.board(*miss) for miss in some]
-                for flight in boarded:
-                    flight.to_disk |= to_disk
-                    flight.to_memory |= not to_disk
-                # `NotKept` means that we joined a background flight just as it gave up.
-                with contextlib.suppress(NotKept):
-                    found = await flights.outcomes(boarded, until_error=until_error)
-                    if not any(isinstance(each, NotKept) for each in found):
-                        break
-            results += found
+        self, misses: list[Miss], *, until_error: bool
+    ) -> list[Stored | bytes | BaseException]:
+        """A blob is read at once and given as bytes, unless it proves to be damaged."""
+        results: list[Stored | bytes | BaseException] = []
+        while some := misses[len(results) : len(results) + _AT_ONCE]:
+            party = Party([self._board_to_read(miss) for miss in some], self._unpack)
+            with contextlib.suppress(NotKept):
+                found = await party.outcomes(until_error=until_error)
+                if not any(isinstance(each, NotKept) for each in found):
+                    results += found
         return results
+
+    async def _unpack(self, blob: Blob) -> Blob | bytes:
+        try:
+            return await self.io(blob.read, 0, blob.size or 0)
+        except (Damaged, Missing):
+            return blob
 
     async def fetch_range(self, target: Target, start: int, stop: int | None) -> Stored:
         key = keys.derive(target.key, b"claim %d %d" % (start, -1 if stop is None else stop))
@@ -100,10 +108,7 @@ class Engine(Services):
 
         flight = self._board((key, self.tiers.version(key)), run)
         flight.to_memory = True
-        [found] = await flights.outcomes([flight], until_error=True)
-        if isinstance(found, BaseException):
-            raise found
-        return found
+        return await flight.ride()
 
     async def claim(self, key: bytes) -> None:
         while not self.claimant.try_claim(key):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+import functools
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NamedTuple
 
 from aiocache.errors import CacheError
@@ -64,8 +65,18 @@ class Flight:
 
     def outcome(self) -> Stored | BaseException:
         if self.task.cancelled():
-            return CacheError("This cache was closed during the download. Open a new one.")
+            return _closed()
         return self.task.exception() or self.task.result()
+
+    async def ride(self) -> Stored:
+        """Wait for a flight that has been boarded, and leave it."""
+        try:
+            await asyncio.wait([self.task])
+        finally:
+            self.leave()
+        if isinstance(outcome := self.outcome(), BaseException):
+            raise outcome
+        return outcome
 
     def advance(self) -> None:
         self.progress += 1
@@ -82,25 +93,57 @@ class Flight:
                     await news.wait()
 
 
-async def outcomes(flights: list[Flight], *, until_error: bool) -> list[Stored | BaseException]:
-    """Wait for flights that have been boarded, and leave them. With `until_error` the first
-    failure is raised at once."""
-    landed = asyncio.get_running_loop().create_future()
-    waiting = len(flights)
+class Party:
+    """One caller's seats on many flights. Each is given up as it lands, since a flight keeps
+    its blob open and a long list of them would use up the descriptors."""
 
-    def on_done(task: asyncio.Task[Stored]) -> None:
-        nonlocal waiting
-        waiting -= 1
-        failed = until_error and not task.cancelled() and task.exception()
-        if (failed or not waiting) and not landed.done():
-            landed.set_result(failed)
+    def __init__(self, flights: list[Flight], unpack: Callable[[Blob], Awaitable[Any]]) -> None:
+        self._seats = dict(enumerate(flights))
+        self._unpack = unpack
+        self._results: list[Any] = [None] * len(flights)
+        self._waiting = len(flights)
+        self._unpacking: list[asyncio.Future[Any]] = []
+        self._until_error = False
+        self._over: asyncio.Future[BaseException | None] = (
+            asyncio.get_running_loop().create_future()
+        )
 
-    try:
-        for flight in flights:
-            flight.task.add_done_callback(on_done)
-        if flights and (error := await landed):
-            raise error
-        return [flight.outcome() for flight in flights]
-    finally:
-        for flight in flights:
+    async def outcomes(self, *, until_error: bool) -> list[Any]:
+        """For each flight its entry, its unpacked blob, or its error unless that is raised."""
+        self._until_error = until_error
+        try:
+            for position in self._seats:
+                self._seats[position].task.add_done_callback(
+                    functools.partial(self._landed, position)
+                )
+            if self._waiting and (error := await self._over):
+                raise error
+            return self._results
+        finally:
+            while self._seats:
+                self._seats.popitem()[1].leave()
+            for task in self._unpacking:
+                task.cancel()
+
+    def _landed(self, position: int, _: object) -> None:
+        if flight := self._seats.pop(position, None):
             flight.leave()
+            if isinstance(outcome := flight.outcome(), Blob):
+                self._unpacking.append(asyncio.ensure_future(self._unpack(outcome)))
+                self._unpacking[-1].add_done_callback(functools.partial(self._unpacked, position))
+            else:
+                self._settle(position, outcome)
+
+    def _unpacked(self, position: int, task: asyncio.Future[Any]) -> None:
+        self._settle(position, _closed() if task.cancelled() else task.exception() or task.result())
+
+    def _settle(self, position: int, outcome: object) -> None:
+        self._results[position] = outcome
+        self._waiting -= 1
+        error = outcome if self._until_error and isinstance(outcome, BaseException) else None
+        if (error or not self._waiting) and not self._over.done():
+            self._over.set_result(error)
+
+
+def _closed() -> CacheError:
+    return CacheError("This cache was closed during the download. Open a new one.")

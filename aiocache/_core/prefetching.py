@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 from aiocache._core import keys
 from aiocache._core.background import Item
-from aiocache._core.download import NotKept, is_wanted
+from aiocache._core.blobbing import NotKept
+from aiocache._core.digests import is_wanted
 from aiocache._core.engine import Engine
 from aiocache._core.flights import LOOK_AGAIN, Flight
 from aiocache._core.keys import Target, Url

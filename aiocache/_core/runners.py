@@ -97,6 +97,7 @@ class ThreadRunner:
             raise CacheError("This cache was closed during the call. Open a new one.") from None
         finally:
             started.cancel()  # After Ctrl-C.
+            del started  # It holds the error whose traceback holds this frame.
 
     def start(self, job: Job[T]) -> Started[T]:
         if bridge.is_current():

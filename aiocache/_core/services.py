@@ -52,7 +52,10 @@ class Services:
             done = self._loop.run_in_executor(self.threads, function, *args)
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             return function(*args)
-        return await done
+        try:
+            return await done
+        finally:
+            del done  # Or an error's traceback would keep its blob pinned until a collection.
 
     async def open(self, request: Request) -> Body:
         kind = "http" if request.url.startswith(urls.HTTP) else urls.scheme(request.url)

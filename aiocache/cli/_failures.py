@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
-from aiocache._core.download import NotKept
+from aiocache._core.blobbing import NotKept
 from aiocache._lists import text
 from aiocache._lists.layout import FAILURE_FORMAT, FAILURE_MARK
 from aiocache.cli import _output

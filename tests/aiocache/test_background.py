@@ -4,7 +4,7 @@ import threading
 
 from aiocache import HttpOptions, NotFoundError
 from tests.origin import Reply
-from tests.support import MB, in_forks
+from tests.support import MB, in_forks, run_python
 
 
 def test_a_demand_read_goes_before_waiting_hints(origin, open_cache):
@@ -61,3 +61,16 @@ def test_prefetch_says_when_the_set_does_not_fit(origin, open_cache):
     on_disk = sum(map(open_cache(memory=0, shared=0).contains, objects))
     assert (report.ok, report.failed, report.not_kept) == (False, 0, 60 - on_disk)
     assert 10 < on_disk < 20
+
+
+def test_many_large_objects_at_once_need_few_descriptors(origin, directory):
+    code = """
+        import resource, sys
+        resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))
+        from aiocache import SyncCache
+        urls = [f"{sys.argv[2]}?n={n}" for n in range(50)]
+        with SyncCache(sys.argv[1]) as cache:
+            print(*set(map(len, cache.get_many(urls))), cache.stats().downloads)
+    """
+    url = origin.add("/large", bytes(8 * MB + 1))
+    assert run_python(code, directory, url) == f"{8 * MB + 1} 50\n"
