@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ECHO_MODULE := /usr/lib/nginx/modules/ngx_http_echo_module.so
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo test lint bench fuzz
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/shards.py
 
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
@@ -15,8 +18,16 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench $(ECHO_MODULE)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet -c requirements/pins.txt atheris
+	$(BIN)/python -m tests.fuzz_tar -max_total_time=60 $(ARGS)
+
+$(ECHO_MODULE):
+	$(AS_ROOT) apt-get update
+	$(AS_ROOT) apt-get install --yes curl nginx-light libnginx-mod-http-echo
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
