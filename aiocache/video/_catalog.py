@@ -161,7 +161,8 @@ class Catalog:
             row = int(token[-8:], 16)
         except ValueError:
             return 0
-        return row if self.start <= row <= self.words[END] - ROW and self.token(row) == token else 0
+        known = self.start <= row <= self.words[END] - ROW and self.token(row) == token
+        return row if known and self.words[row + STATE] != FREE else 0
 
     def token(self, row: int) -> str:
         return self.memory[8 * (row + TOKEN) : 8 * (row + STAMP)].decode("latin-1")

@@ -52,7 +52,7 @@ def _list_packets(source: Source) -> tuple[Codec, Numbers]:
             for packet in _whole(file.demux(stream), source)
         )
         table: Any = np.fromiter(listed, _PACKET).T
-        if table.shape[1] < sum(entry.size > 0 for entry in stream.index_entries):
+        if skeleton.overrun:
             raise _points_outside(source)
         return codec, table
 
@@ -104,8 +104,9 @@ def decode(gop: Gop, wanted: Collection[int]) -> dict[int, NDArray[np.uint8]]:
     try:
         frames = _by_time(gop, wanted) if gop.codec.reordered else _by_count(gop, wanted)
         for number, frame in frames:
-            if frame.is_corrupt and len(pictures) < len(wanted):
-                problem = "the decoder found errors in it, or in a frame that it needs"
+            if frame.is_corrupt:
+                pictures.clear()  # A frame shown earlier may refer to this one.
+                problem = "the decoder found errors in it, or in a frame that it may need"
                 break
             if number in wanted:
                 pictures[number] = np.ascontiguousarray(frame.to_ndarray(format="rgb24"))

@@ -7,14 +7,14 @@ writer makes those two rows agree with their states, and counts everything else 
 
 from __future__ import annotations
 
-import threading
+import contextlib
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import numpy as np
 
 from aiocache.stores import records, transaction
-from aiocache.stores.locks import LockTimeout
+from aiocache.stores.locks import LockTimeout, Mutex
 from aiocache.stores.writer import Writer
 from aiocache.video import _log
 from aiocache.video._catalog import (
@@ -53,7 +53,7 @@ class Keeper:
         self._words = catalog.words
         self._oldest_live = Oldest(catalog, LIVE)
         self._oldest_owed = Oldest(catalog, OWED)
-        self._turn = threading.Lock()
+        self._turn = Mutex(None)
         self._closed = False
 
     def change(self, action: Callable[[Writer], T], timeout: float) -> T | None:
@@ -71,20 +71,18 @@ class Keeper:
             words[ARRIVING] = words[CHANGING] = words[BUSY] = 0
             return result
 
-        if not self._turn.acquire(timeout=timeout):
-            raise LockTimeout
-        try:
-            return (
-                None if self._closed else transaction.write(self._log, run, timeout, patient=True)
-            )
-        finally:
-            self._turn.release()
+        def write() -> T | None:
+            if self._closed:
+                return None
+            return transaction.write(self._log, run, timeout, patient=True)
+
+        return self._turn.run(write, timeout, patient=True)
 
     def close(self) -> None:
         """Closing the log frees its lock, so another thread's change must finish first."""
         self._closed = True
-        if self._turn.acquire(timeout=transaction.LOCK_WAIT):
-            self._turn.release()
+        with contextlib.suppress(LockTimeout):
+            self._turn.run(lambda: None, transaction.LOCK_WAIT, patient=True)
         self._log.close()
 
     def put(

@@ -31,6 +31,8 @@ class Skeleton(io.RawIOBase):
         self._pieces: list[bytes] = []
         self._block, self._block_at = b"", 0
         self._position = 0
+        #: Whether FFmpeg was sent past the end, which it takes for the end of the video.
+        self.overrun = False
         self._walk()
 
     def _walk(self) -> None:
@@ -98,6 +100,7 @@ class Skeleton(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = max(0, offset + (0, self._position, self._source.size)[whence])
+        self.overrun |= self._position > self._source.size
         return self._position
 
     def read(self, size: Any = -1) -> bytes:

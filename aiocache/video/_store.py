@@ -13,10 +13,10 @@ from xxhash import xxh3_128_digest
 
 from aiocache._core import values
 from aiocache._sizes import GIB, format_size, parse_size
-from aiocache.errors import EvictedError
+from aiocache.errors import CacheError, EvictedError
 from aiocache.stores import budgets
 from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import ORDERED_MEMORY
+from aiocache.stores.log import ORDERED_MEMORY, READ_TRIES
 from aiocache.video._attachment import Attachment, no_room
 from aiocache.video._catalog import (
     END,
@@ -196,15 +196,26 @@ class SharedGopStore(StoreHandle):
                 " collate_fn=list, so that it leaves references whole."
             )
         catalog = attachment.catalog
-        if catalog.row_of(ref.shm_name):
+        for _ in range(READ_TRIES):  # A writer may be moving it.
+            if not catalog.row_of(ref.shm_name):
+                raise self._evicted(ref)
             if (array := attachment.log.array(bytes.fromhex(ref.shm_name))) is not None:
                 return array
         self._attached()
+        if not catalog.row_of(ref.shm_name):
+            raise self._evicted(ref)
+        raise CacheError(
+            f"The store holds {ref}, but its file in /dev/shm cannot be opened. Check that nothing"
+            " has deleted it, and that this process is within `ulimit -n`."
+        )
+
+    def _evicted(self, ref: GopRef) -> EvictedError:
+        catalog = self._attached().catalog
         if not catalog.issued(ref.shm_name):
-            raise EvictedError(
+            return EvictedError(
                 f"{ref} is not from this GOP store. Read it from the store that gave it."
             )
-        raise EvictedError(
+        return EvictedError(
             f"The GOP of frames {ref.first_frame_id} to {ref.first_frame_id + ref.gop_len - 1} was"
             " evicted and has been freed. If its reference was still under way, raise grace_bytes="
             f" (now {format_size(catalog.limits.grace_bytes)}) or capacity (now {self.capacity})."

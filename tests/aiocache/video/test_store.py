@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aiocache import EvictedError
+from aiocache import CacheError, EvictedError
 from aiocache.video import GopRef, SharedGopStore, _log, _store
-from tests.aiocache.video.support import audit, gop_bytes, payload
+from tests.aiocache.video.support import audit, gop_bytes, payload, store_files
 from tests.support import KB, MB, until
 
 
@@ -269,3 +269,11 @@ def test_an_idle_reader_lets_go_of_dropped_segments(create, store_id):
             reader.read(ref)
         churn(store, 16, 10, "small")
         until(lambda: store.get_batch([]) == [] and gop_bytes(store) < MB)
+
+
+def test_a_deleted_segment_is_an_error_of_its_own(store, store_id):
+    ref = store.put("a", 0, 1, b"x")
+    next(path for path in store_files(store_id) if path.suffix == ".seg").unlink()
+    with SharedGopStore.attach(8, store_id) as other, pytest.raises(CacheError, match="deleted"):
+        other.read(ref)
+    store.cleanup()
