@@ -30,7 +30,8 @@ def write_video(
     }.get(codec, {"g": str(gop)})
     with av.open(str(path), "w", "mp4", options={"movflags": layout} if layout else {}) as file:
         stream = file.add_stream(codec, 30, options=options)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, "yuv420p"
         for number in range(frames):
             picture = np.ascontiguousarray(landscape[:height, 2 * number : 2 * number + width])
             file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))

@@ -18,6 +18,8 @@ from aiocache.video._source import Source
 _SETTINGS = ("width", "height", "colorspace", "color_range", "color_primaries", "color_trc")
 #: The packets are zeros, so FFmpeg must neither parse them nor probe them for long.
 _TABLES_ONLY = {"fflags": "+noparse+nofillin", "probesize": "32"}
+#: Before PyAV 19, a title that is not UTF-8 is an error unless this is passed.
+_ANY_TAGS: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _PACKET = np.dtype((np.int64, 5))
 
 
@@ -38,7 +40,7 @@ def index(source: Source) -> bytes:
 
 def _list_packets(source: Source) -> tuple[Codec, Numbers]:
     skeleton: Any = Skeleton(source)
-    with av.open(skeleton, "r", "mp4", _TABLES_ONLY, metadata_errors="ignore") as file:
+    with av.open(skeleton, "r", "mp4", _TABLES_ONLY, **_ANY_TAGS) as file:
         if not file.streams.video:
             raise FormatError("it has no video track.", file=source.name, offset=0)
         stream = file.streams.video[0]

@@ -134,22 +134,27 @@ def test_open_gops_without_timestamps_are_an_error_not_other_frames(reader, open
 
 
 @pytest.fixture(scope="module")
-def sound_file(tmp_path_factory):
+def intact(tmp_path_factory):
     return write_video(tmp_path_factory.mktemp("video") / "a.mp4", 45)
 
 
-def test_colours_that_only_the_container_states(reader, sound_file, tmp_path):
-    data = sound_file.read_bytes()
+def test_colours_that_only_the_container_states(reader, intact, tmp_path):
+    data = intact.read_bytes()
     at = data.index(b"btrt")
     path = tmp_path / "a.mp4"
     path.write_bytes(data[:at] + b"colrnclx" + struct.pack(">3H2x", 1, 1, 1) + data[at + 16 :])
-    assert not np.array_equal(decode_all(path)[0], decode_all(sound_file)[0])
+    assert not np.array_equal(decode_all(path)[0], decode_all(intact)[0])
     check_every_frame(reader, path)
 
 
-def test_a_trailer_after_the_last_box_is_ignored(reader, sound_file, tmp_path):
-    (path := tmp_path / "a.mp4").write_bytes(sound_file.read_bytes() + b"added by the camera")
+def test_a_trailer_after_the_last_box_is_ignored(reader, intact, tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(intact.read_bytes() + b"added by the camera")
     assert check_every_frame(reader, path) == 45
+
+
+def test_a_tag_that_is_not_utf_8_is_ignored(reader, intact, tmp_path):
+    (path := tmp_path / "a.mp4").write_bytes(overwrite(intact.read_bytes(), b"Lavf", 0, b"\xff"))
+    assert_same(reader.frames(path, [0]), decode_all(intact)[:1])
 
 
 def overwrite(data, box, skip, new):
@@ -170,14 +175,14 @@ def overwrite(data, box, skip, new):
         (lambda data: overwrite(data, b"stsz", 12, b"\x7f"), "index|no frames"),
     ],
 )
-def test_a_damaged_file_is_named_and_not_kept(reader, origin, sound_file, spoil, message):
-    url = origin.add("/a.mp4", spoil(sound_file.read_bytes())) + "?token=hush"
+def test_a_damaged_file_is_named_and_not_kept(reader, origin, intact, spoil, message):
+    url = origin.add("/a.mp4", spoil(intact.read_bytes())) + "?token=hush"
     with pytest.raises(FormatError, match=message) as caught:
         reader.frames(url, [0])
     assert "/a.mp4" in caught.value.file
     assert "hush" not in str(caught.value)
-    origin.add("/a.mp4", sound_file.read_bytes())
-    assert_same(reader.frames(url, [0]), decode_all(sound_file)[:1])
+    origin.add("/a.mp4", intact.read_bytes())
+    assert_same(reader.frames(url, [0]), decode_all(intact)[:1])
 
 
 def test_a_damaged_gop_fails_alone(reader, open_gops, tmp_path):
@@ -193,8 +198,8 @@ def test_a_damaged_gop_fails_alone(reader, open_gops, tmp_path):
     assert_same(reader.frames(path, [0, 30]), [expected[0], expected[30]])
 
 
-def test_any_damage_to_the_index_gives_frames_or_a_clear_error(reader, sound_file, tmp_path):
-    data, chance, errors = sound_file.read_bytes(), random.Random(0), 0
+def test_any_damage_to_the_index_gives_frames_or_a_clear_error(reader, intact, tmp_path):
+    data, chance, errors = intact.read_bytes(), random.Random(0), 0
     for number in range(200):
         spoiled = bytearray(data)
         for _ in range(3):
