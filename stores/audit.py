@@ -114,7 +114,7 @@ def _relist(writer: Writer, row: Row) -> bool:
     except FileNotFoundError:
         return False
     any_live = False
-    for key, offset, head, length, flags, checksum in records.walk(file):
+    for key, offset, head, length, flags, checksum, _ in records.walk(file):
         slot = Slot(key[:8], row.segment, offset, length, head, flags, checksum & 0xFFFFFFFF)
         if older := writer.find(key):
             writer.bury(older.slot.segment, older.slot.offset)

@@ -65,12 +65,20 @@ class Folder:
             fresh = {"format": FORMAT, "id": secrets.randbits(63) + 1}
             self.settings = {**(stored or self.settings or fresh), **changes}
             if self.settings != stored:
-                draft = f"{self.path}/{SETTINGS}.new"
-                with open(draft, "w", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
-                    json.dump(self.settings, file)
-                os.replace(draft, f"{self.path}/{SETTINGS}")
+                self._write()
         finally:
             lock.close()
+
+    def _write(self) -> None:
+        """The draft's name is ours alone, since the lock may do nothing on this file system."""
+        handle, draft = tempfile.mkstemp(prefix=f"{SETTINGS}.", dir=self.path)
+        try:
+            with open(handle, "w") as file:
+                json.dump(self.settings, file)
+            os.replace(draft, f"{self.path}/{SETTINGS}")
+        except OSError:
+            os.unlink(draft)
+            raise
 
     def _read(self) -> dict[str, Any] | None:
         path = f"{self.path}/{SETTINGS}"

@@ -44,7 +44,7 @@ class Housekeeper:
 
     def _chores(self) -> bool:
         self._spill_waiting()
-        self._mover.flush(wait=False)
+        self._mover.flush(wait=False, stop=self.janitor.is_stopping)
         if self._shared is not None:
             self._shared.unpin_dropped()
         mapping = self._shared is not None and self._shared.is_mapping()
@@ -66,8 +66,9 @@ class Housekeeper:
                 found = True
         return found
 
-    def finish(self) -> None:
+    def finish(self, *, hurry: bool) -> None:
         self.janitor.stop()
         self._spill_waiting()
-        self._mover.flush()
+        if not hurry:
+            self._mover.flush()
         self._reclaim()

@@ -20,7 +20,7 @@ import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -34,10 +34,8 @@ SLOTS_AT, SLOTS = 8, 127
 STAMPS_AT = SLOTS_AT + SLOTS * SLOT.size
 #: Buckets not yet split hold twice the mean, and that must stay well below `SLOTS`.
 MEAN_LOAD = 40
-#: Address space that a mapped index takes, enough for 20 million entries.
-LARGEST_MAPPED = 2 << 30
 
-_EMPTY = bytes(SLOT.size)
+EMPTY = bytes(SLOT.size)
 _SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
 _TAG_WORDS = struct.Struct("<" + "Q20x" * SLOTS)
 #: Buckets this close together are read and written in one call.
@@ -163,11 +161,10 @@ class Index:
         """The header, and whether its last writer died before finishing."""
         raw = self.read(0, _BUSY_AT + 1)
         values = _HEADER.unpack_from(raw)
-        if values[0] != _MAGIC or U64.unpack_from(raw, _HEADER.size)[0] != xxh3(
-            raw[: _HEADER.size]
-        ):
+        checksum = U64.unpack_from(raw, _HEADER.size)[0]
+        if values[0] != _MAGIC or checksum != xxh3(raw[: _HEADER.size]):
             raise IndexDamaged
-        fields: tuple[Any, ...] = (*values[1:15], values[15:19], values[19:23])
+        fields = (*values[1:15], values[15:19], values[19:23])
         return Header(*fields), raw[_BUSY_AT] != 0
 
     def save(self, header: Header, *, busy: bool) -> None:
@@ -204,7 +201,7 @@ class Index:
         self.write((place.bucket + 1) * PAGE + STAMPS_AT + 4 * place.number, U32.pack(clock))
 
     def update(self, place: Place, slot: Slot | None, stamp: int = 0) -> None:
-        self._set(place.bucket, place.number, _EMPTY if slot is None else SLOT.pack(*slot), stamp)
+        self._set(place.bucket, place.number, EMPTY if slot is None else SLOT.pack(*slot), stamp)
 
     def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
         """Add a slot whose tag is absent. False if its bucket is full even after growing."""
@@ -212,7 +209,7 @@ class Index:
             self._split(header)
         for _ in range(256):
             bucket = bucket_of(slot.tag, header.buckets)
-            number = _find(self.read((bucket + 1) * PAGE, STAMPS_AT), _EMPTY)
+            number = _find(self.read((bucket + 1) * PAGE, STAMPS_AT), EMPTY)
             if number >= 0:
                 self._set(bucket, number, SLOT.pack(*slot), stamp)
                 header.entries += 1
@@ -238,7 +235,7 @@ class Index:
             pages = list(map(bytearray, span))
             for bucket, page in enumerate(pages, first):
                 for slot in wanted.get(bucket, ()):
-                    if (number := _find(page, _EMPTY)) < 0:
+                    if (number := _find(page, EMPTY)) < 0:
                         crowded.append(slot)
                     else:
                         _put(page, number, SLOT.pack(*slot), stamp)
@@ -286,7 +283,7 @@ class Index:
                 at = slice(SLOTS_AT + number * SLOT.size, SLOTS_AT + (number + 1) * SLOT.size)
                 if bucket == new:
                     move[at] = stay[at]
-                stay[at] = _EMPTY
+                stay[at] = EMPTY
         self._write_page(new, move)
         header.buckets += 1
         self.save(header, busy=True)
@@ -312,41 +309,3 @@ class Index:
         page = bytearray(self._page(bucket))
         _put(page, number, slot, stamp)
         self._write_page(bucket, page)
-
-
-class MappedIndex(Index):
-    """An index in shared memory. It never shrinks, and every page is allocated before its use."""
-
-    def __init__(self, file: File) -> None:
-        super().__init__(file)
-        os.posix_fallocate(file.fd, 0, 2 * PAGE)
-        self.memory = file.map(LARGEST_MAPPED, writable=True)
-
-    def read(self, offset: int, count: int) -> bytes:
-        return self.memory[offset : offset + count]
-
-    def write(self, offset: int, data: bytes) -> None:
-        self.memory[offset : offset + len(data)] = data
-
-    def reset(self, header: Header) -> None:
-        header.buckets, header.entries = max(1, self.file.size() // PAGE - 1), 0
-        self.write(GHOSTS_AT, bytes(PAGE - GHOSTS_AT))
-        for bucket in range(header.buckets):
-            self.write((bucket + 1) * PAGE, bytes(PAGE))
-
-    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
-        return [slot for slot in slots if not self.insert(header, slot, stamp)]
-
-    def _extend(self, bucket: int) -> bool:
-        if (bucket + 2) * PAGE > LARGEST_MAPPED:
-            return False
-        os.posix_fallocate(self.file.fd, (bucket + 1) * PAGE, PAGE)
-        return True
-
-    def _check(self, page: bytes, bucket: int) -> None:
-        """Nothing but our own writers reaches this memory."""
-
-    def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
-        page = (bucket + 1) * PAGE
-        self.write(page + STAMPS_AT + 4 * number, U32.pack(stamp))
-        self.write(page + SLOTS_AT + number * SLOT.size, slot)

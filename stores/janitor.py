@@ -32,6 +32,9 @@ class Janitor:
                 self._thread = thread
         self._wanted.set()
 
+    def is_stopping(self) -> bool:
+        return self._stopping.is_set()
+
     def _run(self) -> None:
         while self._wanted.wait() and not self._stopping.wait(PERIOD):
             self._wanted.clear()
@@ -44,3 +47,4 @@ class Janitor:
             self._wanted.set()
         if self._thread is not None:
             self._thread.join()
+        self._chores = bool  # Its owner's files must not wait for the cycle collector.

@@ -7,6 +7,7 @@ alive, so it closes every lock file at once. For the same reason a lock file is 
 from __future__ import annotations
 
 import fcntl
+import functools
 import operator
 import os
 import struct
@@ -23,6 +24,11 @@ _FLOCK = struct.Struct("hhqqi4x")
 _open_files: set[LockFile] = set()
 #: A wait of this many seconds that times out shows a stopped holder.
 _LONG_WAIT = 0.2
+
+
+@functools.cache
+def _request(kind: int, byte: int) -> bytes:
+    return _FLOCK.pack(kind, 0, byte, 1, 0)
 
 
 class LockTimeout(Exception):
@@ -59,7 +65,7 @@ class LockFile:
 
     def _set(self, kind: int, byte: int) -> bool:
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _FLOCK.pack(kind, 0, byte, 1, 0))
+            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _request(kind, byte))
         except (BlockingIOError, PermissionError):
             return False
         except OSError:

@@ -6,7 +6,7 @@ Invariants:
 - Segment numbers are never reused.
 - Readers take no lock. They believe a slot only if the record's key, length and checksum word agree
   with it, and on disk or off x86 (no fences in Python) only if the checksum itself holds.
-- One writer at a time holds the lock (`writing`). It marks the header busy, so that the next
+- One writer at a time holds the lock (`transaction`). It marks the header busy, so that the next
   writer knows of a kill and repairs what it left (`audit.repair`).
 - A process that holds the disk tier's lock may take the shared tier's, never the other way round.
 """
@@ -29,6 +29,15 @@ from aiocache.stores.table import Table
 ORDERED_MEMORY = platform.machine() in ("x86_64", "i686")
 #: A lookup that races with a writer tries this often, then counts as a miss.
 READ_TRIES = 3
+# Every hit comes through `entry_at`. A named tuple's own constructor costs twice as much.
+_unpack_head, _HEAD_SIZE, _new_tuple = HEAD.unpack_from, HEAD.size, tuple.__new__
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 class Log:
@@ -53,16 +62,16 @@ class Log:
         self._most_files = max(16, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 12, 1024))
         self._nonce = 0
         self._index_path = medium.path(media.INDEX)
-        self._inodes = (0, 0)
+        self._table_path = medium.path(media.TABLE)
+        self._index_inode = self._table_inode = 0
 
     def attach(self) -> LockFile:
         """Open index, table and lock, making them if need be. Needs the mutex's thread lock."""
         index = File(self.medium.open(media.INDEX, os.O_CREAT))
-        table = File(self.medium.open(media.TABLE, os.O_CREAT))
-        self.index, self.table = self._make_index(index), Table(table)
+        self._open_table()
+        self.index, self._index_inode = self._make_index(index), os.fstat(index.fd).st_ino
         old, new = self.mutex.file, LockFile(lambda: self.medium.open(media.INDEX))
         self.mutex.file = new
-        self._inodes = os.fstat(index.fd).st_ino, os.fstat(table.fd).st_ino
         self.let_go()
         if old is not None:
             old.close()
@@ -75,14 +84,32 @@ class Log:
     def _make_index(self, file: File) -> Index:
         return Index(file)
 
-    def replaced(self, *, table_too: bool = False) -> bool:
-        """Whether the files that we have open have been deleted from the folder."""
+    def _open_table(self) -> None:
+        file = File(self.medium.open(media.TABLE, os.O_CREAT))
+        self.table, self._table_inode = Table(file), os.fstat(file.fd).st_ino
+
+    def follow_table(self) -> None:
+        """Open the table anew if ours has been deleted. Needs the lock."""
+        if _inode(self._table_path) != self._table_inode:
+            self._open_table()
+
+    def never_had_segments(self) -> bool:
         try:
-            if table_too and os.stat(self.medium.path(media.TABLE)).st_ino != self._inodes[1]:
-                return True
-            return os.stat(self._index_path).st_ino != self._inodes[0]
+            return os.stat(self._table_path).st_size == 0
         except OSError:
-            return True
+            return False
+
+    def replaced(self) -> bool:
+        """Whether the index that we have open has been deleted from the folder."""
+        return _inode(self._index_path) != self._index_inode
+
+    def surely_lacks(self, key: bytes) -> bool:
+        """Whether `key` is absent and no repair is due. Needs the lock."""
+        try:
+            header, busy = self.index.load()
+            return not busy and self.index.find(key, header.buckets) is None
+        except IndexDamaged:
+            return False
 
     def header(self) -> Header:
         """The header as a reader sees it. Raises `IndexDamaged`, also if a writer is in it."""
@@ -138,13 +165,13 @@ class Log:
         try:
             file = self._files.get(segment) or self.segment(segment)
             head = os.pread(file.fd, head_size, offset)
-            if len(head) < HEAD.size or length > records.LARGEST_PACKED:
+            if len(head) < _HEAD_SIZE or length > records.LARGEST_PACKED:
                 return None
-            _, live, flags, meta_size, found, size, checksum, checked = HEAD.unpack_from(head)
+            _, live, flags, meta_size, found, size, checksum, checked = _unpack_head(head)
             agrees = size == length and checksum & 0xFFFFFFFF == check and found.startswith(key)
             if live != records.LIVE or not agrees:
                 return None
-            meta = head[HEAD.size : HEAD.size + meta_size]
+            meta = head[_HEAD_SIZE : _HEAD_SIZE + meta_size]
             if not with_data:
                 whole = os.pread(file.fd, 1, offset + head_size + length - 1)
                 return Entry(found, b"", meta, checked, flags, checksum) if whole else None
@@ -155,7 +182,7 @@ class Log:
             return None
         if (self.verifies or verify) and records.checksum_of(found, data, meta, flags) != checksum:
             return None
-        return Entry(found, data, meta, checked, flags, checksum)
+        return _new_tuple(Entry, (found, data, meta, checked, flags, checksum))
 
     def segment(self, segment: int) -> File:
         """The segment's file, from a small cache. Never pin through it: others share it."""

@@ -173,8 +173,9 @@ class Mover:
 
         return self._intending([entry.key for entry, _ in batch], add)
 
-    def flush(self, *, wait: bool = True) -> None:
-        """Write what is in the backlog now. Without `wait`, leave it to whoever is at it."""
+    def flush(self, *, wait: bool = True, stop: Callable[[], bool] = bool) -> None:
+        """Write what is in the backlog now, or until `stop()`. Without `wait`, leave it to whoever
+        is at it."""
         session, backlog = self._session, self.backlog
         goal = backlog.head()
 
@@ -183,7 +184,7 @@ class Mover:
             self._copying(keys, Arrival.NEW)(writer, room)
             backlog.pop(tail + len(keys))
 
-        while (before := backlog.tail()) < goal:
+        while (before := backlog.tail()) < goal and not stop():
             if session.disk is None or session.disk_resting():
                 backlog.abandon()
                 return

@@ -14,6 +14,7 @@ on either of two signs that no job reads them any more:
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,6 +31,7 @@ GHOSTS = 64
 _GHOST_GAP = 4
 
 
+@functools.lru_cache(16)
 def segment_size(budget: int) -> int:
     return max(16 * KIB, min(budget // 64, 128 * MIB)) // 4096 * 4096
 

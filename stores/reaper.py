@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -45,7 +46,9 @@ def ensure(machine: Machine, directory: str) -> None:
         contextlib.closing(LockFile(lambda: medium.open(CONTROL))) as held,
     ):
         if held.try_lock(REAPER):
-            search = json.dumps([path for path in sys.path if isinstance(path, str) and path])
+            search = json.dumps(
+                [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
+            )
             python = [sys.executable, "-P", "-S", "-c", _WAIT]
             arguments = [str(held.fd), directory, machine.name, search]
             subprocess.run(

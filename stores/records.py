@@ -9,9 +9,10 @@ The checksum covers key, meta, the BLOB flag and data. `live` and `checked` chan
 
 from __future__ import annotations
 
+import os
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -24,6 +25,7 @@ LIVE_AT, CHECKED_AT = 4, 40
 LIVE = 0xA5
 CHECKED = struct.Struct("<d")
 ALIGN = 64
+_HEAD_ROUNDED = HEAD.size + ALIGN - 1
 
 #: The record describes a blob: its bytes are in a file of their own.
 BLOB = 1
@@ -56,11 +58,11 @@ def make_entry(key: bytes, data: bytes, meta: bytes, checked: float, flags: int)
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGN) * ALIGN
+    return size + ALIGN - 1 & -ALIGN
 
 
 def head_size(meta_length: int) -> int:
-    return aligned(HEAD.size + meta_length)
+    return meta_length + _HEAD_ROUNDED & -ALIGN
 
 
 def record_size(entry: Entry) -> int:
@@ -74,14 +76,17 @@ def pack_head(entry: Entry) -> bytes:
 
 
 def unpack(raw: bytes, offset: int) -> Entry | None:
-    """The record at `offset`, if it is live and its checksum holds."""
+    """The record at `offset`, if it is live and its checksum holds. Its data is a view of `raw`,
+    which serves for writing it elsewhere."""
     if offset + HEAD.size > len(raw):
         return None
     _, live, flags, meta_size, key, length, checksum, checked = HEAD.unpack_from(raw, offset)
     start = offset + head_size(meta_size)
     meta = raw[offset + HEAD.size : offset + HEAD.size + meta_size]
-    entry = make_entry(key, raw[start : start + length], meta, checked, flags)
-    return entry if live == LIVE and entry.checksum == checksum else None
+    data = memoryview(raw)[start : start + length]
+    if live != LIVE or checksum_of(key, data, meta, flags) != checksum:
+        return None
+    return Entry(key, cast("bytes", data), meta, checked, flags, checksum)
 
 
 class Found(NamedTuple):
@@ -93,22 +98,21 @@ class Found(NamedTuple):
     length: int
     flags: int
     checksum: int
-
-    @property
-    def size(self) -> int:
-        return self.head + aligned(self.length)
+    #: With head and padding.
+    size: int
 
 
 def walk(file: File) -> Iterator[Found]:
     """A segment's live records, up to its first damaged header."""
     offset, end = 0, file.size()
-    while len(raw := file.read(offset, HEAD.size)) == HEAD.size:
+    while len(raw := os.pread(file.fd, HEAD.size, offset)) == HEAD.size:
         magic, live, flags, meta_length, key, length, checksum, _ = HEAD.unpack(raw)
         head = head_size(meta_length)
         if magic != MAGIC or offset + head + length > end or length > LARGEST_PACKED:
             return
+        size = head + aligned(length)
         if live == LIVE:
-            yield Found(key, offset, head, length, flags, checksum)
+            yield Found(key, offset, head, length, flags, checksum, size)
         if flags & BLOB:
             return
-        offset += head + aligned(length)
+        offset += size

@@ -20,6 +20,7 @@ from aiocache.stores.eviction import Arrival, Effort, RoomMaker, WouldBlock
 from aiocache.stores.index import IndexDamaged
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
+from aiocache.stores.machine import DISK_BUDGET
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Mover
 from aiocache.stores.records import Entry
@@ -31,6 +32,13 @@ REPLACE_WAIT = 10.0
 _QUICK = Effort(quick=True)
 
 
+def _is_bare(log: Log | None) -> bool:
+    try:
+        return log is None or not media.segment_files(log.medium)
+    except OSError:
+        return False
+
+
 class Replacer:
     def __init__(
         self, session: Session, mover: Mover, memory: MemoryTier, on_retired: Callable[[], None]
@@ -39,6 +47,7 @@ class Replacer:
         self._mover = mover
         self._memory = memory
         self._on_retired = on_retired
+        self._disk_was_bare = not session.words[DISK_BUDGET] and _is_bare(session.disk)
 
     def replace(self, key: bytes, entry: Entry | None, *, owed: bool) -> tuple[int, bool]:
         """Remove `key`, and add `entry` to the shared tier if that takes no eviction.
@@ -59,8 +68,22 @@ class Replacer:
             self._memory.replaced(key, before, version)
             added = bool(entry and writer and self._add(writer, entry, owed))
 
+        if self._shared_only() and (shared := self._session.shared) is not None:
+            try:
+                transaction.write(shared, in_shared)
+                if not self._session.words[DISK_BUDGET]:
+                    return version, added
+            except (LockTimeout, OSError):
+                pass
         self._in_both(on_disk, in_shared, key)
         return version, added
+
+    def _shared_only(self) -> bool:
+        """Whether the disk is empty, and no handle on this machine has had it on. The first to do
+        so sets its budget before writing anything."""
+        if not self._disk_was_bare or self._session.words[DISK_BUDGET]:
+            return False
+        return self._session.disk is None or self._session.disk.never_had_segments()
 
     def _add(self, writer: Writer, entry: Entry, owed: bool) -> bool:
         backlog, size = self._mover.backlog, records.record_size(entry)
@@ -98,22 +121,23 @@ class Replacer:
         skipped: list[Log] = []
         entered = disk
 
-        def outer(writer: Writer | None) -> None:
+        def both() -> None:
+            if disk is not None and (key is None or not disk.surely_lacks(key)):
+                transaction.change(disk, on_disk)
+            inner()
+
+        def inner() -> None:
             nonlocal entered
-            if writer is not None:
-                on_disk(writer)
             if shared is None or shared in skipped:
                 return in_shared(None)
             entered = shared
-            transaction.write(shared, in_shared)
-            entered = disk
-            return None
+            return transaction.write(shared, in_shared)
 
         deadline = time.monotonic() + REPLACE_WAIT
         while True:
             entered = disk
             try:
-                outer(None) if disk is None or disk in skipped else transaction.write(disk, outer)
+                inner() if disk is None or disk in skipped else transaction.hold(disk, both)
                 if not skipped or not any(map(functools.partial(self._may_hold, key), skipped)):
                     return
                 skipped.clear()
@@ -132,15 +156,12 @@ class Replacer:
             return True
         try:
             if key is None:
-                return bool(media.segment_files(log.medium)) or log.is_locked()
+                return not _is_bare(log) or log.is_locked()
             if log.mutex.file is not None:
                 return log.find(key) is not None
         except (IndexDamaged, OSError):
             pass
-        try:
-            return bool(media.segment_files(log.medium))
-        except OSError:
-            return True
+        return not _is_bare(log)
 
     def _refusal(self, error: Exception) -> CacheError:
         cause = f"{error}. Put that right"

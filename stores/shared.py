@@ -24,13 +24,13 @@ from aiocache.stores.index import (
     Header,
     Index,
     IndexDamaged,
-    MappedIndex,
     Place,
     Slot,
     SlotFields,
     drop_offset,
 )
 from aiocache.stores.log import READ_TRIES, Log
+from aiocache.stores.mapped_index import MappedIndex
 from aiocache.stores.records import BLOB, HEAD, Entry
 
 _glance, _u32, _slot, _head = (
@@ -91,12 +91,11 @@ class SharedLog(Log):
         return slot
 
     def get(self, key: bytes, touch: bool = True) -> Entry | None:
-        for _ in range(READ_TRIES):
-            slot = self.slot_of(key, touch)
-            if slot is None:
-                return None
-            if entry := self.entry_at(slot, key):
+        tries = READ_TRIES
+        while tries and (slot := self.slot_of(key, touch)) is not None:
+            if (entry := self.entry_at(slot, key)) is not None:
                 return entry
+            tries -= 1
         return None
 
     def entries(self, keys: Iterable[bytes]) -> Iterator[Entry]:

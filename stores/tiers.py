@@ -66,6 +66,8 @@ class Tiers:
         self._replacer = Replacer(session, self.mover, self.memory, self.janitor.wake)
         if self.shared is not None:
             self.shared.on_map = self.janitor.wake
+        if self.disk is not None and self.mover.backlog:
+            self.janitor.wake()
 
     def version(self, key: bytes) -> int:
         return self._words[version_at(key)]
@@ -185,11 +187,6 @@ class Tiers:
                 return found
         return None
 
-    def is_listed(self, key: bytes) -> bool:
-        """Whether any tier has a slot for `key`, be it only for a part of a blob."""
-        logs = (log for log in (self.shared, self.disk) if log is not None)
-        return any(guarded(log, functools.partial(log.find, key)) for log in logs)
-
     def read_ahead(self, key: bytes) -> bool | None:
         """If the disk holds `key`, have the kernel start reading it. None if it holds a part."""
         disk = self.disk
@@ -285,9 +282,10 @@ class Tiers:
     def clear(self) -> None:
         self._replacer.clear()
 
-    def close(self) -> None:
+    def close(self, *, hurry: bool = False) -> None:
+        """With `hurry`, the backlog is left to the other handles if there are any."""
         try:
-            self._housekeeper.finish()
+            self._housekeeper.finish(hurry=hurry)
         finally:
             self.machine.leave(self.mover.flush)
             self.session.close_logs()

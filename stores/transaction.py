@@ -23,16 +23,29 @@ def write(
 ) -> T:
     """Run `action` under the lock, a second time if it meets a damaged index.
 
-    Raises `LockTimeout` or `OSError`. Any failure but `Postponed` or another tier's `LockTimeout`
-    leaves the header busy, so that the next writer repairs it exactly as after a kill.
+    Raises `LockTimeout` or `OSError`. Any failure but `Postponed` leaves the header busy, so that
+    the next writer repairs it exactly as after a kill.
     """
-    timeout = LOCK_WAIT if timeout is None else timeout
-    return log.mutex.run(lambda: _locked(log, action, timeout), timeout, patient=patient)
+    return hold(log, lambda: change(log, action), timeout, patient=patient)
 
 
-def _locked(log: Log, action: Callable[[Writer], T], timeout: float) -> T:
-    if log.mutex.file is None or (log.medium.durable and log.replaced(table_too=True)):
-        log.attach().lock(0, timeout)
+def hold(
+    log: Log, action: Callable[[], T], timeout: float | None = None, *, patient: bool = False
+) -> T:
+    """Run `action` under the lock, which it may use to `change` the log."""
+    wait = LOCK_WAIT if timeout is None else timeout
+
+    def attached() -> T:
+        if log.mutex.file is None or (log.medium.durable and log.replaced()):
+            log.attach().lock(0, wait)
+        return action()
+
+    return log.mutex.run(attached, wait, patient=patient)
+
+
+def change(log: Log, action: Callable[[Writer], T]) -> T:
+    if log.medium.durable:
+        log.follow_table()
     try:
         header, busy = log.index.load()
         log.observe(header)
@@ -56,7 +69,7 @@ def _locked(log: Log, action: Callable[[Writer], T], timeout: float) -> T:
 def _run(writer: Writer, action: Callable[[Writer], T]) -> T:
     try:
         result = action(writer)
-    except (Postponed, LockTimeout):
+    except Postponed:
         _finish(writer)
         raise
     _finish(writer)

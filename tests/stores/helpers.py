@@ -7,8 +7,9 @@ import signal
 import traceback
 
 from aiocache._core import keys
-from aiocache.stores import files, index, machine, media, policy
+from aiocache.stores import files, machine, media, policy
 from aiocache.stores.backlog import Backlog
+from aiocache.stores.mapped_index import MappedIndex
 from tests.support import KB, MB, allocated, own_folder, shm_files
 
 BLOB = 8 * MB + 1
@@ -125,7 +126,7 @@ class Child:
 _STEPS = [
     (files.File, "write"),
     (files.File, "write_through"),
-    (index.MappedIndex, "write"),
+    (MappedIndex, "write"),
     (media.SharedMedium, "unlink"),
     (media.FolderMedium, "unlink"),
     (os, "ftruncate"),

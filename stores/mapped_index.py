@@ -1,0 +1,74 @@
+"""The index in shared memory. It never shrinks, and every page is allocated before its use.
+
+Nothing but our own writers reaches this memory, so buckets are changed in place and not checked.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from aiocache.stores.files import File
+from aiocache.stores.index import (
+    GHOSTS_AT,
+    PAGE,
+    SLOT,
+    SLOTS_AT,
+    STAMPS_AT,
+    TAG_SIZE,
+    U32,
+    Header,
+    Index,
+    Place,
+    Slot,
+    bucket_of,
+)
+
+#: Address space that it takes, enough for 20 million entries.
+_LARGEST = 2 << 30
+
+
+class MappedIndex(Index):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        os.posix_fallocate(file.fd, 0, 2 * PAGE)
+        self.memory = file.map(_LARGEST, writable=True)
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self.memory[offset : offset + count]
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.memory[offset : offset + len(data)] = data
+
+    def reset(self, header: Header) -> None:
+        header.buckets, header.entries = max(1, self.file.size() // PAGE - 1), 0
+        self.write(GHOSTS_AT, bytes(PAGE - GHOSTS_AT))
+        for bucket in range(header.buckets):
+            self.write((bucket + 1) * PAGE, bytes(PAGE))
+
+    def find(self, key: bytes, buckets: int) -> Place | None:
+        memory, bucket = self.memory, bucket_of(key, buckets)
+        page = (bucket + 1) * PAGE
+        at = memory.find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT)
+        if at < 0:
+            return None
+        number = (at - page) // SLOT.size
+        stamp = U32.unpack_from(memory, page + STAMPS_AT + 4 * number)[0]
+        return Place(Slot(*SLOT.unpack_from(memory, at)), bucket, number, stamp)
+
+    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
+        return [slot for slot in slots if not self.insert(header, slot, stamp)]
+
+    def _extend(self, bucket: int) -> bool:
+        if (bucket + 2) * PAGE > _LARGEST:
+            return False
+        os.posix_fallocate(self.file.fd, (bucket + 1) * PAGE, PAGE)
+        return True
+
+    def _check(self, page: bytes, bucket: int) -> None:
+        pass
+
+    def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
+        page = (bucket + 1) * PAGE
+        U32.pack_into(self.memory, page + STAMPS_AT + 4 * number, stamp)
+        self.write(page + SLOTS_AT + number * SLOT.size, slot)
