@@ -4,8 +4,11 @@ import random
 
 import pytest
 
+from aiocache import SyncCache
 from aiocache._core import keys
 from aiocache.stores import large
+from aiocache.stores.session import Wishes
+from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import (
     BLOB,
     SMALL,
@@ -44,6 +47,26 @@ def test_nothing_is_lost_when_the_shared_tier_evicts_before_the_write_behind(
     assert cache.stats().backlog <= 132 * KB
     assert len(present(cache, range(300))) == 300
     assert cache.stats().disk.entries == 300
+
+
+def test_a_hurried_close_leaves_the_backlog_to_the_last_handle(directory, no_janitor):
+    first, last = (Tiers(Wishes(str(directory))) for _ in range(2))
+    key = keys.of_value("k")
+    first.replace(key, first.entry(key, value("k")))
+    first.close(hurry=True)
+    assert len(last.mover.backlog) == 1
+    last.close(hurry=True)
+    with SyncCache(directory) as cache:
+        assert present(cache, ["k"])
+
+
+def test_a_shared_only_put_replaces_what_the_disk_gained_meanwhile(open_cache):
+    cache = open_cache(disk=0)
+    cache.put("k", b"first")
+    on_disk = open_cache(memory=0, shared=0)
+    on_disk.put("k", b"old")
+    cache.put("k", b"new")
+    assert read(on_disk, "k") is None and read(cache, "k") == b"new"
 
 
 def test_the_shared_tier_spills_what_the_disk_has_since_evicted(open_cache):
