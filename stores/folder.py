@@ -39,10 +39,14 @@ class Folder:
 
     def open(self) -> None:
         """Read the settings, making the folder if need be."""
-        try:
-            self.restore()
-        except OSError as error:
-            self.problem = error
+        for _ in range(5):  # Someone may be removing it at this moment.
+            try:
+                self.restore()
+                self.problem = None
+            except OSError as error:
+                self.problem = error
+            if not isinstance(self.problem, FileNotFoundError | FileExistsError):
+                return
 
     def restore(self) -> None:
         """Make the folder and its settings file, which someone may have removed mid-run."""

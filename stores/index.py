@@ -20,7 +20,7 @@ import operator
 import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -164,7 +164,7 @@ class Index:
         checksum = U64.unpack_from(raw, _HEADER.size)[0]
         if values[0] != _MAGIC or checksum != xxh3(raw[: _HEADER.size]):
             raise IndexDamaged
-        fields = (*values[1:15], values[15:19], values[19:23])
+        fields: tuple[Any, ...] = (*values[1:15], values[15:19], values[19:23])
         return Header(*fields), raw[_BUSY_AT] != 0
 
     def save(self, header: Header, *, busy: bool) -> None:

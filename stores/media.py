@@ -92,7 +92,8 @@ class FolderMedium:
         except FileNotFoundError:
             if not flags & os.O_CREAT:
                 raise
-            self._restore()
+            with contextlib.suppress(FileExistsError):
+                self._restore()
             return os.open(path, os.O_RDWR | os.O_NOFOLLOW | flags, 0o600)
         except OSError as error:
             if error.errno not in (errno.EROFS, errno.EACCES) or flags & os.O_EXCL:

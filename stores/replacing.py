@@ -24,7 +24,7 @@ from aiocache.stores.machine import DISK_BUDGET
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Mover
 from aiocache.stores.records import Entry
-from aiocache.stores.session import Session
+from aiocache.stores.session import Session, explain
 from aiocache.stores.writer import Writer
 
 #: Seconds to wait for the lock of a tier that cannot be skipped.
@@ -164,9 +164,9 @@ class Replacer:
         return not _is_bare(log)
 
     def _refusal(self, error: Exception) -> CacheError:
-        cause = f"{error}. Put that right"
-        if isinstance(error, LockTimeout):
-            cause = "another process keeps its lock. If that one is stopped, resume or end it"
+        cause = "another process keeps its lock. If that one is stopped, resume or end it"
+        if isinstance(error, OSError):
+            cause = f"{explain(error)}. Put that right"
         return CacheError(
             f"The old value cannot be removed from the cache in {self._session.folder.directory}:"
             f" {cause}, and try again."

@@ -79,7 +79,8 @@ class Session:
     def _open(self, wishes: Wishes) -> None:
         if self.disk is not None:
             try:
-                self.disk.attach()
+                with contextlib.suppress(FileNotFoundError):  # The first write tries again.
+                    self.disk.attach()
             except OSError as error:
                 self.folder.problem = self.folder.problem or error
         for log in (self.disk, self.shared):
@@ -138,7 +139,7 @@ class Session:
             self._shrink_shared(_used(log), str(error))
 
     def _disk_failed(self, error: OSError) -> None:
-        cause = "it is read-only" if error.errno == errno.EBADF else error
+        cause = explain(error)
         self.words[DISK_PAUSED_UNTIL] = time.monotonic_ns() + int(_DISK_REST * 1e9)
         self._warn_once(
             _DISK_TROUBLE,
@@ -169,6 +170,11 @@ class Session:
         for log in (self.shared, self.disk):
             if log is not None:
                 log.close()
+
+
+def explain(error: OSError) -> str:
+    """Files that cannot be opened for writing are opened for reading, and writes then say EBADF."""
+    return "it is read-only" if error.errno == errno.EBADF else str(error)
 
 
 def _attach(name: str, folder_id: int, created: float) -> tuple[Machine, SharedLog]:
