@@ -8,13 +8,14 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import diskcache
 import lmdb
 
 from aiocache import SyncCache
+from aiocache._core.keys import of_value
 from benchmarks import harness
 from benchmarks.harness import Row, interleave, spread, timed, times
 from benchmarks.nginx import Nginx
@@ -41,13 +42,10 @@ def each(action: Callable[..., object], keys: Sequence[object], *rest: object) -
     return timed(loop)
 
 
-def load(cache: SyncCache, data: bytes, count: int) -> list[str]:
-    """Store `data` as the download of `count` URLs, which spares a minute of fetching."""
-    urls = [f"http://127.0.0.1/{name}.jpg" for name in names(range(count))]
-    tiers, key_of = cache._handle.attach(), cache._handle.keys.of_url
-    items = [(tiers.entry(key, data), tiers.version(key)) for key in map(key_of, urls)]
-    tiers.store_many(items, quick=False)
-    return urls
+def load(cache: SyncCache, digests: Iterable[bytes], data: bytes) -> None:
+    """Set-up only: store `data` as a batch of downloads would, which spares minutes."""
+    tiers = cache._handle.attach()
+    tiers.store_many([(tiers.entry(key, data), tiers.version(key)) for key in digests], quick=False)
 
 
 def shared_view(scratch: Path) -> Iterator[Row]:
@@ -57,7 +55,8 @@ def shared_view(scratch: Path) -> Iterator[Row]:
         in_shared_memory() as folder,
         lmdb.open(folder, map_size=2048 * MB, sync=False, readahead=False) as env,
     ):
-        urls = load(cache, data, count)
+        urls = [f"http://127.0.0.1/{name}.jpg" for name in names(range(count))]
+        load(cache, map(cache._handle.keys.of_url, urls), data)
         with env.begin(write=True) as writing:
             for url in urls:
                 writing.put(url.encode(), data)
@@ -108,7 +107,8 @@ def _rounds(
 
 
 def shared_get_put(scratch: Path) -> Iterator[Row]:
-    """Each store is full, so every put pays for eviction. Reads are hits among the newest keys."""
+    """Each store is full, so every put pays for eviction. Reads are hits among the newest keys,
+    through `get_or_put`, which is `get`'s own path for a value."""
     for size, budget, count in ((4 * KB, 64 * MB, 4000), (100 * KB, 256 * MB, 1000)):
         data, label = os.urandom(size), f"{size // KB} KB"
         with (
@@ -161,9 +161,9 @@ def hit_rate(scratch: Path) -> Iterator[Row]:
 
 
 def fill_disk(directory: Path, size: int) -> None:
-    with SyncCache(directory, memory=0, shared=256 * MB) as cache:
+    with SyncCache(directory, memory=0, shared=0) as cache:
         for first in range(cache.stats().disk.entries, size, 10_000):
-            each(cache.put, names(range(first, min(first + 10_000, size))), SMALL)
+            load(cache, map(of_value, names(range(first, min(first + 10_000, size)))), SMALL)
 
 
 def _disk_round(directory: Path, size: int, firsts: Iterator[int]) -> dict[str, float]:
