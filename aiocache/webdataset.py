@@ -29,6 +29,7 @@ from aiocache.errors import FormatError
 from aiocache.fetchers import local, tar, urls
 from aiocache.fetchers.tar_compression import describe
 from aiocache.stores import folder
+from aiocache.stores.files import File
 from aiocache.stores.leases import Lease
 
 __all__ = [
@@ -127,6 +128,8 @@ def cached_url_opener(
                 if validator is not None and not validator(str(path)):
                     raise _refused(cache, url, str(path))
                 stream = local.open_file(str(path))
+                if cache._operations.target(url).key:
+                    File(os.dup(stream.fileno())).pin()  # The pin lasts while the stream is open.
         except Exception as error:
             if handler(error):
                 continue

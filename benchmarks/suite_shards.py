@@ -7,7 +7,6 @@ import mmap
 import os
 import random
 import shutil
-import statistics
 import tarfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -94,8 +93,8 @@ def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
     case, ours = f"Local shards, {label}, as bytes", runs["ours"]
     whole = [seconds * SHARDS for seconds in runs["wds"]]
     yield rates(case, count, ours, "webdataset", whole, over_webdataset)
-    best = min(("read", "mapped"), key=lambda name: statistics.median(runs[name]))
-    yield rates(case, count, ours, f"spdl `iter_tarfile`, file {best}", runs[best], 1)
+    for name, how in (("read", "from a file object"), ("mapped", "from a mapping, then copied")):
+        yield rates(case, count, ours, f"spdl `iter_tarfile` {how}", runs[name], 1)
     case = f"From the disk tier, checksums verified, {label}"
     yield rates(case, count, runs["cached"], "our local rate", ours, 0.7)
 
@@ -184,17 +183,33 @@ def growth(samples: Iterable[object], settled: int, every: int, pause: float) ->
     return max(readings) - readings[0]
 
 
+def flat(case: str, samples: Iterable[object], *pace: float) -> Row:
+    grown = isolated(growth, samples, *pace) / 1e6
+    return Row(f"Memory growth: {case}", f"{grown:.1f} MB", target="under 64 MB", met=grown < 64)
+
+
 def memory(scratch: Path) -> Iterator[Row]:
     write_shards(scratch / "shards", 110_000)
     write_shard(scratch / "million.tar", 500_000, 10)
     with Nginx(scratch / "shards", scratch / "nginx") as nginx, open_cache(scratch) as cache:
         urls = f"{nginx.base()}/{{0..{SHARDS - 1}}}.tar"
-        for case, spec, pace in (
-            ("a shard of a million members", scratch / "million.tar", (50_000, 10_000, 0)),
-            ("a slow consumer of cold shards", urls, (0, 200, 0.1)),
-        ):
-            grown = isolated(growth, iter_samples(spec, cache=cache), *pace) / 1e6
-            yield Row(f"Memory growth: {case}", f"{grown:.1f} MB", target="flat", met=grown < 64)
+        samples = iter_samples(scratch / "million.tar", cache=cache)
+        yield flat("a shard of a million members", samples, 50_000, 10_000, 0)
+        yield flat("a slow consumer of cold shards", iter_samples(urls, cache=cache), 0, 200, 0.1)
 
 
-CASES = [large, small, random_reads, cold, memory]
+def ten_million(scratch: Path) -> Iterator[Row]:
+    """100 shards of empty members, which take 5 GB of disk."""
+    first = scratch / "0.tar"
+    headers = (tarfile.TarInfo(f"{n:08d}.cls").tobuf(tarfile.USTAR_FORMAT) for n in range(100_000))
+    first.write_bytes(b"".join(headers) + bytes(1024))
+    for number in range(1, 100):
+        shutil.copyfile(first, scratch / f"{number}.tar")
+    with open_cache(scratch) as cache:
+        dataset = IndexedShardDataset(scratch / "*.tar", cache=cache)
+        assert len(dataset) == 10_000_000
+        samples = (dataset[random.randrange(10_000_000)] for _ in range(500_000))
+        yield flat("a worker's random reads of ten million samples", samples, 0, 20_000, 0)
+
+
+CASES = [large, small, random_reads, cold, memory, ten_million]

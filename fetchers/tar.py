@@ -38,8 +38,10 @@ _RECORD = re.compile(rb"([0-9]{1,8}) ([^=]+)=")
 _TIMES = b"|".join(rb"%d [acm]time=[0-9.]{%d}\n" % (n, n - 10) for n in range(30, 10, -1))
 _ONLY_TIMES = re.compile(b"(?:%b)+" % _TIMES)
 
-#: Headers are read in bulk from this many bytes on, if they have been this close together.
-_BULK, _DENSE = 64 * KIB, 8 * KIB
+#: Members are small if their headers are this close together.
+_DENSE = 8 * KIB
+#: Headers are read in bulk from windows of this many bytes: with small members, and with large.
+_BULK, _BULK_WIDE = 64 * KIB, 8 * MIB
 
 _AGAIN = "Copy or write the shard again"
 
@@ -85,7 +87,8 @@ class TarParser:
     def feed(self, window: Window) -> Members:
         found = Members([], [], [], [], {})
         self.raise_failure()
-        began, try_bulk = self.offset, self.is_dense and window.stop - self.offset >= _BULK
+        began = self.offset
+        try_bulk = window.stop - began >= (_BULK if self.is_dense else _BULK_WIDE)
         try:
             while self.offset + self.need <= window.stop:
                 if self._marker_at is not None:
@@ -121,7 +124,7 @@ class TarParser:
 
     def _bulk(self, window: Window, found: Members) -> None:
         data, base, stop = window
-        if run := tar_bulk.scan(data, self.offset - base, stop - base, base):
+        if run := tar_bulk.scan(data, self.offset - base, stop - base, base, dense=self.is_dense):
             run.heads[0] = self._head
             found.names.extend(_text(run.names).split("\0"))
             found.heads.extend(run.heads)

@@ -1,13 +1,14 @@
 """Hundreds of ordinary tar headers at once. No I/O.
 
-With members of a few kilobytes, Python spends longer on a header than on the bytes. So every block
-that looks like a header is decoded and checked as one array. That is only a guess until the chain
-holds: the first lies where a header must be, and each one's size leads to the next. The result ends
-before the first header that is unusual or unsound, which is left to the parser proper.
+With members of a few kilobytes, Python spends longer on a header than on the bytes. So headers are
+decoded and checked as one array. Where they lie is only a guess until the chain holds: the first is
+where a header must be, and each one's size leads to the next. The result ends before the first
+header that is unusual or unsound, which is left to the parser proper.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,11 +34,11 @@ class Run(NamedTuple):
     end: int
 
 
-def scan(data: Any, start: int, stop: int, base: int) -> Run | None:
+def scan(data: Any, start: int, stop: int, base: int, *, dense: bool = True) -> Run | None:
     """The files whose headers follow from `data[start]`. `base` is added to every offset."""
     blocks = np.frombuffer(data, np.uint8, (stop - start) // _BLOCK * _BLOCK, start)
     blocks = blocks.reshape(-1, _BLOCK)
-    at = (blocks.view("<u8")[:, 32] & _MAGIC_MASK == _MAGIC).nonzero()[0]
+    at = _by_magic(blocks) if dense else _by_sizes(data, start, stop)
     if not len(at) or at[0]:
         return None
     headers = blocks.take(at, 0)
@@ -58,6 +59,21 @@ def scan(data: Any, start: int, stop: int, base: int) -> Run | None:
     end = heads.pop()
     starts = at[rows] * _BLOCK + (first + _BLOCK)
     return Run(names, heads, starts.tolist(), sizes[rows].tolist(), end)
+
+
+def _by_magic(blocks: NDArray[np.uint8]) -> NDArray[Any]:
+    found: NDArray[Any] = (blocks.view("<u8")[:, 32] & _MAGIC_MASK == _MAGIC).nonzero()[0]
+    return found
+
+
+def _by_sizes(data: Any, start: int, stop: int) -> NDArray[Any]:
+    """For large members, most of whose blocks are best not touched."""
+    found, at, last = [], start + 124, stop - _BLOCK + 124
+    with contextlib.suppress(ValueError):
+        while at <= last and (size := int(data[at : at + 11], 8)) >= 0:
+            found.append(at)
+            at += (size + 1023) & -512
+    return (np.array(found, np.int64) - start) >> 9
 
 
 def _decode(headers: NDArray[np.uint8]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

@@ -162,6 +162,9 @@ class Grouper:
         self._shown = shown
         self._open: Sample = {}
         self._fault: FormatError | None = None
+        #: The latest sample's first extension, and whether any sample has had another.
+        self._lead: str | None = None
+        self._leads_differ = False
         self._first: dict[str, str] = {}
         self._latest: dict[str, str] = {}
 
@@ -177,6 +180,8 @@ class Grouper:
                     has_errors |= self._fault is not None
                     samples.append(self._fault or sample)
                     ends.append(head)
+                if extension != self._lead:
+                    self._note_lead(extension)
                 if remember(key, extension) != extension or first.get(key, extension) != extension:
                     raise scattered(self._shown, key, head)
                 current, sample, self._fault = key, {"__key__": key, "__url__": self._url}, None
@@ -195,15 +200,20 @@ class Grouper:
         return Batch([fault or sample], [end], fault is not None) if sample else Batch([], [])
 
     def admits(self, pattern: Pattern) -> bool:
-        """Whether its keys are all new, so that its samples need not pass through `feed`."""
-        fresh = dict.fromkeys(pattern.keys, pattern.extensions[0])
-        known = (self._first.keys(), self._latest.keys())
-        if len(fresh) < len(pattern.keys) or not all(
-            each.isdisjoint(fresh.keys()) for each in known
-        ):
+        """Whether its samples are sure to be whole and sound without passing through `feed`."""
+        keys, lead = pattern.keys, pattern.extensions[0]
+        if any(map(operator.eq, keys, keys[1:])):
             return False
-        self._latest.update(fresh)
+        self._note_lead(lead)
+        known = (self._first, self._latest) if self._leads_differ else ()
+        if not all(each.keys().isdisjoint(keys) for each in known):
+            return False
+        self._latest.update(zip(keys, itertools.repeat(lead)))
         return True
+
+    def _note_lead(self, extension: str) -> None:
+        self._leads_differ |= self._lead not in (None, extension)
+        self._lead = extension
 
 
 def repeated(shown: str, key: str, extension: str, offset: int) -> FormatError:

@@ -29,10 +29,11 @@ def mended(data):
     return b"".join(rewritten(b, 0, b"") if b[257:262] == b"ustar" else b for b in blocks)
 
 
-def outcome(data, steps, bulk_from):
-    tar._BULK, members = bulk_from, []
+def outcome(data, steps, bulk_from, dense=True):
+    tar._BULK = tar._BULK_WIDE = bulk_from
+    members = []
     try:
-        members.extend(parse(data, steps))
+        members.extend(parse(data, steps, dense))
     except FormatError as error:
         return members, error.offset
     return members, None
@@ -69,6 +70,7 @@ def check(data):
         return check_unpacking(kind, data, 1 + choice)
     data = mended(data) if choice % 8 else data
     whole = outcome(data, None, 512)
+    assert whole == outcome(data, None, 512, dense=False)
     assert whole == outcome(data, itertools.repeat(37 + 5 * choice), 1 << 60)
     return check_grouping([name for name, *_ in whole[0]])
 

@@ -85,9 +85,10 @@ def rewritten(header, at, data):
     return bytes(block)
 
 
-def parse(data, steps=None):
+def parse(data, steps=None, dense=True):
     """Yields each member's name, start, size and link. `steps` says how the bytes arrive."""
     parser, arrived = TarParser("shard"), 0
+    parser.is_dense = dense
     while arrived < len(data):
         arrived = min(len(data), arrived + (next(steps) if steps else len(data)))
         base = min(parser.offset, arrived)

@@ -115,6 +115,10 @@ class IndexedShardDataset(RemoteDataset):
             finally:
                 access.batch = {}
 
+    def _reached(self, indices: Sequence[Any]) -> None:
+        if self._access().has_missed:
+            super()._reached(indices)
+
     def _hint(self, indices: list[Any]) -> None:
         if places := self._elsewhere(indices):
             access = self._access()

@@ -144,7 +144,7 @@ class _Tour:
 
     def take_several(self, batches: Batches) -> list[Batch]:
         """Enough to make light of the hop to a thread."""
-        return list(itertools.islice(iter(lambda: self.take(batches), None), 8))
+        return list(itertools.islice(iter(lambda: self.take(batches), None), 4))
 
     def sound(self, batch: Batch) -> Iterable[Sample]:
         """The good samples. `on_error` hears of the others in their turn."""

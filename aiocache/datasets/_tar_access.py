@@ -55,7 +55,9 @@ class Access:
     def __init__(self, indexer: Indexer, shards: list[Listed], views: bool) -> None:
         self.generation = _fork.generation()
         #: Ranges fetched for the batch that is being put together, or why they were not.
-        self.batch: dict[Place, Parts | Exception] = {}
+        self.batch: dict[Place, Parts | Exception | None] = {}
+        #: Until a sample has needed the network, there is nothing to fetch ahead.
+        self.has_missed = False
         self._indexer = indexer
         self._operations = indexer.cache._operations
         self._shards = shards
@@ -127,8 +129,9 @@ class Access:
         return layout
 
     def _try_open(self, number: int, position: int) -> _Open | None:
-        if (number, position) in self.batch:
+        if self.batch.get((number, position)) is not None:
             return None
+        self.has_missed = self.has_missed or not self._is_near(self._shards[number].url)
         shard, layout = self._shards[number], self._layout(number)
         target = self._operations.target(shard.url)
         if layout.is_compressed:
@@ -190,6 +193,7 @@ class Access:
                 if number not in near:
                     near[number] = self._is_near(self._shards[number].url)
                 found += [] if near[number] else [place]
+        self.has_missed |= bool(found)
         return found
 
     def _is_near(self, url: str) -> bool:
@@ -203,6 +207,9 @@ class Access:
         async def fetch(place: Place) -> Parts | Exception | None:
             try:
                 layout = await self._find_layout(place[0])
+                if layout.is_compressed:
+                    operations.hint([self._shards[place[0]].url])
+                    return None
                 parts = await self._fetch(operations, place[0], layout, layout.sample(place[1])[1])
             except Exception as error:
                 return error

@@ -20,9 +20,11 @@ from aiocache.stores.blobs import BLOCK
 from aiocache.stores.files import File
 
 #: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.
-WINDOW = 2 * MIB
+WINDOW = 4 * MIB
 #: Windows on a mapped file, where members are small and where they are large. They cost no copy.
-_MAPPED, _MAPPED_WIDE = 4 * MIB, 32 * MIB
+_MAPPED, _MAPPED_WIDE = 8 * MIB, 64 * MIB
+#: Fed to a decompressor at a time. It copies what is left over at the end of each of its streams.
+_BITE = MIB // 4
 _NOTHING = Window(b"", 0, 0)
 
 
@@ -224,7 +226,7 @@ class Inflated(Source):
             if stop <= inflater.fed:
                 inflater.finish()
                 return _NOTHING
-            inflater.feed(data[inflater.fed - base : stop - base])
+            inflater.feed(data[inflater.fed - base : min(stop, inflater.fed + _BITE) - base])
 
 
 async def open_source(operations: Operations, target: Target) -> Local | Cached:

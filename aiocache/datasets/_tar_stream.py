@@ -5,23 +5,28 @@ from __future__ import annotations
 import bisect
 import collections
 import itertools
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from aiocache._sizes import KIB
+from aiocache._sizes import MIB
 from aiocache.datasets._tar_shard import Links, Shard, Walk
 from aiocache.datasets._tar_sources import LocalFile
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar
 from aiocache.fetchers.tar import Members, Window
-from aiocache.fetchers.tar_samples import Batch, Grouper, Naming, Pattern
+from aiocache.fetchers.tar_samples import Batch, Grouper, Naming, Pattern, Sample
 
 #: Going through them reads a local file, and may raise an error that ends the shard.
 Batches = Iterator[Batch]
+#: An extension, and the starts and sizes of its members that are still to be cut out.
+_Column = tuple[str, Iterator[int], Iterator[int]]
 
-#: Bytes copied out at a time: few enough that one batch's memory, still warm, serves the next.
-_BATCH = 256 * KIB
+#: Copied out at a time: so little that one batch's memory, still warm, serves the next.
+_BATCH_BYTES, _BATCH_COUNT = MIB, 128
+
+# glibc returns freed memory to the kernel, to be faulted in again for the next batch, until it has
+# seen one block this large freed. Most programs free one soon, but a bare reading loop never does.
+bytes(8 * MIB)
 
 
 class SampleStream:
@@ -90,22 +95,14 @@ class SampleStream:
         ends = heads[row + width : stop + 1 : width]
         data, base, file = cutter
         starts = [start - base for start in members.starts] if base else members.starts
-        stops = list(map(operator.add, starts, members.sizes))
-        (first, leading), *others = [
-            (name, zip(starts[at:stop:width], stops[at:stop:width], strict=True))
+        columns = [
+            (name, iter(starts[at:stop:width]), iter(members.sizes[at:stop:width]))
             for at, name in enumerate(extensions, row)
         ]
         for low, high in _spans(ends):
             if file:
                 file.check()
-            samples = [
-                {"__key__": key, "__url__": url, first: data[start:end]}
-                for key, (start, end) in zip(keys[low:high], leading, strict=False)
-            ]
-            for extension, places in others:
-                for sample, (start, end) in zip(samples, places, strict=False):
-                    sample[extension] = data[start:end]
-            yield Batch(samples, ends[low:high])
+            yield Batch(_cut(data, url, keys[low:high], columns), ends[low:high])
         yield from self._one_by_one(cutter, _between(members, stop, None))
 
     def _one_by_one(self, cutter: _Cutter, members: Members) -> Batches:
@@ -155,10 +152,29 @@ class _Cutter(NamedTuple):
     file: LocalFile | None
 
 
+def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[Sample]:
+    """The hottest loop. A dict is made fastest in one go, and most samples have two members."""
+    rest = columns
+    if len(columns) < 2:
+        samples: list[Sample] = [{"__key__": key, "__url__": url} for key in keys]
+    else:
+        (first, *one), (second, *two), *rest = columns
+        samples = [
+            {"__key__": key, "__url__": url, first: data[a : a + m], second: data[b : b + n]}
+            for key, a, m, b, n in zip(keys, *one, *two, strict=False)
+        ]
+    for extension, starts, sizes in rest:
+        for sample, start, size in zip(samples, starts, sizes, strict=False):
+            sample[extension] = data[start : start + size]
+    return samples
+
+
 def _spans(offsets: list[int]) -> Iterator[tuple[int, int]]:
     low = 0
     while low < len(offsets):
-        high = bisect.bisect_left(offsets, offsets[low] + _BATCH, low)
+        high = min(
+            low + _BATCH_COUNT, bisect.bisect_left(offsets, offsets[low] + _BATCH_BYTES, low)
+        )
         yield low, high
         low = high
 

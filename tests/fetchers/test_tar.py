@@ -54,9 +54,10 @@ def test_reads_as_tarfile_does_whole_and_in_pieces(some, format, mtime, ordinary
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_ordinary_headers_are_all_read_in_bulk(format):
+@pytest.mark.parametrize("dense", [True, False])
+def test_ordinary_headers_are_all_read_in_bulk(format, dense):
     data = shard_of(samples_of(100), format=format, mtime=1.5)
-    run = tar_bulk.scan(data, 0, len(data), 0)
+    run = tar_bulk.scan(data, 0, len(data), 0, dense=dense)
     assert run.starts == [start for _, start, _, _ in by_tarfile(data)]
 
 

@@ -127,6 +127,12 @@ def test_views_outlast_their_reader(reader, remote, cache, save, origin):
     assert all(type(s[e]) is memoryview and s[e].readonly for s in found for e in ("jpg", "cls"))
 
 
+@pytest.mark.parametrize("twice", [0, 1, 9, 18, 19])
+def test_a_repeat_within_a_pattern_is_an_error(read, twice):
+    with pytest.raises(FormatError, match=f"the sample '{twice}' has the extension 'jpg' twice"):
+        read(named(*(f"{n}.jpg" for n in sorted([*range(20), twice]))))
+
+
 @pytest.mark.parametrize("second", ["a.JPG", "a.__key__"])
 def test_a_repeated_extension_is_an_error(read, second):
     with pytest.raises(FormatError, match="offset 1024: the sample 'a' has the extension"):
@@ -149,7 +155,7 @@ def test_hard_links_give_their_target(read, pack):
         read(pack(tar_of([hard_link("a.jpg", "gone.jpg")])))
 
 
-@pytest.mark.parametrize("count", [2, 3000])
+@pytest.mark.parametrize("count", [2, 8192])
 def test_scattered_members_are_joined_by_the_index_and_refused_by_a_stream(cache, save, count):
     path = save(named(*(f"{n}.{extension}" for extension in ("jpg", "cls") for n in range(count))))
     with pytest.raises(FormatError, match=r"not next to each other.*--sort=name.*Indexed"):

@@ -59,6 +59,14 @@ def test_the_opener_feeds_webdatasets_own_stages(origin, tmp_path):
         assert (stream.read(), opened["own"]) == (b"<html>Sign in", 1)
 
 
+def test_an_open_stream_outlasts_eviction(origin, cache):
+    url = origin.add("/a", content(9 * MB))
+    [opened] = ours.cached_url_opener([{"url": url}], validator=None)
+    cache.clear()
+    with opened["stream"] as stream:
+        assert stream.read() == content(9 * MB)
+
+
 def test_always_caches_local_files(tmp_path):
     (path := tmp_path / "a{.tar").write_bytes(shard_of(samples := samples_of(2)))
     source = [{"url": str(path)}]
