@@ -101,7 +101,12 @@ class Background:
         idle = len(self._flying) < self._limit()
         return self._waiting < (MOST_WAITING if far and idle else 1024)
 
-    def withdraw(self, owner: Owner) -> None:
+    def drop_hints(self) -> None:
+        """Forget the hints that have not started."""
+        self._hints.clear()
+        self._unqueue(None)
+
+    def _unqueue(self, owner: Owner | None) -> None:
         for origin, queue in list(self._queues.items()):
             kept = collections.deque(item for item in queue if item[2] is not owner)
             self._waiting -= len(queue) - len(kept)
@@ -109,6 +114,9 @@ class Background:
             if not kept:
                 del self._queues[origin]
                 self._ready.pop(origin, None)
+
+    def withdraw(self, owner: Owner) -> None:
+        self._unqueue(owner)
         for seat, (flight, its_owner) in list(self._flying.items()):
             if its_owner is owner:
                 del self._flying[seat]

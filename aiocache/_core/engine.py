@@ -78,12 +78,16 @@ class Engine(Services):
         return flight
 
     async def fetch_many(
-        self, misses: list[Miss], *, until_error: bool
+        self,
+        misses: list[Miss],
+        *,
+        until_error: bool,
+        unpack: Callable[[Blob], Awaitable[Any]] | None = None,
     ) -> list[Stored | bytes | BaseException]:
-        """A blob is read at once and given as bytes, unless it proves to be damaged."""
+        """A blob goes to `unpack`. By default it is read at once, unless it proves damaged."""
         results: list[Stored | bytes | BaseException] = []
         while some := misses[len(results) : len(results) + _AT_ONCE]:
-            party = Party([self._board_to_read(miss) for miss in some], self._unpack)
+            party = Party([self._board_to_read(miss) for miss in some], unpack or self._unpack)
             with contextlib.suppress(NotKept):
                 found = await party.outcomes(until_error=until_error)
                 if not any(isinstance(each, NotKept) for each in found):
