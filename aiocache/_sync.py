@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from aiocache._cache import Cache
-from aiocache._core import keys, references, values
+from aiocache._core import batches, keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.keys import Url
@@ -40,10 +40,9 @@ class SyncCache(CacheBase):
     ) -> bytes:
         handle = self._handle
         if not start and stop is None and sha256 is None:
-            if handle.batch is not None and (held := handle.batch.get(url)) is not None:
-                if isinstance(held, Exception):
-                    raise held
-                return held
+            if handle.held and (held := handle.held.get(url)):
+                if (data := batches.take(self._operations, url, held)) is not None:
+                    return data
             if key := handle.keys.of_url(url):
                 if entry := (handle.tiers or handle.attach()).get_quick(key, handle.keys.since()):
                     return entry.data
@@ -102,7 +101,6 @@ class SyncCache(CacheBase):
         return drive(self._operations.size(url))
 
     def invalidate(self, url: Url) -> None:
-        self._handle.batch = None
         drive(self._operations.invalidate(url))
 
     def ref(self, url: Url) -> Ref:
@@ -135,7 +133,6 @@ class SyncCache(CacheBase):
         return upkeep.verify(self._handle.attach())
 
     def clear(self) -> None:
-        self._handle.batch = None
         upkeep.clear(self._handle.attach())
 
     def close(self) -> None:

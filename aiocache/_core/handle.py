@@ -14,7 +14,7 @@ import threading
 from aiocache import _fork
 from aiocache._core import bridge
 from aiocache._core.engine import Engine
-from aiocache._core.keys import Keys
+from aiocache._core.keys import Keys, Target
 from aiocache._core.settings import Settings
 from aiocache.errors import CacheError
 from aiocache.stores.tiers import Tiers
@@ -29,8 +29,8 @@ class Handle:
         self.keys = Keys(settings)
         #: None until first use in this process, and again after `close`.
         self.tiers: Tiers | None = None
-        #: Results fetched for the batch that a dataset is assembling, which `get` gives out.
-        self.batch: dict[object, bytes | Exception] | None = None
+        #: By URL, what `batches.hold` has fetched: its target, its version and the result.
+        self.held: dict[object, tuple[Target, int, object]] = {}
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         self._lock = threading.Lock()
         self._lock_owner = _fork.generation()
@@ -96,7 +96,7 @@ class Handle:
         _fork.abandon((self._engines, self.tiers))
         if self.tiers is not None:
             self.tiers.session.close_logs()  # Their mappings would pin the parent's segments.
-        self.tiers, self._engines = None, {}
+        self.tiers, self._engines, self.held = None, {}, {}
 
 
 def _close_all() -> None:

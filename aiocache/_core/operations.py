@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from aiocache._core import background, keys, ranges
-from aiocache._core.download import digest_of, is_wanted, wrong_digest
+from aiocache._core.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.engine import Engine, Miss
 from aiocache._core.flights import LOOK_AGAIN, Stored
 from aiocache._core.handle import Handle
@@ -169,7 +169,8 @@ class Operations:
                 results[position] = result
         return results
 
-    async def _get_slow(self, targets: list[Target], return_exceptions: bool) -> list[Any]:
+    async def gather(self, targets: list[Target], return_exceptions: bool) -> list[Any]:
+        """For each target an entry, bytes, a blob that is yet to be read, or an error."""
         tiers = self.handle.attach()
         found = await self.runner.blocking(_look_up_all, tiers, targets, return_exceptions)
         missed = [position for position, each in enumerate(found) if type(each) is tuple]
@@ -180,6 +181,10 @@ class Operations:
             )
             for position, result in zip(missed, fetched, strict=True):
                 found[position] = result
+        return found
+
+    async def _get_slow(self, targets: list[Target], return_exceptions: bool) -> list[Any]:
+        found = await self.gather(targets, return_exceptions)
         for position, each in enumerate(found):
             try:
                 if isinstance(each, BaseException):

@@ -3,12 +3,14 @@ from __future__ import annotations
 import bisect
 import collections
 import copy
+import functools
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache.datasets._plan import MOST_BATCHES, SAMPLES_AHEAD, Sample
+from aiocache.datasets._plan import MOST_BATCHES, SAMPLES_AHEAD, Plan, Sample
 from aiocache.datasets._remote import RemoteDataset, Tour
 from aiocache.errors import CacheWarning
 
@@ -37,9 +39,8 @@ class Lookahead:
         most = MOST_BATCHES // 2
         if batches is not None and not (isinstance(batches, int) and 0 <= batches <= most):
             raise ValueError(f"batches={batches!r} must be a whole number from 0 to {most}.")
-        found: list[RemoteDataset] = []
-        resolve = _resolver(dataset, found)
-        if not found:
+        self.__setstate__((batch_sampler, dataset, batches))
+        if self._own_tour() is None:
             warnings.warn(
                 f"Lookahead found no aiocache dataset in this {type(dataset).__name__}, so nothing"
                 " is fetched ahead. Subclass RemoteDataset; only Subset and ConcatDataset are seen"
@@ -47,17 +48,24 @@ class Lookahead:
                 CacheWarning,
                 stacklevel=2,
             )
-        vars(self).update(
-            batch_sampler=batch_sampler,
-            _dataset=dataset,
-            _batches=batches,
-            _resolve=resolve,
-            _tour=Tour(found) if found else None,
-            _state=None,
-        )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.batch_sampler, self._dataset, self._batches)
+    def __getstate__(self) -> tuple[Iterable[Any], Any, int | None]:
+        return self.batch_sampler, self._dataset, self._batches
+
+    def __setstate__(self, state: tuple[Iterable[Any], Any, int | None]) -> None:
+        """The dataset is not looked at: if it holds this object, it is not yet whole."""
+        vars(self).update(zip(("batch_sampler", "_dataset", "_batches"), state, strict=True))
+        vars(self).update(_tour=None, _resolve=None, _state=None)
+
+    def _own_tour(self) -> Tour | None:
+        """Ranks that were forked with this object must not publish to the same plan."""
+        tour: Tour | None = self._tour
+        if tour is None or tour.plan.publisher != os.getpid():
+            found: list[RemoteDataset] = []
+            resolve = _resolver(self._dataset, found)
+            tour = Tour(found) if found else None
+            vars(self).update(_resolve=resolve, _tour=tour)
+        return tour
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
@@ -65,11 +73,22 @@ class Lookahead:
     def __iter__(self) -> Iterator[Any]:
         # The sampler's iterator is made now, so it draws its seed when it would have unwrapped.
         batches = iter(self.batch_sampler)
-        return batches if self._tour is None else self._ahead_of(batches)
+        self._state = None
+        if (tour := self._own_tour()) is None:
+            return batches
+        tour.subscribe()
+        return self._pass(tour.plan, batches)
 
-    def _ahead_of(self, batches: Iterator[Any]) -> Iterator[Any]:
-        plan, save = self._tour.plan, getattr(self.batch_sampler, "state_dict", None)
-        plan.begin()
+    def _pass(self, plan: Plan, batches: Iterator[Any]) -> Iterator[Any]:
+        first = plan.begin()
+        try:
+            yield from self._ahead_of(plan, batches)
+        except GeneratorExit:
+            plan.abandon(first)  # Or another loader's workers might follow what is left of it.
+            raise
+
+    def _ahead_of(self, plan: Plan, batches: Iterator[Any]) -> Iterator[Any]:
+        save = getattr(self.batch_sampler, "state_dict", None)
         waiting: collections.deque[tuple[Any, Any, int]] = collections.deque()
         samples, failure = 0, None
         while True:
@@ -110,21 +129,22 @@ class Lookahead:
         sampler = self.batch_sampler
         if name == "set_epoch" and not hasattr(sampler, name):
             sampler = getattr(sampler, "sampler", sampler)  # torch's BatchSampler has none.
-        if name == "state_dict" and self._state is not None:
-            return lambda: copy.deepcopy(self._state)  # The sampler itself has run ahead.
-        if name == "load_state_dict":
-            self._state = None
-        return getattr(sampler, name)
+        found = getattr(sampler, name)
+        if name == "state_dict":  # The sampler itself has run ahead.
+            return lambda: found() if self._state is None else copy.deepcopy(self._state)
+        if name in ("load_state_dict", "set_epoch"):
+            return functools.partial(self._move, found)
+        return found
+
+    def _move(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._state = None
+        return method(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or not hasattr(self.batch_sampler, name):
             vars(self)[name] = value
         else:
             setattr(self.batch_sampler, name, value)
-
-
-def _rebuild(batch_sampler: Iterable[Any], dataset: Any, batches: int | None) -> Lookahead:
-    return Lookahead(batch_sampler, dataset, batches=batches)
 
 
 def _kept(batch: Any) -> tuple[Any, list[Any]]:

@@ -2,7 +2,8 @@
 
 Wrappers and other frameworks strip anything attached to a batch of indices, so the order goes
 through shared memory. A worker finds its place by the first index of the batch it is given, and
-hints the batches that will come to it after that one: every n-th, for n workers.
+hints the batches that will come to it after that one: every n-th, for n workers. It marks them, so
+that workers who are given batches out of turn share out the rest instead.
 
 It is all advice. A batch that is overwritten or misread costs look-ahead and nothing else.
 """
@@ -21,7 +22,7 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from aiocache._sizes import MIB
-from aiocache.datasets._shareable import SharedBuffer, is_starting_worker
+from aiocache.datasets._shareable import SharedBuffer
 
 #: A dataset's number within the plan, and an index into it.
 Sample = tuple[int, Hashable]
@@ -32,7 +33,8 @@ _ENTRY = struct.Struct("<QIIQ")
 MOST_BATCHES = 4096
 #: Samples ahead over all workers, unless told otherwise. It covers 200 ms at 5,000 a second.
 SAMPLES_AHEAD = 1024
-_ENTRIES_AT = 64
+_MARKS_AT = 64
+_ENTRIES_AT = _MARKS_AT + 2 * MOST_BATCHES * 8
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
 _TEXT = 8 * MIB
 
@@ -41,19 +43,30 @@ class Plan:
     def __init__(self) -> None:
         self.__setstate__((SharedBuffer(_TEXT_AT + _TEXT), os.getpid()))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if is_starting_worker():
-            return object.__new__, (Plan,), (self._buffer, self.publisher)
-        return Plan, ()
+    def __getstate__(self) -> tuple[SharedBuffer, int]:
+        return self._buffer, self.publisher
 
     def __setstate__(self, state: tuple[SharedBuffer, int]) -> None:
         self._buffer, self.publisher = state
         self._memory = self._buffer.memory
-        self.words = memoryview(self._memory)[:_ENTRIES_AT].cast("Q")
+        self.words = memoryview(self._memory)[:_MARKS_AT].cast("Q")
+        self._marks = memoryview(self._memory)[_MARKS_AT:_ENTRIES_AT].cast("Q")
         self._cursor = 0
 
-    def begin(self) -> None:
+    def begin(self) -> int:
+        """Start a pass, which ends the one before. Returns the number of its first batch."""
         self.words[_FIRST], self.words[_HAS_WORKERS] = self.words[_PUBLISHED], 0
+        return self.words[_FIRST]
+
+    def abandon(self, first: int) -> None:
+        if self.words[_FIRST] == first and self.publisher == os.getpid():
+            self.begin()
+
+    def is_marked(self, number: int) -> bool:
+        return self._marks[number % len(self._marks)] == number + 1
+
+    def mark(self, number: int, *, hinted: bool = True) -> None:
+        self._marks[number % len(self._marks)] = number + 1 if hinted else 0
 
     def publish(self, samples: Sequence[Sample]) -> None:
         try:
@@ -174,18 +187,32 @@ class Follower:
         self._current = number = expected if expected in candidates else candidates[0]
         if stride is None and last is not None:
             stride = number - last  # A loader that we do not know takes turns too, we assume.
-        ahead = range(number, self._read, stride) if stride else [number]
-        samples: list[Sample] = []
-        room = self._room(sample[0])
-        for each in ahead:
-            batch = self._batches.get(each, [])
-            room -= len(batch)
-            if room < 0 and each > number + (stride or 0):
-                break
-            if each not in self._hinted:
-                samples += batch
-                self._hinted.add(each)
-        self._rest = collections.deque(self._batches[number][1:])
+        batch = self._batches[number]
+        samples = [] if number in self._hinted else list(batch)
+        if stride:
+            skipped = last is not None and (number - last) % stride != 0
+            out_of_turn = skipped or bool(samples and self._plan.is_marked(number))
+            step = 1 if out_of_turn else stride
+            samples += self._take(number + step, step, self._room(sample[0]) - len(batch))
+        self._rest = collections.deque(batch[1:])
         self._forget_before(number + 1)
         if samples:
             self._hint(samples)
+
+    def _take(self, first: int, step: int, room: int) -> list[Sample]:
+        """Mark the batches that nobody has hinted yet, while there is room, and at least one."""
+        samples: list[Sample] = []
+        is_first = True
+        for number in range(first, self._read, step):
+            is_own = number in self._hinted
+            if is_own or not self._plan.is_marked(number):
+                batch = self._batches.get(number, [])
+                room -= len(batch)
+                if room < 0 and not is_first:
+                    break
+                is_first = False
+                if not is_own and batch:
+                    samples += batch
+                    self._hinted.add(number)
+                    self._plan.mark(number)
+        return samples

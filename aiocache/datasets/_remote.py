@@ -1,18 +1,22 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aiocache import _fork
+from aiocache._core import batches
 from aiocache._core.keys import Url
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._guess import Guesser
 from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable, worker_count
+from aiocache.datasets._shareable import is_starting_worker
+from aiocache.datasets._tracking import reading, track
+from aiocache.errors import CacheWarning
 from aiocache.stores import folder
 from aiocache.stores.machine import Count
 
@@ -43,37 +47,37 @@ class RemoteDataset:
         cache: By default, the default cache with `policy="epoch"`.
     """
 
-    _cache: SyncCache | None = None
+    # Private names keep clear of a subclass's own, and `vars` lets it be a frozen dataclass.
+    __cache: SyncCache | None = None
+    __pace: Pace | None = None
     _subscriptions: tuple[Subscription, ...] = ()
-    _pace: Pace | None = None
 
     def __init__(self, *, cache: SyncCache | None = None) -> None:
         self.cache = default_cache() if cache is None else cache
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Paddle's loader and ConcatDataset ask for one sample at a time, so that is where a
-        # worker has to learn how far it has come.
-        if cls.__getitem__ is not RemoteDataset.__getitem__:
-            cls.__getitem__ = _tracking(cls, cls.__getitem__)  # type: ignore[method-assign]
+        track(cls)
 
     @property
     def cache(self) -> SyncCache:
-        if self._cache is None:
-            self._cache = default_cache()
-        return self._cache
+        if (cache := self.__cache) is None:
+            cache = vars(self)["_RemoteDataset__cache"] = default_cache()
+        return cache
 
     @cache.setter
     def cache(self, cache: SyncCache) -> None:
         if not isinstance(cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
-        self._cache = cache
+        vars(self)["_RemoteDataset__cache"] = cache
 
     def urls_for(self, index: Any) -> Iterable[Url]:
         """The URLs that `self[index]` will read whole. It should be quick, and do no I/O."""
         raise NotImplementedError(f"{type(self).__name__} must define urls_for(index).")
 
     def __getitem__(self, index: Any) -> Any:
+        if inherited := getattr(super(), "__getitem__", None):  # From a base listed after this.
+            return inherited(index)
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__(index).")
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
@@ -83,21 +87,21 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        cache, pace = self.cache, self._own_pace()
+        operations, pace = self.cache._operations, self._own_pace()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
-        urls = cache._operations.not_at_hand(self._urls_of(indices))
+        urls = operations.not_at_hand(self._urls_of(indices))
         pace.has_missed |= bool(urls)
         if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
             self._reached(indices)
-        if urls:
-            results = cache.get_many(urls, return_exceptions=True)
-            cache._handle.batch = dict(zip(urls, results, strict=True))
-        outer, _reading.dataset = _reading.dataset, self
+        outer, reading.dataset = reading.dataset, self
         try:
+            if urls:
+                batches.hold(operations, urls)
             yield
         finally:
-            cache._handle.batch, _reading.dataset = None, outer
+            reading.dataset = outer
+            batches.release(operations, urls)
 
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
         urls: list[Url] = []
@@ -107,6 +111,11 @@ class RemoteDataset:
                 urls += [found] if isinstance(found, str | os.PathLike) else found
             except NotImplementedError:
                 raise
+            except (AttributeError, NameError) as error:
+                message = (
+                    f"{type(self).__name__}.urls_for failed, so samples are fetched one by one"
+                )
+                warnings.warn(f"{message}: {error!r}", CacheWarning, stacklevel=1)
             except Exception:
                 continue  # `__getitem__` will meet the same fault, and knows what to do about it.
         return urls
@@ -121,9 +130,10 @@ class RemoteDataset:
             self._own_pace().guess_from(self, indices)
 
     def _own_pace(self) -> Pace:
-        if self._pace is None or self._pace.generation != _fork.generation():
-            self._pace = Pace()
-        return self._pace
+        pace = self.__pace
+        if pace is None or pace.generation != _fork.generation():
+            pace = vars(self)["_RemoteDataset__pace"] = Pace()
+        return pace
 
     def _looks_ahead(self) -> bool:
         """Whether there is a plan for this dataset, or this process is reading it in order."""
@@ -169,39 +179,20 @@ class Pace:
                 dataset._hint(coming)
 
 
-class _Reading(threading.local):
-    #: The dataset that this thread is inside. What it reads of itself is not the sampler's order.
-    dataset: RemoteDataset | None = None
-
-
-_reading = _Reading()
-
-
-def _tracking(owner: type, getitem: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    @functools.wraps(getitem)
-    def __getitem__(self: RemoteDataset, index: Any) -> Any:
-        outer = _reading.dataset
-        if outer is self or type(self) is not owner:
-            return getitem(self, index)
-        self._reached((index,))
-        _reading.dataset = self
-        try:
-            return getitem(self, index)
-        finally:
-            _reading.dataset = outer
-
-    return __getitem__
-
-
 class Tour:
     """A plan and the datasets that it covers. It travels to the workers inside those datasets."""
 
     def __init__(self, datasets: list[RemoteDataset]) -> None:
         self.__setstate__((Plan(), datasets))
-        for number, dataset in enumerate(datasets):
+        self.subscribe()
+
+    def subscribe(self) -> None:
+        """Become each dataset's latest plan. Its oldest gives way."""
+        for number, dataset in enumerate(self._datasets):
             dataset.cache._handle.attach()
-            kept = dataset._subscriptions[1 - _MOST_PLANS :]
-            dataset._subscriptions = (*kept, Subscription(self, number))
+            others = [each for each in dataset._subscriptions if each.tour is not self]
+            latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
+            vars(dataset)["_subscriptions"] = _Subscriptions(latest)
 
     def __getstate__(self) -> tuple[Plan, list[RemoteDataset]]:
         return self.plan, self._datasets
@@ -238,3 +229,9 @@ class Tour:
 class Subscription(NamedTuple):
     tour: Tour
     number: int
+
+
+class _Subscriptions(tuple[Subscription, ...]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only a worker can follow a plan. Any other copy of a dataset starts with none."""
+        return _Subscriptions, (tuple(self) if is_starting_worker() else (),)

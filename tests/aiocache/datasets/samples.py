@@ -1,11 +1,33 @@
-"""Datasets and transforms that spawned workers must be able to import."""
+"""Helpers, and the datasets and transforms that spawned workers must be able to import."""
 
 import io
 import os
+import random
+import threading
 
 from PIL import Image
 
 from aiocache.datasets import RemoteDataset
+from tests.origin import Reply
+
+
+def shuffled(count, size=4, seed=0):
+    order = random.Random(seed).sample(range(count), count)
+    return [order[first : first + size] for first in range(0, count, size)]
+
+
+def hold_until_asked_for(origin, count):
+    """No reply goes out until `count` requests are waiting, which takes look-ahead."""
+    enough = threading.Event()
+
+    def reply(seen):
+        if len(origin.log) >= count:
+            enough.set()
+        return Reply(wait=enough)
+
+    origin.log.clear()
+    origin.always["*"] = reply
+    return enough
 
 
 def size_of_jpeg(data):

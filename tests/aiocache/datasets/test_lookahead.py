@@ -2,7 +2,6 @@ import collections
 import itertools
 import pickle
 import random
-import threading
 
 import pytest
 import torch
@@ -21,29 +20,9 @@ from aiocache import CacheWarning
 from aiocache.datasets import Lookahead, RemoteDataset, UrlDataset
 from aiocache.datasets._guess import Guesser
 from aiocache.stores.machine import Count
-from tests.aiocache.datasets.samples import Pairs, as_list
-from tests.origin import Reply
+from tests.aiocache.datasets.samples import Pairs, as_list, hold_until_asked_for, shuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-
-
-def shuffled(count, size=4, seed=0):
-    order = random.Random(seed).sample(range(count), count)
-    return [order[first : first + size] for first in range(0, count, size)]
-
-
-def hold_until_asked_for(origin, count):
-    """No reply goes out until `count` requests are waiting, which takes look-ahead."""
-    enough = threading.Event()
-
-    def reply(seen):
-        if len(origin.log) >= count:
-            enough.set()
-        return Reply(wait=enough)
-
-    origin.log.clear()
-    origin.always["*"] = reply
-    return enough
 
 
 def wrapped(kind, urls, cache):

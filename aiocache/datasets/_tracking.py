@@ -1,0 +1,53 @@
+"""Wrapping a subclass's `__getitem__`, so that a worker learns how far it has come.
+
+Paddle's loader and ConcatDataset ask for one sample at a time, so nothing else would tell it.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class _Reading(threading.local):
+    #: The dataset that this thread is inside. What it reads of itself is not the sampler's order.
+    dataset: object = None
+
+    def __reduce__(self) -> str:
+        """cloudpickle sends a script's classes by value, with the globals of their methods."""
+        return "reading"
+
+
+reading = _Reading()
+
+
+def track(cls: Any) -> None:
+    """Have `cls` call `_reached` before each sample, and resolve its methods as it did."""
+    if "__getitem__" in vars(cls):
+        cls.__getitem__ = _tracking(cls.__getitem__)
+    elif not hasattr(cls.__getitem__, "_tracks"):
+
+        def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return super(cls, self).__getitem__(*args, **kwargs)
+
+        cls.__getitem__ = _tracking(__getitem__)
+
+
+def _tracking(getitem: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(getitem)
+    def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outer = reading.dataset
+        if outer is self:
+            return getitem(self, *args, **kwargs)
+        if args:
+            self._reached(args[:1])
+        reading.dataset = self
+        try:
+            return getitem(self, *args, **kwargs)
+        finally:
+            reading.dataset = outer
+
+    vars(__getitem__)["_tracks"] = True
+    return __getitem__
