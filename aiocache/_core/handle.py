@@ -69,8 +69,11 @@ class Handle:
         if engine := self._engines.pop(asyncio.get_running_loop(), None):
             await engine.close()
 
-    def close(self) -> None:
-        """Blocks. An engine on the caller's own loop must have been stopped first."""
+    def close(self, *, hurry: bool = False) -> None:
+        """Blocks. An engine on the caller's own loop must have been stopped first.
+
+        With `hurry`, writing to disk is left to the cache's other handles, if it has any.
+        """
         with self._guard():
             self.closed = True
             engines, self._engines = self._engines, {}
@@ -82,7 +85,7 @@ class Handle:
             tiers, self.tiers = self.tiers, None
             try:
                 if tiers is not None:
-                    tiers.close()
+                    tiers.close(hurry=hurry)
             finally:
                 _attached.discard(self)
 
@@ -99,18 +102,34 @@ class Handle:
         self.tiers, self._engines, self.held = None, {}, {}
 
 
-def _close_all() -> None:
-    for handle in list(_attached):
-        if not bridge.is_current():
-            handle.close()
+def _close_all(*, hurry: bool = False) -> None:
+    if _attached and not bridge.is_current():
+        _hush_daemons()
+        for handle in list(_attached):
+            _fork.abandon(
+                handle._engines
+            )  # One whose loop has stopped would complain if collected.
+            handle.close(hurry=hurry)
+
+
+def _hush_daemons() -> None:
+    """A daemon thread that is still reading at exit should end as silently as any other."""
+    report = threading.excepthook
+
+    def hook(args: threading.ExceptHookArgs) -> None:
+        if not (args.exc_type is CacheError and args.thread and args.thread.daemon):
+            report(args)
+
+    threading.excepthook = hook
 
 
 def _hook_exit() -> None:
-    """A worker started by `multiprocessing` runs these finalizers, though not `atexit`."""
+    """A worker started by `multiprocessing` runs these finalizers, though not `atexit`. Its loader
+    waits for it to end, so it hurries."""
     global _exit_hooked
     if not _exit_hooked and multiprocessing.parent_process() is not None:
         _exit_hooked = True
-        multiprocessing.util.Finalize(None, _close_all, exitpriority=-100)
+        multiprocessing.util.Finalize(None, _close_all, kwargs={"hurry": True}, exitpriority=-100)
 
 
 def _after_fork() -> None:

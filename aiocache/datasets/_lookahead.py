@@ -72,7 +72,7 @@ class Lookahead:
 
     def __iter__(self) -> Iterator[Any]:
         # The sampler's iterator is made now, so it draws its seed when it would have unwrapped.
-        batches = iter(self.batch_sampler)
+        batches: Iterator[Any] = iter(self.batch_sampler)
         self._state = None
         if (tour := self._own_tour()) is None:
             return batches

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 
@@ -178,6 +179,71 @@ def test_a_signal_ends_the_job_promptly_and_leaks_nothing(origin, directory, how
     until(lambda: not shm_files(directory))
     with SyncCache(directory, offline=True) as cache:
         assert cache.get(urls[0]) == b"a"
+
+
+def test_a_hook_that_exits_does_not_take_the_loop_with_it(origin, open_cache):
+    url = origin.add("/a", b"a")
+    with pytest.raises(SystemExit, match="no token"):
+        open_cache(http=HttpOptions(auth=lambda url, refresh: sys.exit("no token"))).get(url)
+    assert open_cache().get(url) == b"a"
+
+
+def test_a_thread_may_go_on_reading_after_the_main_one_has_ended(origin, directory):
+    code = """
+        import sys, threading
+        from aiocache import SyncCache
+        def work():
+            threading.main_thread().join()
+            print(cache.get(sys.argv[2].replace("127.0.0.1", "localhost")).decode())
+        cache = SyncCache(sys.argv[1])
+        cache.get(sys.argv[2])
+        threading.Thread(target=work).start()
+    """
+    assert run_python(code, directory, origin.add("/a", b"a")) == "a\n"
+
+
+def test_exit_is_silent_with_a_daemon_reading_and_a_loop_left_stopped(origin, directory):
+    code = """
+        import asyncio, atexit, sys, threading
+        atexit.register(lambda: reader.join())  # It runs after ours.
+        from aiocache import Cache, SyncCache
+        cache, awaited = SyncCache(sys.argv[1]), Cache(sys.argv[1])
+        asyncio.new_event_loop().run_until_complete(awaited.get(sys.argv[2]))
+        reader = threading.Thread(target=cache.get, args=sys.argv[3:], daemon=True)
+        reader.start()
+        sys.stdin.readline()
+    """
+    urls = origin.add("/a", b"a"), origin.add("/never", b"b", Reply(wait=threading.Event()))
+    process = python(code, directory, *urls)
+    origin.wait_for(lambda: origin.requests("/never"))
+    assert process.communicate(timeout=20) == ("", "")
+    assert not shm_files(directory)
+
+
+def test_the_loop_stands_still_for_each_of_several_threads_that_fork():
+    code = """
+        import os, sys, threading, time, warnings
+        def look():  # Registered first, so it runs after ours and just before the fork.
+            before = turns
+            time.sleep(0.002)
+            moved.append(turns != before)
+        os.register_at_fork(before=look)
+        from aiocache._core import bridge
+        warnings.simplefilter("ignore", DeprecationWarning)
+        turns, moved = 0, []
+        def turn():
+            global turns
+            turns += 1
+            bridge.loop().call_later(0.0005, turn)
+        def fork():
+            for _ in range(5):
+                os.waitpid(os.fork() or os._exit(0), 0)
+        bridge.loop().call_soon_threadsafe(turn)
+        threads = [threading.Thread(target=fork) for _ in range(3)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        print(len(moved), sum(moved))
+    """
+    assert run_python(code) == "15 0\n"
 
 
 def test_breaking_out_of_a_loader_is_clean(origin, directory):
