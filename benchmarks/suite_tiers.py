@@ -22,6 +22,8 @@ from benchmarks.nginx import Nginx
 
 KB, MB = 1 << 10, 1 << 20
 OBJECTS = int(os.environ.get("AIOCACHE_BENCH_OBJECTS", "2000000"))
+#: Times that each entry is read after it has been put.
+READS = 4
 SMALL, SAMPLE, PUTS = bytes(200), 5000, 100
 
 
@@ -101,7 +103,7 @@ def _rounds(
         keys = names(range(first := next(firsts), first + count))
         putting = each(put, keys, data)
         random.Random(first).shuffle(keys)
-        return {"put": putting, "get": each(get, keys, *rest)}
+        return {"put": putting, "get": each(get, keys * READS, *rest)}
 
     return one_round
 
@@ -124,14 +126,14 @@ def shared_get_put(scratch: Path) -> Iterator[Row]:
                 ours(), theirs()
             assert cache.stats().shared.evictions and "sample/000000000" not in peer
             found = interleave({"ours": ours, "theirs": theirs})
-        for phase, target in (("get", 6), ("put", 2)):
+        for phase, target, repeats in (("get", 6, READS), ("put", 2, 1)):
             yield times(
                 f"Shared-tier `{phase}`, {label}, while evicting",
                 found[f"ours:{phase}"],
                 "diskcache, LRU, on /dev/shm",
                 found[f"theirs:{phase}"],
                 sooner=target,
-                count=count,
+                count=count * repeats,
                 unit="us",
             )
 

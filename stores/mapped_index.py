@@ -54,7 +54,8 @@ class MappedIndex(Index):
             return None
         number = (at - page) // SLOT.size
         stamp = U32.unpack_from(memory, page + STAMPS_AT + 4 * number)[0]
-        return Place(Slot(*SLOT.unpack_from(memory, at)), bucket, number, stamp)
+        slot = tuple.__new__(Slot, SLOT.unpack_from(memory, at))  # Half its constructor's cost.
+        return tuple.__new__(Place, (slot, bucket, number, stamp))
 
     def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
         return [slot for slot in slots if not self.insert(header, slot, stamp)]

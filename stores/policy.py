@@ -73,6 +73,8 @@ def median_stamp(uses: Sequence[Use], total: int) -> int:
 
 def to_carry(uses: Sequence[Use], since: int, total: int) -> set[int]:
     """Positions of the entries read after `since`, latest first, up to half of `total` bytes."""
+    if max(uses, default=(0,))[0] <= since:
+        return set()
     chosen, left = set(), total // 2
     for position in sorted(range(len(uses)), key=uses.__getitem__, reverse=True):
         stamp, size = uses[position]

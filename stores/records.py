@@ -72,7 +72,7 @@ def record_size(entry: Entry) -> int:
 def pack_head(entry: Entry) -> bytes:
     key, data, meta, checked, flags, checksum = entry
     head = HEAD.pack(MAGIC, LIVE, flags, len(meta), key, len(data), checksum, checked) + meta
-    return head.ljust(aligned(len(head)), b"\0")
+    return head + bytes(-len(head) % ALIGN)
 
 
 def unpack(raw: bytes, offset: int) -> Entry | None:
@@ -112,7 +112,7 @@ def walk(file: File) -> Iterator[Found]:
             return
         size = head + aligned(length)
         if live == LIVE:
-            yield Found(key, offset, head, length, flags, checksum, size)
+            yield tuple.__new__(Found, (key, offset, head, length, flags, checksum, size))
         if flags & BLOB:
             return
         offset += size

@@ -23,7 +23,8 @@ def pages(size: int) -> int:
 
 def _slot(entry: Entry, segment: int, offset: int) -> Slot:
     head, check = records.head_size(len(entry.meta)), entry.checksum & 0xFFFFFFFF
-    return Slot(entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check)
+    fields = entry.key[:8], segment, offset, len(entry.data), head, entry.flags, check
+    return tuple.__new__(Slot, fields)
 
 
 class Writer:
@@ -62,7 +63,8 @@ class Writer:
 
     def append(self, entry: Entry, lane: int, stamp: int | None = None) -> bool:
         """Write `entry` and list it. Its key is not listed yet, or is moving with its `stamp`."""
-        self.commit()
+        if self._unlisted:
+            self.commit()
         head = records.pack_head(entry)
         segment, offset = self._allot(lane, len(head) + records.aligned(len(entry.data)))
         self.log.segment(segment).write(offset, head, entry.data)
@@ -155,10 +157,10 @@ class Writer:
             file = File(self.log.medium.open(media.segment_name(segment)))
         except FileNotFoundError:
             return []
-        result = []
+        result, find, buckets = [], self.index.find, self.header.buckets
         for found in records.walk(file):
-            place = self.find(found.key)
-            current = place is not None and place.slot[1:3] == (segment, found.offset)
+            place = find(found.key, buckets)
+            current = place and place.slot.offset == found.offset and place.slot.segment == segment
             result.append((found, place if current else None))
         return result
 
