@@ -41,11 +41,11 @@ class Ahead:
             self._operations.runner.post(lambda engine: self._change(engine, wanted, misses))
 
     def _misses(self, given: list[str]) -> list[tuple[Target, int]]:
-        tiers, misses = self._operations.handle.attach(), []
+        attach, misses = self._operations.handle.attach, []
         for url in given:
             with contextlib.suppress(Exception):
                 target = self._operations.target(url)
-                if (ticket := hint_ticket(tiers, target)) is not None:
+                if target.key and (ticket := hint_ticket(attach(), target)) is not None:
                     misses.append((target, ticket))
         return misses
 

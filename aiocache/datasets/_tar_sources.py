@@ -130,7 +130,8 @@ class Local(Source):
         if self._map is None or offset >= self.file.size:
             return await super().window(offset, count, dense=dense)
         await self._runner.blocking(self._move_to, self._map, offset)
-        stop = offset + (_MAPPED if dense else _MAPPED_WIDE)
+        # The first window is short, as nothing is known yet of how far apart headers are.
+        stop = offset + (MIB if not offset else _MAPPED if dense else _MAPPED_WIDE)
         return Window(self._map, 0, min(stop, self.file.size))
 
     def _move_to(self, mapped: mmap.mmap, offset: int) -> None:
