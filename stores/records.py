@@ -90,7 +90,7 @@ def unpack(raw: bytes, offset: int) -> Entry | None:
 
 
 class Found(NamedTuple):
-    """A live record met on a walk through a segment."""
+    """A record met on a walk through a segment."""
 
     key: bytes
     offset: int
@@ -102,7 +102,7 @@ class Found(NamedTuple):
     size: int
 
 
-def walk(file: File) -> Iterator[Found]:
+def walk(file: File, *, buried_too: bool = False) -> Iterator[Found]:
     """A segment's live records, up to its first damaged header."""
     offset, end = 0, file.size()
     while len(raw := os.pread(file.fd, HEAD.size, offset)) == HEAD.size:
@@ -111,7 +111,7 @@ def walk(file: File) -> Iterator[Found]:
         if magic != MAGIC or offset + head + length > end or length > LARGEST_PACKED:
             return
         size = head + aligned(length)
-        if live == LIVE:
+        if live == LIVE or buried_too:
             yield tuple.__new__(Found, (key, offset, head, length, flags, checksum, size))
         if flags & BLOB:
             return

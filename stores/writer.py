@@ -151,14 +151,15 @@ class Writer:
             write(offset + records.LIVE_AT, b"\0")
 
     def residents(self, segment: int) -> list[tuple[Found, Place | None]]:
-        """The segment's live records, each with its slot if the index still points to it."""
+        """The segment's records, each with its slot if the index still points to it. A kill can
+        leave even a buried one listed."""
         self.commit()
         try:
             file = File(self.log.medium.open(media.segment_name(segment)))
         except FileNotFoundError:
             return []
         result, find, buckets = [], self.index.find, self.header.buckets
-        for found in records.walk(file):
+        for found in records.walk(file, buried_too=True):
             place = find(found.key, buckets)
             current = place and place.slot.offset == found.offset and place.slot.segment == segment
             result.append((found, place if current else None))

@@ -12,7 +12,7 @@ import pytest
 
 from aiocache import CacheError, SyncCache
 from aiocache._core import keys
-from aiocache.stores import index, large
+from aiocache.stores import index, large, transaction
 from tests.stores.helpers import (
     Child,
     fill,
@@ -257,3 +257,14 @@ def test_kills_at_random_never_bring_an_old_value_back(open_cache, directory, po
     cache = open_cache()
     for name in range(24):
         check(name)
+
+
+@pytest.mark.parametrize("tier", ["shared", "disk"])
+def test_a_half_removed_entry_is_no_damage_once_its_segment_has_gone(open_cache, tier):
+    cache = open_cache(**only(tier, BUDGET))
+    fill(cache, ["k"], SIZE)
+    log = getattr(tiers_of(cache), tier)
+    slot = log.find(keys.of_value("k")).slot
+    transaction.write(log, lambda writer: writer.bury(slot.segment, slot.offset))
+    fill(cache, range(40), SIZE)
+    assert cache.verify().ok
