@@ -70,6 +70,11 @@ def _spare_inherited_heap() -> None:
     parent's whole heap and copy its pages: 100 ms and 40 MB with torch loaded."""
     if _fork.generation() and multiprocessing.parent_process() is not None:
         gc.freeze()
+        young, *older = gc.get_threshold()
+        if (
+            young
+        ):  # Requests in flight outlive the young generations, so looking often gains nothing.
+            gc.set_threshold(max(young, 10_000), *older)
 
 
 def is_current() -> bool:

@@ -169,15 +169,30 @@ class Operations:
                 results[position] = result
         return results
 
-    async def gather(self, targets: list[Target], return_exceptions: bool) -> list[Any]:
-        """For each target an entry, bytes, a blob that is yet to be read, or an error."""
-        tiers = self.handle.attach()
-        found = await self.runner.blocking(_look_up_all, tiers, targets, return_exceptions)
+    async def gather(
+        self,
+        targets: list[Target],
+        return_exceptions: bool,
+        keep: Callable[[Blob], Blob | None] | None = None,
+    ) -> list[Any]:
+        """For each target an entry, bytes, a blob that is yet to be read, or an error.
+
+        Blobs are read as they are found, unless `keep` is there to say what stands for each.
+        """
+
+        async def unpack(blob: Blob) -> Blob | None:
+            return keep(blob) if keep else blob
+
+        found = await self.runner.blocking(
+            _look_up_all, self.handle.attach(), targets, return_exceptions, keep or _read_now
+        )
         missed = [position for position, each in enumerate(found) if type(each) is tuple]
         if missed:
             misses = [found[position] for position in missed]
             fetched = await self.runner.on_loop(
-                lambda engine: engine.fetch_many(misses, until_error=not return_exceptions)
+                lambda engine: engine.fetch_many(
+                    misses, until_error=not return_exceptions, unpack=unpack if keep else None
+                )
             )
             for position, result in zip(missed, fetched, strict=True):
                 found[position] = result
@@ -265,15 +280,22 @@ def cut(content: Blob | bytes, start: int = 0, stop: int | None = None) -> bytes
     return content[start:stop]
 
 
-def _look_up_all(tiers: Tiers, targets: list[Target], return_exceptions: bool) -> list[Any]:
+def _read_now(blob: Blob) -> Blob | bytes:
+    """An open blob holds two descriptors. Damage is left to `use`."""
+    try:
+        return cut(blob)
+    except (Damaged, Missing):
+        return blob
+
+
+def _look_up_all(
+    tiers: Tiers, targets: list[Target], return_exceptions: bool, unpack: Callable[[Blob], object]
+) -> list[Any]:
     results: list[Any] = []
     for target in targets:
         try:
             found = look_up(tiers, target)
-            # An open blob holds two descriptors, so it is read now. Damage is left to `use`.
-            with contextlib.suppress(Damaged, Missing):
-                found = cut(found) if isinstance(found, Blob) else found  # type: ignore[assignment]
-            results.append(found)
+            results.append(unpack(found) if isinstance(found, Blob) else found)
         except Exception as error:
             if not return_exceptions:
                 raise

@@ -30,12 +30,15 @@ class Ref:
 
 async def make(operations: Operations, url: Url) -> Ref:
     target = operations.target(url)
+    tiers = operations.handle.attach()
+    version = tiers.version(target.key) if target.key else None
     before = _copy_of(operations, target)
     view = _quick_view(operations, target)
     view = await operations.view(url) if view is None else view
     content = await _hash(operations, view)
     after = _copy_of(operations, target)
-    return Ref(target.url, len(view), content, after if before in (None, after) else None)
+    is_same = after is not None and before in (None, after) and tiers.version(target.key) == version
+    return Ref(target.url, len(view), content, after if is_same else None)
 
 
 async def resolve(operations: Operations, refs: Iterable[Ref]) -> list[memoryview]:

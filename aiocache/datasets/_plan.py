@@ -199,6 +199,12 @@ class Follower:
         if samples:
             self._hint(samples)
 
+    def retract(self) -> list[Sample]:
+        """The hints have been dropped. Returns what is left of the current batch."""
+        while self._hinted:
+            self._plan.mark(self._hinted.pop(), hinted=False)
+        return list(self._rest)
+
     def _take(self, first: int, step: int, room: int) -> list[Sample]:
         """Mark the batches that nobody has hinted yet, while there is room, and at least one."""
         samples: list[Sample] = []

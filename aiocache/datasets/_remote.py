@@ -98,6 +98,7 @@ class RemoteDataset:
         try:
             if urls:
                 batches.hold(operations, urls)
+                self._check_guess()
             yield
         finally:
             reading.dataset = outer
@@ -122,6 +123,7 @@ class RemoteDataset:
 
     def _reached(self, indices: Sequence[Any]) -> None:
         """These samples are about to be read: look ahead from them."""
+        self._check_guess()
         first = indices[0] if type(indices[0]) is int else hashable(indices[0])
         planned = False
         for tour, number in self._subscriptions:
@@ -147,10 +149,26 @@ class RemoteDataset:
 
     def _room(self) -> int:
         """How many samples this process may fetch ahead and be sure to find them still cached."""
-        tiers = self.cache._handle.attach()
-        downloads = tiers.counts[Count.downloads]
-        mean = tiers.counts[Count.downloaded_bytes] / downloads + 512 if downloads else _SIZE_GUESS
-        return int(tiers.holding_room() / (mean * self._own_pace().urls_per_sample))
+        pace, mean = self._own_pace(), self._mean_size()
+        pace.has_guessed_size |= mean is None
+        room = self.cache._handle.attach().holding_room()
+        return int(room / ((mean or _SIZE_GUESS) * pace.urls_per_sample))
+
+    def _mean_size(self) -> float | None:
+        counts = self.cache._handle.attach().counts
+        downloads = counts[Count.downloads]
+        return counts[Count.downloaded_bytes] / downloads + 512 if downloads else None
+
+    def _check_guess(self) -> None:
+        """Hints sized for much smaller objects would push each other out of the cache."""
+        pace = self._own_pace()
+        if pace.has_guessed_size and (mean := self._mean_size()):
+            pace.has_guessed_size = False
+            if mean > 4 * _SIZE_GUESS:
+                self.cache._operations.runner.post(lambda engine: engine.background.drop_hints())
+                pace.guesser = Guesser(in_worker=worker_count() is not None)
+                for tour, _ in self._subscriptions:
+                    tour.retract()
 
 
 class Pace:
@@ -159,7 +177,7 @@ class Pace:
     def __init__(self) -> None:
         self.generation = _fork.generation()
         self.urls_per_sample = 1.0
-        self.has_missed = False
+        self.has_missed = self.has_guessed_size = False
         self.guesser = Guesser(in_worker=worker_count() is not None)
         self._window = SAMPLES_AHEAD
 
@@ -214,6 +232,14 @@ class Tour:
             return self._follower.reached(sample, whole_batch=whole_batch)
         finally:
             self._lock.release()
+
+    def retract(self) -> None:
+        follower = self._follower if self._generation == _fork.generation() else None
+        if follower is not None and self._lock.acquire(blocking=False):
+            try:
+                self._hint(follower.retract())
+            finally:
+                self._lock.release()
 
     def _hint(self, samples: list[Sample]) -> None:
         by_dataset: dict[int, list[Any]] = {}

@@ -13,6 +13,7 @@ import time
 import pytest
 
 from aiocache import EvictedError, HttpOptions, SyncCache
+from aiocache._core import references
 from tests.origin import Reply, content
 from tests.support import MB, in_forks, python, run_python, shm_files, until
 
@@ -278,6 +279,23 @@ def test_a_reference_is_small_and_resolves_in_another_process(origin, cache, siz
     cache.clear()
     assert cache.resolve([ref, ref]) == [data, data]
     assert len(origin.log) == 2
+
+
+def test_a_reference_made_while_its_object_is_replaced_is_to_the_old_bytes(
+    origin, cache, monkeypatch
+):
+    url, real = origin.add("/a", b"old"), references._hash
+
+    async def replace_meanwhile(operations, view):
+        monkeypatch.setattr(references, "_hash", real)
+        cache.invalidate(origin.add("/a", b"new"))
+        cache.get(url)
+        return await real(operations, view)
+
+    monkeypatch.setattr(references, "_hash", replace_meanwhile)
+    ref = cache.ref(url)
+    with pytest.raises(EvictedError, match="changed"):
+        cache.resolve([ref])
 
 
 def test_a_reference_never_resolves_to_other_bytes(origin, cache):
