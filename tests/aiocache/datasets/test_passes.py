@@ -113,6 +113,26 @@ def test_repeats_and_a_half_cached_set(origin, cache, size, in_order):
     assert len(origin.log) == 24
 
 
+def test_persistent_workers_look_ahead_again_after_a_break(origin, cache):
+    first, second = origin.add_many(48, 10), origin.add_many(48, 10, "/second")
+    dataset, batches = UrlDataset([*first, *second], cache=cache), shuffled(48)
+    loader = DataLoader(
+        dataset,
+        batch_sampler=Lookahead(batches, dataset),
+        num_workers=2,
+        persistent_workers=True,
+        multiprocessing_context="forkserver",
+        collate_fn=as_list,
+    )
+    next(iter(loader))
+    origin.wait_for(lambda: len(origin.log) == 48)
+    batches[:] = [[48 + index for index in batch] for batch in batches]
+    enough = hold_until_asked_for(origin, 48)
+    assert sorted(itertools.chain(*loader)) == sorted(second.values())
+    assert enough.is_set()
+    assert len(origin.log) == 48
+
+
 class Counting:
     done = epoch = 0
 
