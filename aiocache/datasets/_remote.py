@@ -47,7 +47,7 @@ class RemoteDataset:
         cache: By default, the default cache with `policy="epoch"`.
     """
 
-    # Private names keep clear of a subclass's own, and `vars` lets it be a frozen dataclass.
+    # Private names keep clear of a subclass's own, and are set past a frozen dataclass's guard.
     __cache: SyncCache | None = None
     __pace: Pace | None = None
     _subscriptions: tuple[Subscription, ...] = ()
@@ -62,14 +62,14 @@ class RemoteDataset:
     @property
     def cache(self) -> SyncCache:
         if (cache := self.__cache) is None:
-            cache = vars(self)["_RemoteDataset__cache"] = default_cache()
+            object.__setattr__(self, "_RemoteDataset__cache", cache := default_cache())
         return cache
 
     @cache.setter
     def cache(self, cache: SyncCache) -> None:
         if not isinstance(cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
-        vars(self)["_RemoteDataset__cache"] = cache
+        object.__setattr__(self, "_RemoteDataset__cache", cache)
 
     def urls_for(self, index: Any) -> Iterable[Url]:
         """The URLs that `self[index]` will read whole. It should be quick, and do no I/O."""
@@ -134,7 +134,7 @@ class RemoteDataset:
     def _own_pace(self) -> Pace:
         pace = self.__pace
         if pace is None or pace.generation != _fork.generation():
-            pace = vars(self)["_RemoteDataset__pace"] = Pace()
+            object.__setattr__(self, "_RemoteDataset__pace", pace := Pace())
         return pace
 
     def _looks_ahead(self) -> bool:
@@ -210,7 +210,7 @@ class Tour:
             dataset.cache._handle.attach()
             others = [each for each in dataset._subscriptions if each.tour is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
-            vars(dataset)["_subscriptions"] = _Subscriptions(latest)
+            object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))
 
     def __getstate__(self) -> tuple[Plan, list[RemoteDataset]]:
         return self.plan, self._datasets

@@ -40,6 +40,8 @@ def _tracking(getitem: Callable[..., Any]) -> Callable[..., Any]:
     def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
         outer = reading.dataset
         if outer is self:
+            if len(args) == 1 and not kwargs:  # Each sample of a batch, where unpacking would show.
+                return getitem(self, args[0])
             return getitem(self, *args, **kwargs)
         if args:
             self._reached(args[:1])
