@@ -36,7 +36,7 @@ class Client:
         self.gates = gates
         self._routes = Routes(options.verify)
         self._auth = None if options.auth is None else AuthHook(options.auth)
-        self._wire = Wire(gates.sockets, options.stall_timeout)
+        self._wire = Wire(gates, options.stall_timeout)
 
     async def get(self, url: str, headers: dict[str, str]) -> Reply:
         """Follow redirects. Credentials go only to the origin that they were given for."""
@@ -89,7 +89,8 @@ class Client:
         routes = self._routes
         proxy = routes.proxy_for(origin)
         if routes.tls is True and (origin.startswith("https:") or proxy):
-            await routes.load_tls()
+            with self.gates.handshake():
+                await routes.load_tls()
         host = self.gates.host(origin)
         slot = await self.gates.enter(host)
         try:

@@ -7,10 +7,12 @@ then take half of the process's allowance at most, and the others keep their spe
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import os
 import resource
 import time
+from collections.abc import Iterator
 
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import HostBoard
@@ -65,11 +67,22 @@ class Gates:
         # By default the first host leaves something for a second, in case it is dead.
         own = options.concurrency or min(_PER_HOST, self._most - self._most // 8)
         self._per_host = min(own, options.per_host or own)
-        self.active = 0
+        #: Requests in flight, and those of them that are still making their connection.
+        self.active = self.connecting = 0
+        #: Seconds that the quickest reply took, since whoever watches this last reset it.
+        self.quickest = float("inf")
         self._short_until = 0.0
         self._hosts: dict[str, Host] = {}
         #: For each host whose gate is shut, the request that is first in its line.
         self._shut: dict[Host, asyncio.Future[None]] = {}
+
+    @contextlib.contextmanager
+    def handshake(self) -> Iterator[None]:
+        self.connecting += 1
+        try:
+            yield
+        finally:
+            self.connecting -= 1
 
     def sockets(self) -> int:
         """How many may be open, counting idle ones."""

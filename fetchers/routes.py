@@ -10,7 +10,7 @@ import ssl
 import urllib.request
 from urllib.parse import urlsplit
 
-from aiocache.fetchers import urls
+from aiocache.fetchers import tls, urls
 from aiocache.fetchers.base import Refused
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -34,7 +34,7 @@ class Routes:
         named = [path for name in _CA_VARIABLES if os.path.exists(path := os.environ.get(name, ""))]
         named += [] if isinstance(self._verify, bool) else [os.fspath(self._verify)]
         try:
-            return _tls_context(tuple(dict.fromkeys(named)))
+            return tls.context(tuple(dict.fromkeys(named)))
         except OSError as error:
             raise Refused(f"No certificate can be read from {named}. Check them") from error
 
@@ -59,13 +59,3 @@ def _in_network(host: str | None, network: str) -> bool:
         return ipaddress.ip_address(host or "") in ipaddress.ip_network(network.strip(), False)
     except ValueError:
         return False
-
-
-@functools.lru_cache(8)
-def _tls_context(paths: tuple[str, ...]) -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols(["http/1.1"])
-    for path in paths:
-        if path != ssl.get_default_verify_paths().cafile:
-            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
-    return context

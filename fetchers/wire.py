@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ssl
-from collections.abc import Callable
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -18,6 +17,8 @@ from aiohttp.connector import Connection
 from yarl import URL
 
 from aiocache.fetchers import urls
+from aiocache.fetchers.gates import Gates
+from aiocache.fetchers.tls import keep_session
 
 #: Seconds for which an unused connection is kept.
 _KEEP_ALIVE = 15.0
@@ -94,10 +95,10 @@ class Response:
 
 
 class Wire:
-    """Closes idle connections so that no more than `sockets()` are open."""
+    """Closes idle connections so that no more than `gates.sockets()` are open."""
 
-    def __init__(self, sockets: Callable[[], int], stall_timeout: float) -> None:
-        self._sockets = sockets
+    def __init__(self, gates: Gates, stall_timeout: float) -> None:
+        self._gates = gates
         self._stall_timeout = stall_timeout
         self._loop = asyncio.get_running_loop()
         self._connector = aiohttp.TCPConnector(limit=0, ttl_dns_cache=60)
@@ -124,13 +125,16 @@ class Wire:
                 # The server may have closed it just now, which is no failure of this request.
                 with contextlib.suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
                     return await self._exchange(line, target, headers)
-            return await self._exchange(await self._connect(origin, proxy, tls), target, headers)
+            line = await self._connect(origin, proxy, tls)
+            response = await self._exchange(line, target, headers)
+            keep_session(line.protocol.transport)
+            return response
         except BaseException:
             self._in_use -= 1
             raise
 
     async def _connect(self, origin: str, proxy: str | None, tls: ssl.SSLContext | bool) -> _Line:
-        if self._idle and len(self._idle) > (keep := self._sockets() - self._in_use):
+        if self._idle and len(self._idle) > (keep := self._gates.sockets() - self._in_use):
             self._close_idle(keep)
         await asyncio.sleep(0)  # A connection that was closed gives up its descriptor only now.
         request = aiohttp.ClientRequest(
@@ -140,8 +144,10 @@ class Wire:
             proxy=None if proxy is None else URL(proxy),
             ssl=tls,
         )
-        async with asyncio.timeout(self._stall_timeout):
-            return _Line(await self._connector.connect(request, [], _NO_TIMEOUT), request, origin)
+        with self._gates.handshake():
+            async with asyncio.timeout(self._stall_timeout):
+                connection = await self._connector.connect(request, [], _NO_TIMEOUT)
+        return _Line(connection, request, origin)
 
     async def _exchange(self, line: _Line, target: str, headers: dict[str, str]) -> Response:
         protocol = line.protocol
@@ -155,6 +161,7 @@ class Wire:
             message, content = await protocol.read()
             while 100 <= message.code < 200 and message.code != 101:
                 message, content = await protocol.read()
+            self._gates.quickest = min(self._gates.quickest, self._loop.time() - line.since)
             return Response(self, line, message, content)
         except BaseException as error:
             line.close()

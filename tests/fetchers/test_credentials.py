@@ -168,6 +168,15 @@ def test_a_private_authority_is_honoured(secure, open_cache, ca_file, monkeypatc
     assert origin.connections == 2
 
 
+def test_later_connections_resume_the_first_ones_session(secure, open_cache, ca_file):
+    cache, origin = open_cache(http=HttpOptions(verify=ca_file)), secure()
+    cache.get(origin.add("/first", b"a"))
+    objects = origin.add_many(4, 10)
+    origin.always["*"] = Reply(wait=threading.Barrier(4))
+    assert cache.get_many(objects) == list(objects.values())
+    assert sorted(link.session_reused for link in origin._server.sockets) == [False] + [True] * 3
+
+
 def test_an_unreadable_authority_is_named(secure, open_cache, ca_file):
     ca_file.write_text("not a certificate")
     with pytest.raises(FetchError, match=r"ca\.pem"):

@@ -1,0 +1,51 @@
+"""TLS contexts that resume sessions.
+
+A full handshake costs as much CPU as several downloads, mostly to decode and check certificates, and
+a worker opens many connections to one host. asyncio has no way to pass a session, so the context
+adds it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+import ssl
+from typing import Any
+
+_HOSTS_KEPT = 256
+
+
+class _Resuming(ssl.SSLContext):
+    sessions: dict[str | bytes | None, ssl.SSLSession]
+
+    def wrap_bio(  # type: ignore[override]
+        self, *args: Any, server_hostname: str | None = None, **options: Any
+    ) -> ssl.SSLObject:
+        options["session"] = options.get("session") or self.sessions.get(server_hostname)
+        return super().wrap_bio(*args, server_hostname=server_hostname, **options)
+
+
+@functools.lru_cache(8)
+def context(authorities: tuple[str, ...]) -> ssl.SSLContext:
+    """It trusts the system's authorities and those in these files or folders."""
+    made = _Resuming(ssl.PROTOCOL_TLS_CLIENT)
+    made.sessions = {}
+    made.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    made.load_default_certs()
+    made.set_alpn_protocols(["http/1.1"])
+    for path in authorities:
+        if path != ssl.get_default_verify_paths().cafile:
+            made.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
+    return made
+
+
+def keep_session(transport: asyncio.Transport | None) -> None:
+    """Call it after a connection's first reply, since TLS 1.3 sends its tickets late."""
+    link = None if transport is None else transport.get_extra_info("ssl_object")
+    if link is not None and isinstance(link.context, _Resuming) and not link.session_reused:
+        sessions = link.context.sessions
+        if len(sessions) >= _HOSTS_KEPT:
+            sessions.clear()
+        if (session := link.session) is not None:
+            sessions[link.server_hostname] = session
