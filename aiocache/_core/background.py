@@ -10,13 +10,14 @@ from __future__ import annotations
 import asyncio
 import collections
 import functools
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from aiocache._core.flights import Flight
 from aiocache._core.keys import Keys, Target, Url
-from aiocache._core.pacing import SILENCE, TICK, Window, ceiling
+from aiocache._core.pacing import SILENCE, TICK, Signs, Window, ceiling
 from aiocache._core.services import Services
 from aiocache._core.sorting import missing, to_fetch
 from aiocache.errors import CacheError
@@ -161,7 +162,10 @@ class Background:
 
     def _look_again(self, due: float) -> None:
         self._timer, now = None, time.monotonic()
-        self._window.look(len(self._flying) - self._stalled, now - due, now - self._last_landing)
+        gates, stalled = self._services.gates, self._stalled
+        counts = len(self._flying) - stalled, gates.connecting - stalled
+        self._window.look(Signs(*counts, now - due, now - self._last_landing, gates.quickest))
+        gates.quickest = math.inf
         if now - self._all_looked_at > 4 * TICK:
             self._all_looked_at, since = now, self._last_landing - SILENCE
             self._stalled = sum(self._active[o] for o, at in self._heard.items() if at < since)

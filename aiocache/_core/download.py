@@ -6,7 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from aiocache._core import keys
-from aiocache._core.blobbing import BlobDownload, NotKept
+from aiocache._core.blobbing import BlobDownload
 from aiocache._core.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.flights import Beginning, Flight, Stored
 from aiocache._core.keys import Target
@@ -20,8 +20,6 @@ from aiocache.stores.blobs import Blob, Damaged, Missing
 from aiocache.stores.machine import Count
 from aiocache.stores.records import LARGEST_PACKED, Entry
 from aiocache.stores.tiers import ANY_TIME, Summary
-
-__all__ = ["Download", "NotKept", "digest_of", "is_wanted", "wrong_digest"]
 
 #: How often a download starts over because the object changed or its place failed.
 _STARTS = 5

@@ -1,8 +1,12 @@
 """`hint` and `prefetch`."""
 
+import math
 import threading
 
+import pytest
+
 from aiocache import HttpOptions, NotFoundError
+from aiocache._core.pacing import Signs, Window
 from tests.origin import Reply
 from tests.support import MB, in_forks, run_python
 
@@ -74,3 +78,24 @@ def test_many_large_objects_at_once_need_few_descriptors(origin, directory):
     """
     url = origin.add("/large", bytes(8 * MB + 1))
     assert run_python(code, directory, url) == f"{8 * MB + 1} 50\n"
+
+
+@pytest.mark.parametrize(
+    ("change", "widens"),
+    [
+        ({}, True),
+        ({"flying": 10}, False),
+        ({"late": 0.01}, False),
+        ({"quickest": 0.1}, False),
+        ({"connecting": 20}, False),
+        ({"connecting": 20, "silent": 0.5}, False),
+        ({"connecting": 20, "silent": 3.0}, True),
+        ({"late": 0.01, "silent": 0.5, "quickest": math.inf}, True),
+    ],
+)
+def test_the_window_widens_only_while_latency_is_the_limit(change, widens):
+    window, waiting = Window(), Signs(flying=0, connecting=0, late=0.0, silent=0.01, quickest=0.05)
+    window.look(waiting)
+    before = window.size
+    window.look(waiting._replace(**{"flying": before, **change}))
+    assert (window.size > before) == widens
