@@ -1,8 +1,7 @@
 """TLS contexts that resume sessions.
 
-A full handshake costs as much CPU as several downloads, mostly to decode and check certificates, and
-a worker opens many connections to one host. asyncio has no way to pass a session, so the context
-adds it.
+A full handshake costs as much CPU as several downloads, and a worker opens many connections to one
+host. asyncio has no way to pass a session, so the context adds it.
 """
 
 from __future__ import annotations
@@ -19,11 +18,9 @@ _HOSTS_KEPT = 256
 class _Resuming(ssl.SSLContext):
     sessions: dict[str | bytes | None, ssl.SSLSession]
 
-    def wrap_bio(  # type: ignore[override]
-        self, *args: Any, server_hostname: str | None = None, **options: Any
-    ) -> ssl.SSLObject:
-        options["session"] = options.get("session") or self.sessions.get(server_hostname)
-        return super().wrap_bio(*args, server_hostname=server_hostname, **options)
+    def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
+        options.setdefault("session", self.sessions.get(options.get("server_hostname")))
+        return super().wrap_bio(*args, **options)
 
 
 @functools.lru_cache(8)

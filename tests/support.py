@@ -65,7 +65,7 @@ def run_python(code, *args, **options):
         out, err = process.communicate(timeout=100)
     finally:
         process.kill()
-    assert (process.returncode, err) == (0, "")
+    assert (process.returncode, err) == (0, ""), f"exit {process.returncode}:\n{err}"
     return out
 
 

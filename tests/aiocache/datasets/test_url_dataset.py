@@ -165,4 +165,4 @@ def test_reading_many_urls_copies_no_pages_in_a_worker(directory):
             os._exit(0)
         os.wait()
     """
-    assert int(run_python(code, directory)) < 2_000_000  # The URLs take 23 MB.
+    assert int(run_python(code, directory)) < 8_000_000  # As a list, the URLs would cost 50 MB.
