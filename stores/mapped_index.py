@@ -52,7 +52,9 @@ class MappedIndex(Index):
         at = memory.find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT)
         if at < 0:
             return None
-        number = (at - page) // SLOT.size
+        number, extra = divmod(at - page - SLOTS_AT, SLOT.size)
+        if extra:  # The same bytes, but inside another slot.
+            return super().find(key, buckets)
         stamp = U32.unpack_from(memory, page + STAMPS_AT + 4 * number)[0]
         slot = tuple.__new__(Slot, SLOT.unpack_from(memory, at))  # Half its constructor's cost.
         return tuple.__new__(Place, (slot, bucket, number, stamp))
