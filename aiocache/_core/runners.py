@@ -11,9 +11,10 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
+import queue
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from aiocache._core import bridge
 from aiocache._core.engine import Engine
@@ -90,31 +91,82 @@ class ThreadRunner:
         return function()
 
     async def on_loop(self, job: Job[T]) -> T:
-        started = self.start(job)
+        loop, call = self._loop(), _Call(lambda: self._there.on_loop(job))
         try:
-            return started.result()
-        except concurrent.futures.CancelledError:
-            raise CacheError("This cache was closed during the call. Open a new one.") from None
-        finally:
-            started.cancel()  # After Ctrl-C.
-            del started  # It holds the error whose traceback holds this frame.
+            loop.call_soon_threadsafe(call.begin)
+            call.over.acquire()
+        except BaseException:  # Ctrl-C.
+            loop.call_soon_threadsafe(call.cancel)
+            raise
+        return call.result()
 
     def start(self, job: Job[T]) -> Started[T]:
+        loop = self._loop()
+        return asyncio.run_coroutine_threadsafe(self._there.on_loop(job), loop)
+
+    def _loop(self) -> asyncio.AbstractEventLoop:
         if bridge.is_current():
             raise RuntimeError(
                 "A SyncCache cannot be called from an async hook. Use a Cache there."
             )
         self._handle.attach()
-        return asyncio.run_coroutine_threadsafe(self._there.on_loop(job), bridge.loop())
+        return bridge.loop()
 
     def post(self, action: Callable[[Engine], object]) -> None:
         bridge.loop().call_soon_threadsafe(self._there.post, action)
 
     def signal(self) -> Signal:
-        return threading.Event()
+        return _Flag()
 
     async def wait(self, signal: Signal) -> None:
         signal.wait()
+
+
+class _Flag:
+    """An event for one waiter, which the loop can set whatever Ctrl-C has interrupted."""
+
+    def __init__(self) -> None:
+        self._sets: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self._sets.put(None)
+
+    def clear(self) -> None:
+        while not self._sets.empty():
+            self._sets.get()
+
+    def wait(self) -> None:
+        self._sets.get()
+
+
+class _Call(Generic[T]):
+    """Unlike a `concurrent.futures.Future`, it has no lock that Ctrl-C could leave held for the
+    loop to wait on."""
+
+    def __init__(self, job: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._job = job
+        self._task: list[asyncio.Task[T]] = []
+        self.over = threading.Lock()
+        self.over.acquire()
+
+    def begin(self) -> None:
+        self._task.append(asyncio.create_task(self._job()))
+        self._task[0].add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # The caller may have left.
+        self.over.release()
+
+    def cancel(self) -> None:
+        for task in self._task:
+            task.cancel()
+
+    def result(self) -> T:
+        try:
+            return self._task.pop().result()  # Kept, it would make a cycle with its error.
+        except asyncio.CancelledError:
+            raise CacheError("This cache was closed during the call. Open a new one.") from None
 
 
 def drive(operation: Coroutine[Any, Any, T]) -> T:
