@@ -152,6 +152,7 @@ def test_a_compressed_shard_is_downloaded_and_unpacked_once(cache, origin, publi
     assert in_forks(2, lambda _: plain(dataset.__getitems__([29, 3]))) == [samples[29:2:-26]] * 2
     assert plain(dataset) == samples
     assert len(origin.requests("/0.tar")) == 1
+    assert cache.verify().ok  # It also writes what the workers left in the backlog.
     assert 6 * MB * 0.95 < cache.stats().disk.used < 8 * MB
 
 
