@@ -35,9 +35,15 @@ class Engine(Services):
         self.closed = False
         self.background = Background(self, keys, self.board)
         self._flights: dict[Hashable, Flight] = {}
-        self._tasks: set[asyncio.Task[Stored]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._stop = asyncio.Event()
         self._keeper = asyncio.create_task(self._keep(), name="aiocache")
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Run work that nobody waits for. It ends with the engine."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     def board(self, target: Target, ticket: int) -> Flight:
         """Join the object's flight, starting it if need be. The caller must `leave` it."""

@@ -122,4 +122,5 @@ class IndexedShardDataset(RemoteDataset):
     def _hint(self, indices: list[Any]) -> None:
         if places := self._elsewhere(indices):
             access = self._access()
-            self.cache._operations.runner.start(lambda _: access.fetch_all(places, keep=False))
+            runner = self.cache._operations.runner
+            runner.post(lambda engine: engine.spawn(access.fetch_all(places, keep=False)))
