@@ -45,9 +45,6 @@ class File:
     def read(self, offset: int, count: int) -> bytes:
         return os.pread(self.fd, count, offset)
 
-    def read_into(self, offset: int, target: memoryview) -> int:
-        return os.preadv(self.fd, [target], offset)
-
     def write(self, offset: int, *parts: Buffer) -> None:
         done = os.pwritev(self.fd, parts, offset)
         if done != sum(map(len, parts)):
