@@ -27,7 +27,7 @@ from aiocache.datasets._shard_tools import replacing
 from aiocache.datasets._shard_trim import trim
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, tar, urls
-from aiocache.fetchers.tar_compression import describe
+from aiocache.fetchers.tar_kinds import describe
 from aiocache.stores import folder
 from aiocache.stores.files import File
 from aiocache.stores.leases import Lease

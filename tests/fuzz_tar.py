@@ -18,7 +18,8 @@ from aiocache import FormatError
 with atheris.instrument_imports(include=["aiocache"]):
     from aiocache.datasets._tar_index import Layout, ListingWriter, lay_out
     from aiocache.fetchers import tar
-    from aiocache.fetchers.tar_compression import Inflater, compression_of, describe
+    from aiocache.fetchers.compression import Inflater
+    from aiocache.fetchers.tar_kinds import describe, packing_of
     from aiocache.fetchers.tar_samples import Naming
 
 from tests.shards import COMPRESSORS, hard_link, parse, rewritten, tar_of
@@ -66,7 +67,7 @@ def check_unpacking(kind, data, step):
 def check(data):
     choice, data = data[0] if data else 0, data[1:]
     describe(data)
-    if kind := compression_of(data[:512]):
+    if kind := packing_of(data[:512]):
         return check_unpacking(kind, data, 1 + choice)
     data = mended(data) if choice % 8 else data
     whole = outcome(data, None, 512)

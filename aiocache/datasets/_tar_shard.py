@@ -10,8 +10,9 @@ from aiocache.datasets._tar_sources import Inflated, Local, LocalFile, Source, o
 from aiocache.datasets._tar_unpacked import Unpacked
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar, urls
+from aiocache.fetchers.compression import Inflater
 from aiocache.fetchers.tar import Members, TarParser, Window
-from aiocache.fetchers.tar_compression import Inflater, compression_of
+from aiocache.fetchers.tar_kinds import packing_of
 from aiocache.fetchers.tar_samples import bare
 
 
@@ -39,7 +40,7 @@ class Shard:
         self._is_open = True
         stored = await open_source(self.operations, self.target)
         self.source = self.anywhere = self.stored = stored
-        self.compression = compression_of(await stored.read(0, tar.BLOCK))
+        self.compression = packing_of(await stored.read(0, tar.BLOCK))
         self.size = stored.known_size
         if self.compression is not None:
             self.source = await self.inflated()

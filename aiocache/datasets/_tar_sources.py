@@ -14,8 +14,8 @@ from aiocache._core.reading import Reader
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
+from aiocache.fetchers.compression import Inflater
 from aiocache.fetchers.tar import Window
-from aiocache.fetchers.tar_compression import Inflater
 from aiocache.stores.blobs import BLOCK
 from aiocache.stores.files import File
 

@@ -4,8 +4,9 @@ import pytest
 import zstandard
 
 from aiocache import FormatError
-from aiocache.fetchers import tar_compression
-from aiocache.fetchers.tar_compression import Inflater, compression_of
+from aiocache.fetchers import compression
+from aiocache.fetchers.compression import Inflater, compression_of, inflate
+from aiocache.fetchers.tar_kinds import packing_of
 from tests.shards import COMPRESSORS, samples_of, shard_of, tar_of
 
 DATA = shard_of(samples_of(20))
@@ -13,11 +14,7 @@ every_kind = pytest.mark.parametrize("kind", COMPRESSORS)
 
 
 def unpack(kind, packed, step):
-    inflater = Inflater(kind, "shard")
-    for at in range(0, len(packed), step):
-        inflater.feed(packed[at : at + step])
-        yield from iter(inflater.take, b"")
-    inflater.finish()
+    return inflate(kind, (packed[at : at + step] for at in range(0, len(packed), step)), "shard")
 
 
 @every_kind
@@ -41,7 +38,7 @@ def test_zstd_may_start_with_a_skippable_frame():
 
 
 def test_a_name_that_looks_like_magic_is_a_name():
-    assert compression_of(tar_of([("BZh91AY&SY.txt", b"")])[:512]) is None
+    assert packing_of(tar_of([("BZh91AY&SY.txt", b"")])[:512]) is None
 
 
 @every_kind
@@ -60,8 +57,8 @@ def test_cut_or_damaged(kind):
 
 @every_kind
 def test_a_bomb_is_refused_after_bounded_pieces(kind, monkeypatch):
-    monkeypatch.setattr(tar_compression, "ALWAYS_ALLOWED", 1 << 20)
-    monkeypatch.setattr(tar_compression, "LARGEST_RATIO", 10)
+    monkeypatch.setattr(compression, "ALWAYS_ALLOWED", 1 << 20)
+    monkeypatch.setattr(compression, "LARGEST_RATIO", 10)
     inflater = Inflater(kind, "shard")
     inflater.feed(COMPRESSORS[kind](bytes(4 << 20)) * 100)
     with pytest.raises(FormatError, match="would unpack to"):

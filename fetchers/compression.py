@@ -1,12 +1,11 @@
-"""Compressed shards, known by content and undone in bounded pieces. No I/O."""
+"""Compressed files, known by content and undone in bounded pieces. No I/O."""
 
 from __future__ import annotations
 
 import bz2
-import contextlib
 import lzma
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import zstandard
@@ -14,46 +13,23 @@ from isal import igzip_lib
 
 from aiocache._sizes import GIB, KIB, MIB, format_size
 from aiocache.errors import FormatError
-from aiocache.fetchers.tar import BLOCK, is_header
 
-#: A shard may unpack to `ALWAYS_ALLOWED` bytes, or to `LARGEST_RATIO` times its size if larger.
+#: A file may unpack to `ALWAYS_ALLOWED` bytes, or to `LARGEST_RATIO` times its size if larger.
 ALWAYS_ALLOWED, LARGEST_RATIO = GIB, 500
 _PIECE = 512 * KIB
 _XZ_MEMORY = 1024 * MIB
 
-_WORDS = {"gzip": "gzip", "zstd": "Zstandard", "bz2": "bzip2", "xz": "XZ"}
 _MAGIC = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
-    "bz2": re.compile(rb"BZh[1-9]"),
+    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
 }
 
 
 def compression_of(start: bytes) -> str | None:
-    """From a file's first 512 bytes. A plain tar starts with a name, which may look like magic."""
-    found = next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
-    return None if found is None or is_header(start) else found
-
-
-def describe(start: bytes) -> str:
-    """What a file that starts so holds, in the words of `file`."""
-    if compression := compression_of(start):
-        inflater, unpacked = Inflater(compression, ""), b""
-        inflater.feed(start)
-        with contextlib.suppress(FormatError):
-            while len(unpacked) < BLOCK and (piece := inflater.take()):
-                unpacked += piece
-        packing = f"{_WORDS[compression]} compressed data"
-        return f"{kind} ({packing})" if (kind := _tar_kind(unpacked)) else packing
-    is_page = re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", start)
-    return _tar_kind(start) or ("HTML document" if is_page else "data" if start else "empty")
-
-
-def _tar_kind(start: bytes) -> str | None:
-    if is_header(start):
-        return "POSIX tar archive" if start[257:262] == b"ustar" else "tar archive"
-    return "empty tar archive" if len(start) >= 2 * BLOCK and not start.strip(b"\0") else None
+    """From a file's first 10 bytes or more."""
+    return next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
 
 
 class _Stream(Protocol):
@@ -128,7 +104,7 @@ def _has_gzip_header(data: bytes) -> bool:
 class Inflater:
     """Feed it whenever `take` gives nothing. Parallel compressors write many streams in a row.
 
-    `size` is that of the compressed shard, if known. Offsets in errors count unpacked bytes.
+    `size` is that of the compressed file, if known. Offsets in errors count unpacked bytes.
     """
 
     def __init__(self, compression: str, shown: str, size: int | None = None) -> None:
@@ -180,12 +156,21 @@ class Inflater:
         if unpacked > max(ALWAYS_ALLOWED, LARGEST_RATIO * packed):
             raise FormatError(
                 f"{format_size(packed)} would unpack to {format_size(unpacked)} or more, and the"
-                f" limit is {LARGEST_RATIO} times the size. If you trust the shard, store it"
+                f" limit is {LARGEST_RATIO} times the size. If you trust the file, store it"
                 " uncompressed.",
                 file=self._shown,
                 offset=self.taken,
             )
 
     def _error(self, problem: str) -> FormatError:
-        message = f"the {self._compression} data {problem}. Copy or write the shard again."
+        message = f"the {self._compression} data {problem}. Copy or write the file again."
         return FormatError(message, file=self._shown, offset=self.taken)
+
+
+def inflate(compression: str, pieces: Iterable[bytes], shown: str) -> Iterator[bytes]:
+    """What `pieces` unpack to. No piece of the result is empty."""
+    inflater = Inflater(compression, shown)
+    for piece in pieces:
+        inflater.feed(piece)
+        yield from iter(inflater.take, b"")
+    inflater.finish()
