@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import time
 
+from aiocache import _trace
 from aiocache.stores import policy, records
 from aiocache.stores.index import GHOSTS_AT, IndexDamaged, Place
 from aiocache.stores.janitor import PERIOD
@@ -170,8 +171,7 @@ class RoomMaker:
             row = writer.table.get(row.number) or row
         live = [(found, place) for found, place in writer.residents(row.segment) if place]
         self._looked_at += len(live) + 16
-        uses = [Use(place.stamp, row.size if row.is_blob else found.size) for found, place in live]
-        return row, live, uses
+        return row, live, _uses(row, live)
 
     def _evict(self, row: Row, *, recency: bool) -> None:
         row, live, uses = self._examine(row)
@@ -231,7 +231,7 @@ class RoomMaker:
             if keys := [found.key for found, _ in live if not found.flags & kept_out]:
                 effort.spilled |= {row.segment}
                 raise SpillFirst(keys if row.lane == MAIN else [])
-        header.victim = row.segment
+        header.victim, before = row.segment, header.evictions
         writer.index.save(header, busy=True)
         for position, (found, place) in enumerate(live):
             entry = writer.log.entry_at(place.slot, found.key) if position in carried else None
@@ -242,3 +242,11 @@ class RoomMaker:
                 header.evictions += 1
         writer.drop(row)
         header.victim = 0
+        if _trace.on:
+            tier = _trace.DISK if writer.log.medium.durable else _trace.SHARED
+            size = sum(use.size for n, use in enumerate(_uses(row, live)) if n not in carried)
+            _trace.emit(_trace.EVICT, tier, header.evictions - before, b"", size)
+
+
+def _uses(row: Row, live: list[tuple[Found, Place]]) -> list[Use]:
+    return [Use(place.stamp, row.size if row.is_blob else found.size) for found, place in live]

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from aiocache import _trace
 from aiocache._sizes import MIB
 from aiocache.stores import records, transaction
 from aiocache.stores.backlog import Backlog
@@ -242,4 +243,7 @@ def _queue(writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival) -> i
     lane = room.lane_for(entry.key, records.record_size(entry), entry.flags, arrival)
     if lane is not None:
         writer.queue(entry, lane)
+        if _trace.on and (arrival is Arrival.SPILLED or writer.log.medium.durable):
+            tier = _trace.DISK if writer.log.medium.durable else _trace.SHARED
+            _trace.emit(_trace.SPILL, tier, arrival is Arrival.SPILLED, entry.key, len(entry.data))
     return lane

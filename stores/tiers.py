@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from aiocache import _trace
 from aiocache.stores import budgets, policy, records
 from aiocache.stores.blobs import Blob
 from aiocache.stores.claims import Claims, HostBoard
@@ -46,6 +47,9 @@ class Summary(NamedTuple):
 
 
 class Tiers:
+    #: What names this handle in a trace. 0 if it does not trace.
+    trace_id = 0
+
     def __init__(self, wishes: Wishes, *, quiet: bool = False) -> None:
         self.session = session = Session(wishes, quiet=quiet)
         self.machine = session.machine
@@ -133,6 +137,12 @@ class Tiers:
                 self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
                 return found
         return part if partial else None
+
+    # The same, for looks that are nobody's read. `TracedTiers` leaves these out of the trace.
+    peek_quick, peek_slow = get_quick, get_slow
+
+    def peek(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
+        return self.peek_quick(key, since) or self.peek_slow(key, since, partial=partial)
 
     def _read(self, log: Log, key: bytes) -> Entry | Blob | None:
         for _ in range(2):
@@ -252,6 +262,8 @@ class Tiers:
         """Put `entry` in memory. What that evicts is spilled, unless the next tier has it."""
         for evicted in self.memory.put(entry, version):
             self._housekeeper.spill(*evicted)
+            if self.trace_id:
+                _trace.emit(_trace.EVICT, _trace.MEMORY, 1, b"", len(evicted[0].data))
 
     def confirm(self, key: bytes, checksum: int) -> None:
         """The source says that the value with this checksum is still current."""

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from aiocache import _trace
 from aiocache._core.flights import Flight
 from aiocache._core.keys import Keys, Target, Url
 from aiocache._core.pacing import SILENCE, TICK, Signs, Window, ceiling
@@ -80,7 +81,10 @@ class Background:
     def add(self, items: Iterable[Item]) -> None:
         if not self._waiting and not self._flying:
             self._last_landing = time.monotonic()
+        traced = self._services.tiers.trace_id
         for item in items:
+            if traced:
+                _trace.emit(_trace.HINT, 0, traced, item[0].key)
             origin = _origin(item[0].url)
             if (queue := self._queues.get(origin)) is None:
                 queue = self._queues[origin] = collections.deque()

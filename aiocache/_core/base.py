@@ -14,6 +14,7 @@ from aiocache._core.keys import Url
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner
 from aiocache._core.settings import Policy, Settings, Size
+from aiocache._core.traced_runner import for_caller
 from aiocache.fetchers.options import HttpOptions
 
 
@@ -66,7 +67,7 @@ class CacheBase:
 
     def __setstate__(self, state: Settings) -> None:
         self._handle = handle = Handle(state)
-        self._operations = Operations(handle, self._runner_type(handle))
+        self._operations = Operations(handle, for_caller(self._runner_type, handle))
         weakref.finalize(self, handle.close_soon).atexit = False
 
     def __repr__(self) -> str:

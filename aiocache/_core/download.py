@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Awaitable, Callable
 
+from aiocache import _trace
 from aiocache._core import keys
 from aiocache._core.blobbing import BlobDownload
 from aiocache._core.digests import digest_of, is_wanted, wrong_digest
@@ -48,6 +49,7 @@ class Download:
         self._is_range = is_range
         #: Whether a cached copy must go before this one is stored.
         self._replaces = False
+        self._traced_as = _trace.RANGE if is_range else _trace.WHOLE
 
     @functools.cached_property
     def _as_blob(self) -> BlobDownload:
@@ -58,6 +60,8 @@ class Download:
         services, target = self._services, self._target
         unless = Version.decode(old.meta) if old and old.checked < target.since else None
         self._replaces = old is not None
+        if old or partial:
+            self._traced_as = _trace.RENEWAL
         for _ in range(_STARTS):
             try:
                 if partial is not None:
@@ -86,7 +90,7 @@ class Download:
         tiers, key = self._tiers, self._target.key
         tiers.counts[Count.not_modified] += 1
         tiers.confirm(key, old.checksum)
-        found = tiers.get(key, ANY_TIME)
+        found = tiers.peek(key, ANY_TIME)
         return found if found is not None and is_wanted(found, self._target) else None
 
     def _forget(self) -> None:
@@ -159,6 +163,8 @@ class Download:
         self._flight.downloaded = size
         self._tiers.counts[_DOWNLOADS] += 1
         self._tiers.counts[_DOWNLOADED_BYTES] += size
+        if cache := self._tiers.trace_id:
+            _trace.emit(_trace.DOWNLOAD, self._traced_as, cache, self._target.key, size)
 
 
 def _drain(chunks: list[bytes]) -> bytes:

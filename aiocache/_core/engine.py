@@ -130,14 +130,14 @@ class Engine(Services):
             flight.elsewhere = True
             flight.advance()
             await self.claimant.wait(key)
-            if target.sha256 is None and (entry := tiers.get_quick(key, target.since)):
+            if target.sha256 is None and (entry := tiers.peek_quick(key, target.since)):
                 return entry
             version = tiers.version(key)
         flight.elsewhere = False
         try:
             old = partial = None
             if ticket != tiers.claims.ticket(key) or target.since != ANY_TIME:
-                if target.sha256 is None and (entry := tiers.get_quick(key, target.since)):
+                if target.sha256 is None and (entry := tiers.peek_quick(key, target.since)):
                     return entry
                 version = tiers.version(key)
                 found, old, partial = await self.io(_look, tiers, target)
@@ -166,7 +166,7 @@ class Engine(Services):
 
 def _look(tiers: Tiers, target: Target) -> tuple[Stored | None, Summary | None, Blob | None]:
     """The object if it will do; else an old copy's summary, or a blob to continue."""
-    found = tiers.get(target.key, target.since, partial=True)
+    found = tiers.peek(target.key, target.since, partial=True)
     if isinstance(found, Blob) and not found.is_complete():
         return None, None, found
     if found is not None and is_wanted(found, target):

@@ -11,8 +11,8 @@ import multiprocessing
 import multiprocessing.util
 import threading
 
-from aiocache import _fork
-from aiocache._core import bridge
+from aiocache import _fork, _trace
+from aiocache._core import bridge, tracing
 from aiocache._core.engine import Engine
 from aiocache._core.keys import Keys, Target
 from aiocache._core.settings import Settings
@@ -35,6 +35,7 @@ class Handle:
         self._lock = threading.Lock()
         self._lock_owner = _fork.generation()
         self.closed = False
+        self.traced = _trace.start()
 
     def attach(self, *, quiet: bool = True) -> Tiers:
         if (tiers := self.tiers) is not None:
@@ -43,7 +44,10 @@ class Handle:
             if self.closed:
                 raise CacheError("This cache has been closed. Open a new one.")
             if self.tiers is None:
-                self.tiers = Tiers(self.settings.wishes, quiet=quiet)
+                if self.traced:
+                    self.tiers = tracing.attach(self.settings, quiet=quiet)
+                else:
+                    self.tiers = Tiers(self.settings.wishes, quiet=quiet)
                 _attached.add(self)
                 _hook_exit()
             return self.tiers
@@ -61,7 +65,8 @@ class Handle:
             if self.closed:
                 raise CacheError("This cache has been closed. Open a new one.")
             self._engines = {its: each for its, each in self._engines.items() if not each.closed}
-            engine = self._engines[loop] = Engine(self.settings, self.keys, self.attach())
+            kind = tracing.TracedEngine if self.traced else Engine
+            engine = self._engines[loop] = kind(self.settings, self.keys, self.attach())
         return engine
 
     async def stop_engine(self) -> None:

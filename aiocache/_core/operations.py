@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from aiocache import _trace
 from aiocache._core import background, keys, ranges
 from aiocache._core.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.engine import Engine, Miss
@@ -42,10 +43,13 @@ def look_up(tiers: Tiers, target: Target) -> Stored | Miss:
         return Entry(b"", data, b"", 0.0, 0, 0)
     ticket = tiers.claims.ticket(target.key)
     found = tiers.get(target.key, target.since, partial=True)
-    if found is None:
-        return target, ticket
-    whole = not isinstance(found, Blob) or found.is_complete()
-    return found if whole and is_wanted(found, target) else (target, LOOK_AGAIN)
+    if found is not None:
+        if (not isinstance(found, Blob) or found.is_complete()) and is_wanted(found, target):
+            return found
+        ticket = LOOK_AGAIN
+    if tiers.trace_id:
+        _trace.emit(_trace.MISS, _trace.WHOLE, tiers.trace_id, target.key)
+    return target, ticket
 
 
 def note_damage(tiers: Tiers, blob: Blob) -> None:

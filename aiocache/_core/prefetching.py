@@ -190,7 +190,7 @@ class Prefetch:
         if found is None or found.checked < target.since:
             return LOOK_AGAIN
         if target.sha256 is not None:
-            cached = tiers.get(target.key, target.since)
+            cached = tiers.peek(target.key, target.since)
             return None if cached is not None and is_wanted(cached, target) else LOOK_AGAIN
         return None
 
@@ -199,7 +199,7 @@ class Prefetch:
         version = tiers.version(target.key)
         tiers.persist(target.key)
         if not tiers.holds_quick(target.key):
-            blob = tiers.get(target.key, target.since)
+            blob = tiers.peek(target.key, target.since)
             if isinstance(blob, Blob) and blob.log is not tiers.disk:
                 with contextlib.suppress(Damaged, Missing):
                     large.copy(tiers, blob, tiers.disk, version)

@@ -57,7 +57,7 @@ def as_outline(found: Stored | None) -> Outline | None:
 
 
 def find_outline(tiers: Tiers, target: Target, since: float) -> Outline | None:
-    return as_outline(tiers.get(outline_key(target), since))
+    return as_outline(tiers.peek(outline_key(target), since))
 
 
 def find_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> Stored | None:

@@ -139,7 +139,7 @@ class Reader:
         """What another process is downloading."""
         if isinstance(self._source, Blob) and self._source.is_live():
             return self._source
-        return self._handle.attach().get_slow(self._target.key, self._target.since, partial=True)
+        return self._handle.attach().peek_slow(self._target.key, self._target.since, partial=True)
 
     async def _jump(self, blob: Blob, offset: int, engine: Engine) -> None:
         assert blob.size is not None and self._jumped is not None

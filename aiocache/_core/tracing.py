@@ -1,0 +1,138 @@
+"""The engine of a handle that traces. A subclass, so that other handles pay nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import json
+import multiprocessing
+import os
+import socket
+from typing import Any, cast
+
+from aiocache import _trace
+from aiocache._core.engine import Engine
+from aiocache._core.flights import Stored
+from aiocache._core.keys import Keys, Target
+from aiocache._core.settings import Settings
+from aiocache._sizes import KIB
+from aiocache._trace import emit
+from aiocache.fetchers import urls
+from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request
+from aiocache.stores.tiers import Tiers
+from aiocache.stores.traced import TracedTiers
+
+#: A long body is reported each time that this much more of it has come.
+_PROGRESS = 512 * KIB
+_LONGEST_URL = 240
+
+#: The request that the current task is making, since a source does not tell its observer.
+_request: contextvars.ContextVar[int] = contextvars.ContextVar("request", default=0)
+
+
+def attach(settings: Settings, *, quiet: bool) -> Tiers:
+    tiers, http = TracedTiers(settings.wishes, quiet=quiet), settings.http
+    described = {
+        "machine": socket.gethostname(),
+        "process": multiprocessing.current_process().name[:100],
+        "rank": os.environ.get("RANK", "")[:20],
+        "cache": tiers.session.folder.machine_name(),
+        "policy": "epoch" if settings.wishes.epoch else "lru",
+        "memory": tiers.memory.budget,
+        "shared": 0 if tiers.shared is None else tiers.shared.budget(),
+        "disk": 0 if tiers.disk is None else tiers.disk.budget(),
+        "concurrency": http.concurrency,
+        "per_host": http.per_host,
+        "rate": http.rate,
+    }
+    _trace.emit_text(_trace.CACHE, tiers.trace_id, json.dumps(described, default=float))
+    return tiers
+
+
+def shown(url: str) -> str:
+    """Traces get passed around, so they keep less than an error does: no query at all."""
+    if url.startswith(urls.PIPE):
+        text = " ".join(word.partition("?")[0] for word in urls.redact(url).split(" "))
+    else:
+        text = (urls.redact(url) if "@" in url else url).partition("?")[0].partition("#")[0]
+    half = _LONGEST_URL // 2
+    return text if len(text) <= _LONGEST_URL else f"{text[:half]}...{text[-half:]}"
+
+
+class TracedEngine(Engine):
+    def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
+        super().__init__(settings, keys, tiers)
+        self._key_of = keys.of_url
+
+    async def fetch_range(self, target: Target, start: int, stop: int | None) -> Stored:
+        emit(_trace.MISS, _trace.RANGE, self.tiers.trace_id, target.key)
+        return await super().fetch_range(target, start, stop)
+
+    async def open(self, request: Request) -> Body:
+        number, key = _trace.serial(), b""
+        with contextlib.suppress(Exception):  # The source will say what is wrong with the URL.
+            key = self._key_of(request.url)
+        _trace.emit_text(_trace.URL, number, shown(request.url))
+        emit(_trace.REQUEST, request.is_range, number, key, self.tiers.trace_id)
+        _request.set(number)
+        try:
+            body = await super().open(request)
+        except BaseException as error:
+            emit(_trace.END, _outcome(error), number)
+            raise
+        emit(_trace.REPLY, 0, number)
+        return cast(Body, _TracedBody(body, number))
+
+    def requested(self) -> None:
+        super().requested()
+        emit(_trace.SEND, 0, _request.get())
+
+    def retried(self) -> None:
+        super().retried()
+        emit(_trace.RETRY, 0, _request.get())
+
+    def throttled(self) -> None:
+        super().throttled()
+        emit(_trace.THROTTLE, 0, _request.get())
+
+
+def _outcome(error: BaseException) -> int:
+    if isinstance(error, asyncio.CancelledError):
+        return _trace.CANCELLED
+    return _trace.DONE if isinstance(error, NotModified | NoRanges | Changed) else _trace.FAILED
+
+
+class _TracedBody:
+    def __init__(self, body: Body, number: int) -> None:
+        self._body = body
+        self._number = number
+        self._unreported = 0
+        self._ended = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._body, name)
+
+    async def read(self) -> bytes:
+        _request.set(self._number)  # Another task may have opened it.
+        try:
+            chunk = await self._body.read()
+        except BaseException as error:
+            self._end(_outcome(error))
+            raise
+        self._unreported += len(chunk)
+        if not chunk:
+            self._end(_trace.DONE)
+        elif self._unreported >= _PROGRESS:
+            emit(_trace.BYTES, 0, self._number, b"", self._unreported)
+            self._unreported = 0
+        return chunk
+
+    def _end(self, outcome: int) -> None:
+        if not self._ended:
+            self._ended = True
+            emit(_trace.END, outcome, self._number, b"", self._unreported)
+
+    def close(self) -> None:
+        self._end(_trace.DONE)
+        self._body.close()
