@@ -12,7 +12,7 @@ import collections
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from typing import Protocol
 
 from aiocache import _trace
@@ -41,11 +41,17 @@ Item = tuple[Target, int, Owner | None]
 
 class Background:
     def __init__(
-        self, services: Services, keys: Keys, board: Callable[[Target, int], Flight]
+        self,
+        services: Services,
+        keys: Keys,
+        board: Callable[[Target, int], Flight],
+        flights: Sized,
     ) -> None:
+        """`flights` are all those of the loop, demand reads included."""
         self._services = services
         self._keys = keys
         self._board = board
+        self._flights = flights
         self._loop = asyncio.get_running_loop()
         self._hints: collections.deque[Url] = collections.deque()
         self._sorting: asyncio.Task[None] | None = None
@@ -58,7 +64,7 @@ class Background:
         self._heard: dict[str, float] = {}
         self._stalled = 0
         self._flying: dict[object, tuple[Flight, Owner | None]] = {}
-        self._pumping = self._closed = False
+        self._pumping = self._closed = self._tls = False
         self._timer: asyncio.TimerHandle | None = None
         self._window = Window()
         self._last_landing = self._all_looked_at = time.monotonic()
@@ -88,6 +94,7 @@ class Background:
             origin = _origin(item[0].url)
             if (queue := self._queues.get(origin)) is None:
                 queue = self._queues[origin] = collections.deque()
+                self._tls |= origin.startswith("https:")
             queue.append(item)
             self._ready[origin] = None
             self._waiting += 1
@@ -129,8 +136,12 @@ class Background:
 
     def _limit(self) -> int:
         """Flights that wait for a silent host take no CPU and bring no bytes, so they are extra."""
-        most = min(self._window.size, self._ceiling()) + self._stalled
+        most = min(self._window.size - self._demanded(), self._ceiling()) + self._stalled
         return min(most, self._services.gates.total)
+
+    def _demanded(self) -> int:
+        """Demand reads fill the window too: each connection beyond it would cost a handshake."""
+        return max(0, len(self._flights) - len(self._flying))
 
     def _ceiling(self) -> int:
         return ceiling(self._services.gates.total, self._services.mean_size)
@@ -167,8 +178,10 @@ class Background:
     def _look_again(self, due: float) -> None:
         self._timer, now = None, time.monotonic()
         gates, stalled = self._services.gates, self._stalled
-        counts = len(self._flying) - stalled, gates.connecting - stalled
-        self._window.look(Signs(*counts, now - due, now - self._last_landing, gates.quickest))
+        counts = len(self._flying) + self._demanded() - stalled, gates.connecting - stalled
+        delays = now - due, now - self._last_landing, gates.quickest
+        load = (now, _busy_seconds()) if self._tls else ()
+        self._window.look(Signs(*counts, *delays, *load))
         gates.quickest = math.inf
         if now - self._all_looked_at > 4 * TICK:
             self._all_looked_at, since = now, self._last_landing - SILENCE
@@ -222,6 +235,15 @@ class Background:
 def hint_ticket(tiers: Tiers, target: Target) -> int | None:
     """The ticket to fetch an object with, or None if there is no need. It blocks."""
     return next((ticket for _, ticket in missing(tiers, [target])), None) if target.key else None
+
+
+def _busy_seconds() -> float:
+    """A thread that sleeps a lot is woken on time even on a full machine. Its waits still show."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            return sum(map(int, file.read(64).split()[:2])) / 1e9
+    except (OSError, ValueError):
+        return time.thread_time()
 
 
 def _origin(url: str) -> str:

@@ -33,8 +33,8 @@ class Engine(Services):
     def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
         super().__init__(settings, tiers)
         self.closed = False
-        self.background = Background(self, keys, self.board)
         self._flights: dict[Hashable, Flight] = {}
+        self.background = Background(self, keys, self.board, self._flights)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stop = asyncio.Event()
         self._keeper = asyncio.create_task(self._keep(), name="aiocache")

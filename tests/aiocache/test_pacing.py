@@ -1,0 +1,25 @@
+import pytest
+
+from aiocache._core.pacing import TICK, Signs, Window
+
+
+def widened(loads):
+    """Whether a full window widens at the last of these looks. Each is the loop's share of a CPU."""
+    window, busy = Window(), 0.0
+    for tick, load in enumerate(loads, 1):
+        busy, size = busy + load * TICK, window.size
+        window.look(Signs(size, 0, 0.0, 0.01, 0.05, now=tick * TICK, busy=busy))
+    return window.size > size
+
+
+@pytest.mark.parametrize(
+    ("loads", "widens"),
+    [
+        ([0.2] * 100, True),
+        ([0.9] * 100, False),
+        ([0.9] * 100 + [0.0] * 10, False),
+        ([0.9] * 100 + [0.2] * 200, True),
+    ],
+)
+def test_a_busy_loop_makes_no_more_handshakes(loads, widens):
+    assert widened(loads) == widens
