@@ -55,7 +55,7 @@ class Folder:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path, 0o700)
         self._check_owner()
-        if stored := self._read():
+        if stored := self.read():
             self.settings = stored
         else:
             self.update()
@@ -65,7 +65,7 @@ class Folder:
         try:
             with contextlib.suppress(LockTimeout):
                 lock.lock(0, 2.0)
-            stored = self._read()
+            stored = self.read()
             fresh = {"format": FORMAT, "id": secrets.randbits(63) + 1}
             self.settings = {**(stored or self.settings or fresh), **changes}
             if self.settings != stored:
@@ -84,7 +84,7 @@ class Folder:
             os.unlink(draft)
             raise
 
-    def _read(self) -> dict[str, Any] | None:
+    def read(self) -> dict[str, Any] | None:
         path = f"{self.path}/{SETTINGS}"
         try:
             with open(path, "rb") as file:

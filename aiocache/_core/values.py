@@ -62,7 +62,7 @@ async def get_or_put(operations: Operations, name: str | bytes, make: Callable[[
     key, runner, tiers = keys.of_value(name), operations.runner, operations.handle.attach()
     if (found := await runner.blocking(lookup, tiers, key)) is not None:
         return bytes(found)
-    claim = _Claim(key)
+    claim = Claim(key)
     try:
         await runner.on_loop(claim.win)
         if (found := await runner.blocking(lookup, tiers, key)) is not None:
@@ -77,7 +77,7 @@ async def get_or_put(operations: Operations, name: str | bytes, make: Callable[[
         runner.post(claim.give_up)
 
 
-class _Claim:
+class Claim:
     """A claim held on the loop for a caller who may be interrupted before hearing that it won."""
 
     def __init__(self, key: bytes) -> None:

@@ -95,7 +95,7 @@ def descriptors() -> Finding:
 def cache_folder(folder: Folder, nearest: Path) -> Finding:
     """`nearest` is the folder, or the closest of its parents that exists."""
     try:
-        folder._read()
+        folder.read()
     except FormatError as error:
         return Finding("folder", "problem", str(error), "Upgrade aiocache-loader.")
     except OSError as error:

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from xxhash import xxh3_64_intdigest
 
+from aiocache._core import seam
 from aiocache._core.base import CacheBase
 from aiocache._sync import SyncCache
 from aiocache.fetchers.urls import scrub
-from aiocache.stores.machine import Count
 
 T = TypeVar("T")
 OnError = str | Callable[[Exception], object]
@@ -45,7 +45,7 @@ class ErrorPolicy:
         on_error = self._on_error
         if not (on_error(error) if callable(on_error) else on_error != "raise"):
             return False
-        cache._handle.attach().counts[Count.bad_samples] += 1
+        seam.count_bad_sample(cache)
         self._passed += 1
         if self._passed <= _LOGGED or self._passed & (self._passed - 1) == 0:
             self._log.warning(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aiocache import _fork
-from aiocache._core import batches
+from aiocache._core import batches, seam
 from aiocache._core.keys import Url
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
@@ -18,7 +18,6 @@ from aiocache.datasets._shareable import is_starting_worker
 from aiocache.datasets._tracking import reading, track
 from aiocache.errors import CacheWarning
 from aiocache.stores import folder
-from aiocache.stores.machine import Count
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
 _MOST_PLANS = 8
@@ -31,7 +30,7 @@ _defaults: dict[str, SyncCache] = {}
 def default_cache() -> SyncCache:
     directory = folder.resolve(None)
     cache = _defaults.get(directory)
-    if cache is None or cache._handle.closed:
+    if cache is None or seam.is_closed(cache):
         cache = _defaults[directory] = SyncCache(directory, policy="epoch")
     return cache
 
@@ -87,7 +86,7 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        operations, pace = self.cache._operations, self._own_pace()
+        operations, pace = seam.operations(self.cache), self._own_pace()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
         urls = operations.not_at_hand(self._urls_of(indices))
@@ -151,13 +150,12 @@ class RemoteDataset:
         """How many samples this process may fetch ahead and be sure to find them still cached."""
         pace, mean = self._own_pace(), self._mean_size()
         pace.has_guessed_size |= mean is None
-        room = self.cache._handle.attach().holding_room()
+        room = seam.holding_room(self.cache)
         return int(room / ((mean or _SIZE_GUESS) * pace.urls_per_sample))
 
     def _mean_size(self) -> float | None:
-        counts = self.cache._handle.attach().counts
-        downloads = counts[Count.downloads]
-        return counts[Count.downloaded_bytes] / downloads + 512 if downloads else None
+        mean = seam.mean_download(self.cache)
+        return None if mean is None else mean + 512
 
     def _check_guess(self) -> None:
         """Hints sized for much smaller objects would push each other out of the cache."""
@@ -165,7 +163,7 @@ class RemoteDataset:
         if pace.has_guessed_size and (mean := self._mean_size()):
             pace.has_guessed_size = False
             if mean > 4 * _SIZE_GUESS:
-                self.cache._operations.runner.post(lambda engine: engine.background.drop_hints())
+                seam.drop_hints(self.cache)
                 pace.guesser = Guesser(in_worker=worker_count() is not None)
                 for tour, _ in self._subscriptions:
                     tour.retract()
@@ -207,7 +205,7 @@ class Tour:
     def subscribe(self) -> None:
         """Become each dataset's latest plan. Its oldest gives way."""
         for number, dataset in enumerate(self._datasets):
-            dataset.cache._handle.attach()
+            seam.attach(dataset.cache)
             others = [each for each in dataset._subscriptions if each.tour is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
             object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))

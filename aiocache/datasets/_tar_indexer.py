@@ -131,7 +131,7 @@ class Indexer:
             return shard.digest, bytes(view)
         target = operations.target(shard.url)
         portable &= not target.key
-        claim = values._Claim(keys.of_value(_pointer(target, portable)))
+        claim = values.Claim(keys.of_value(_pointer(target, portable)))
         try:
             await operations.runner.on_loop(claim.win)
             digest = await self._pointed(target, portable)

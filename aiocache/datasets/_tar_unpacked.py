@@ -60,7 +60,7 @@ class Unpacked(Source):
         return found if isinstance(found, Blob) else None
 
     async def _make_once(self, key: bytes) -> Blob:
-        claim = values._Claim(key)
+        claim = values.Claim(key)
         try:
             await self._runner.on_loop(claim.win)
             return await self._find(key) or await self._make(key)

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache import _fork
+from aiocache._core import seam
 from aiocache._core.keys import Url
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CacheError, EvictedError
 from aiocache.video._catalog import GopRef
 from aiocache.video._layout import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
-from aiocache.video._source import Replaced, Source, claimed
+from aiocache.video._source import Replaced, Source
 from aiocache.video._store import SharedGopStore, shared_by_readers
 
 T = TypeVar("T")
@@ -131,7 +132,7 @@ class VideoReader:
     def _demux(self, source: Source, index: VideoIndex, span: Span) -> tuple[GopRef, Gop | None]:
         """The GOP itself too, unless someone else has stored it meanwhile."""
         store, video = self._store(), _stored_as(source)
-        with claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
+        with seam.claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
             if ref := store._lookup_again(video, span.first_frame):
                 return ref, None
             with source.unchanged():

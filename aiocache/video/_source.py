@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from aiocache._core import keys, ranges, values
+from aiocache._core import seam
 from aiocache._core.keys import Target, Url
-from aiocache._core.runners import drive
+from aiocache._core.seam import HeldVersion
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError, FormatError
@@ -24,22 +23,17 @@ class Replaced(CorruptDataError):
     """The file is no longer the version that was being read."""
 
 
-class _Version(NamedTuple):
-    size: int
-    mark: str
-
-
 class Source:
     def __init__(self, cache: SyncCache, url: Url) -> None:
         self._cache = cache
-        self._target = target = cache._operations.target(url)
+        self._target = target = seam.operations(cache).target(url)
         version = self._known(target.since)
         if version is None:
             self.read(0, BLOCK)  # It tells the size and version too, and indexing starts with it.
             version = self._known(target.since)
         if version is None:
             size = cache.size(url)
-            version = self._known(ANY_TIME) or _Version(size, "")
+            version = self._known(ANY_TIME) or HeldVersion(size, "")
         self._version = version
         self.size = version.size
         #: Names these very bytes, for whatever is made from them.
@@ -49,15 +43,11 @@ class Source:
     def name(self) -> str:
         return urls.redact(self._target.url)
 
-    def _known(self, since: float) -> _Version | None:
+    def _known(self, since: float) -> HeldVersion | None:
         """The version that the cache would serve, without asking the source."""
         if not self._target.key:
             return _local_version(self._target)
-        tiers = self._cache._handle.attach()
-        if whole := tiers.summary(self._target.key):
-            return _Version(whole.size, f"{whole.checksum:x}") if whole.checked >= since else None
-        outline = ranges.find_outline(tiers, self._target, since)
-        return None if outline is None else _Version(outline.size, outline.token.hex())
+        return seam.held_version(self._cache, self._target, since)
 
     def read(self, start: int, stop: int) -> bytes:
         return self._cache.get(self._target.url, start=start, stop=stop)
@@ -69,7 +59,7 @@ class Source:
             yield
         except FormatError:
             self._check()
-            if not self._cache._handle.settings.offline:
+            if not seam.is_offline(self._cache):
                 self._cache.invalidate(self._target.url)  # So that a mended file is seen.
             raise
         self._check()
@@ -79,21 +69,10 @@ class Source:
             raise Replaced(f"{self.name} keeps changing while it is being read. Try again later.")
 
 
-def _local_version(target: Target) -> _Version | None:
+def _local_version(target: Target) -> HeldVersion | None:
     try:
         status = os.stat(urls.local_path(target.url))
     except (OSError, ValueError):
         return None  # Reading it gives the cache's own error.
     mark = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return _Version(status.st_size, mark)
-
-
-@contextlib.contextmanager
-def claimed(cache: SyncCache, name: str) -> Iterator[None]:
-    """Be the only one on the machine in this block. A killed or stopped holder loses its claim."""
-    runner, claim = cache._operations.runner, values._Claim(keys.of_value(name))
-    try:
-        drive(runner.on_loop(claim.win))
-        yield
-    finally:
-        runner.post(claim.give_up)
+    return HeldVersion(status.st_size, mark)

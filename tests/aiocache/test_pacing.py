@@ -4,7 +4,7 @@ from aiocache._core.pacing import TICK, Signs, Window
 
 
 def widened(loads):
-    """Whether a full window widens at the last of these looks. Each is the loop's share of a CPU."""
+    """Whether a full window widens at the last look. A load is the loop's share of a CPU."""
     window, busy = Window(), 0.0
     for tick, load in enumerate(loads, 1):
         busy, size = busy + load * TICK, window.size

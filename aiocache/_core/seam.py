@@ -1,0 +1,83 @@
+"""What the jobs (datasets, video and the like) may ask of a cache beyond its public methods.
+
+They come here in place of reaching into a cache's attributes, so that those can change.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aiocache._core import keys, ranges, values
+from aiocache._core.base import CacheBase
+from aiocache._core.keys import Target
+from aiocache._core.operations import Operations
+from aiocache._core.runners import drive
+from aiocache.stores.machine import Count
+
+
+class HeldVersion(NamedTuple):
+    size: int
+    #: Differs between versions of one object, and between its whole copy and its ranges.
+    mark: str
+
+
+def operations(cache: CacheBase) -> Operations:
+    return cache._operations
+
+
+def attach(cache: CacheBase) -> None:
+    """Join the tiers now, so that they outlast this process's workers."""
+    cache._handle.attach()
+
+
+def is_closed(cache: CacheBase) -> bool:
+    return cache._handle.closed
+
+
+def is_offline(cache: CacheBase) -> bool:
+    return cache._handle.settings.offline
+
+
+def count_bad_sample(cache: CacheBase) -> None:
+    cache._handle.attach().counts[Count.bad_samples] += 1
+
+
+def mean_download(cache: CacheBase) -> float | None:
+    """Bytes per download by this process, or None before its first."""
+    counts = cache._handle.attach().counts
+    downloads = counts[Count.downloads]
+    return counts[Count.downloaded_bytes] / downloads if downloads else None
+
+
+def holding_room(cache: CacheBase) -> int:
+    """Bytes that this process may fetch ahead and be sure to find still cached."""
+    return cache._handle.attach().holding_room()
+
+
+def drop_hints(cache: CacheBase) -> None:
+    cache._operations.runner.post(lambda engine: engine.background.drop_hints())
+
+
+def held_version(cache: CacheBase, target: Target, since: float) -> HeldVersion | None:
+    """The version that the cache would serve without asking the source."""
+    tiers = cache._handle.attach()
+    if whole := tiers.summary(target.key):
+        return HeldVersion(whole.size, f"{whole.checksum:x}") if whole.checked >= since else None
+    outline = ranges.find_outline(tiers, target, since)
+    return None if outline is None else HeldVersion(outline.size, outline.token.hex())
+
+
+@contextlib.contextmanager
+def claimed(cache: CacheBase, name: str) -> Iterator[None]:
+    """Be the only one on the machine in this block. A killed or stopped holder loses its claim.
+
+    It blocks, so `cache` must be a `SyncCache`.
+    """
+    runner, claim = cache._operations.runner, values.Claim(keys.of_value(name))
+    try:
+        drive(runner.on_loop(claim.win))
+        yield
+    finally:
+        runner.post(claim.give_up)
