@@ -49,8 +49,11 @@ def place_of(column: str, names: Sequence[str]) -> int | None:
 
 
 def usual_url_place(names: Sequence[str]) -> int | None:
-    places = (place_of(name, names) for name in _URL_NAMES)
-    return next((place for place in places if place is not None), None)
+    plain = [plain_name(name) for name in names]
+    for name in _URL_NAMES:
+        if name in plain:
+            return names.index(name) if name in names else plain.index(name)
+    return None
 
 
 def find_columns(

@@ -24,8 +24,13 @@ DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
 #: The end of a file's name, after which a delimiter is no part of the URL.
 EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{1,4}"
 
+#: As many as a spreadsheet can have.
+MOST_COLUMNS = 16_384
+
 Line = tuple[int, str]
 
+#: About what Python needs to hold a line, beside its text.
+_LINE_COST = 128
 _ENDS_AS_FILE = re.compile(rf"{EXTENSION}$")
 _RUNS_ON = re.compile(rf"{EXTENSION} |\s[0-9a-fA-F]{{64}}\b")
 
@@ -40,11 +45,18 @@ class Shape(NamedTuple):
     holding_urls: list[int]
 
 
-def shape_of(sample: list[Line], layout: Layout) -> Shape:
+def shape_of(sample: list[Line], layout: Layout, file: str | None = None) -> Shape:
     """The reading of `sample` that makes most sense as a table. It may have a single column."""
     given = layout.delimiter or ("\t" if layout.format == "tsv" else None)
     shapes = [_shape(sample, delimiter, layout) for delimiter in given or DELIMITERS]
-    return max(shapes, key=lambda shape: _merit(shape, layout))
+    best = max(filter(None, shapes), key=lambda shape: _merit(shape, layout), default=None)
+    if best is None or (None in shapes and len(best.names) == 1):
+        raise FormatError(
+            f"The list starts with a line of over {MOST_COLUMNS:,} columns. Put one entry on each"
+            " line, or keep only the columns of URLs and digests.",
+            file=file,
+        )
+    return best
 
 
 def _merit(shape: Shape, layout: Layout) -> tuple[bool, ...]:
@@ -59,9 +71,14 @@ def is_named(cells: list[str], layout: Layout) -> bool:
     return place_of(layout.column, cells) is not None
 
 
-def _shape(sample: list[Line], delimiter: str, layout: Layout) -> Shape:
-    rows = [(number, _split(line, delimiter)) for number, line in sample]
-    rows = [(number, cells) for number, cells in rows if any(cells)] or [(1, [""])]
+def _shape(sample: list[Line], delimiter: str, layout: Layout) -> Shape | None:
+    """None if there would be too many columns."""
+    rows = []
+    for number, line in sample:
+        if len(cells := _split(line, delimiter)) > MOST_COLUMNS:
+            return None
+        rows += [(number, cells)] if any(cells) else []
+    rows = rows or [(1, [""])]
     first = next((n for n, (_, cells) in enumerate(rows) if any(map(URL_START.match, cells))), None)
     header = _header_among(rows[:first], None if first is None else len(rows[first][1]), layout)
     data = rows[first or 0 :] if header is None else rows[header + 1 :]
@@ -89,7 +106,7 @@ def _header_among(
 
 def _split(line: str, delimiter: str) -> list[str]:
     if '"' not in line or (delimiter == "\t" and line.count('"') % 2):
-        return [cell.strip() for cell in line.split(delimiter)]
+        return [cell.strip() for cell in line.split(delimiter, MOST_COLUMNS)]
     csv.field_size_limit(LONGEST_LINE)
     cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells]
@@ -108,7 +125,7 @@ def rows(lines: Iterable[Line], shape: Shape, layout: Layout, file: str) -> Iter
     width, needed = len(shape.names), max(url_at, digest_at or 0) + 1
     for number, cells in _records((each for each in lines if each[0] >= shape.start), shape, file):
         if len(cells) != width:
-            if not "".join(cells).strip() or cells[0].startswith(COMMENT):
+            if not "".join(cells).strip() or _is_comment(cells, url_at):
                 continue
             _check_uneven(cells, shape, url_at, file, number)
             cells += [""] * (needed - len(cells))
@@ -116,6 +133,12 @@ def rows(lines: Iterable[Line], shape: Shape, layout: Layout, file: str) -> Iter
         repeated_header = shape.header and url == shape.names[url_at]
         if not repeated_header and (url or "".join(cells).strip()):
             yield number, url, None if digest_at is None else unquote(cells[digest_at])
+
+
+def _is_comment(cells: list[str], url_at: int) -> bool:
+    """A caption in the first column may start with a hashtag."""
+    has_url = url_at < len(cells) and URL_START.match(unquote(cells[url_at]))
+    return cells[0].startswith(COMMENT) and not has_url
 
 
 def _check_uneven(cells: list[str], shape: Shape, url_at: int, file: str, number: int) -> None:
@@ -148,17 +171,35 @@ def _records(lines: Iterator[Line], shape: Shape, file: str) -> Iterator[tuple[i
     line that splits like a row is one, whatever quotes it has."""
     delimiter = shape.delimiter
     csv.field_size_limit(LONGEST_LINE)
-    in_last_cell = False
-    for number, line in lines:
+    put_back: list[Line] = []
+
+    def coming() -> Iterator[Line]:
+        while line := put_back.pop() if put_back else next(lines, None):
+            yield line
+
+    for number, line in coming():
         cells = line.split(delimiter)
-        if in_last_cell and not _is_row(cells, shape) and not URL_START.match(line):
-            in_last_cell = line.count('"') % 2 == 0
-        elif '"' not in line or (delimiter == "\t" and _is_row(cells, shape)):
-            in_last_cell = cells[-1].startswith('"') and cells[-1].count('"') % 2 == 1
+        if '"' not in line:
             yield number, cells
+        elif delimiter == "\t" and _is_row(cells, shape):
+            yield number, cells
+            if cells[-1].startswith('"') and cells[-1].count('"') % 2:
+                put_back += reversed(_skip_rest_of_cell(coming(), shape))
         else:
-            in_last_cell = False
-            yield number, _quoted_record(line, lines, delimiter, file, number)
+            yield number, _quoted_record(line, coming(), shape, file, number)
+
+
+def _skip_rest_of_cell(lines: Iterator[Line], shape: Shape) -> list[Line]:
+    """If the quote is not closed before the next sure row, it was text: returns the lines read."""
+    read, size = [], 0
+    for number, line in lines:
+        read.append((number, line))
+        size += len(line) + _LINE_COST
+        if size > LONGEST_LINE or _is_sure_row(line, shape):
+            break
+        if line.count('"') % 2:
+            return [] if line.rstrip().endswith('"') else read
+    return read
 
 
 def _is_row(cells: list[str], shape: Shape) -> bool:
@@ -168,24 +209,34 @@ def _is_row(cells: list[str], shape: Shape) -> bool:
     return not any(held) or any(map(URL_START.match, held))
 
 
+def _is_sure_row(line: str, shape: Shape) -> bool:
+    cells = line.split(shape.delimiter)
+    if not shape.holding_urls:
+        return len(cells) == len(shape.names)
+    return any(URL_START.match(unquote(cells[n])) for n in shape.holding_urls if n < len(cells))
+
+
 def _quoted_record(
-    line: str, more: Iterator[Line], delimiter: str, file: str, number: int
+    line: str, more: Iterator[Line], shape: Shape, file: str, number: int
 ) -> list[str]:
-    used = 0
+    size = 0
 
     def continued() -> Iterator[str]:
-        nonlocal used
+        nonlocal size
         yield f"{line}\n"
         for _, following in more:
-            used += 1
+            size += len(following) + 1
+            swallowed = shape.delimiter == "\t" and shape.holding_urls and '"' not in following
+            if size > LONGEST_LINE or (swallowed and _is_sure_row(following, shape)):
+                return
             yield f"{following}\n"
 
     try:
         return next(
-            csv.reader(continued(), delimiter=delimiter, skipinitialspace=True, strict=True)
+            csv.reader(continued(), delimiter=shape.delimiter, skipinitialspace=True, strict=True)
         )
     except csv.Error as error:
-        if not used and "end of data" not in str(error):  # Text after a closing quote.
-            return _split(line, delimiter)
+        if not size and "end of data" not in str(error):  # Text after a closing quote.
+            return _split(line, shape.delimiter)
         message = 'A quote opens on this line and is not closed. Write a quote in a cell as "".'
         raise FormatError(message, file=file, line=number) from None

@@ -1,0 +1,53 @@
+"""Tables whose captions could take other rows with them, and tables past the limits."""
+
+import io
+
+import pytest
+
+from aiocache import FormatError
+from aiocache._lists import entries, tables
+from aiocache._lists.layout import Layout
+
+A, B, C = (f"https://h.example/{name}.jpg" for name in "abc")
+
+
+def read(text):
+    return [url for url, _ in entries.read(io.BytesIO(text.encode()), "list", Layout(), print)]
+
+
+@pytest.mark.parametrize(
+    ("text", "urls"),
+    [
+        (f'url\tcaption\n{A}\t"open\nb.jpg\tx\nc.jpg\n{C}\ty\n', [A, "b.jpg", "c.jpg", C]),
+        (f'url\tcaption\n{A}\t"open\nb.jpg\n', [A, "b.jpg"]),
+        (f'url\tcaption\n{A}\t"open\nb.jpg\t5" nail\n', [A, "b.jpg"]),
+        ('path\tcaption\na.jpg\t"open\nb.jpg\nc.jpg\t5"\n', ["a.jpg", "b.jpg", "c.jpg"]),
+        (f"caption,url,score\nx,{A},1\n#tag,{B}\n# a note\n", [A, B]),
+    ],
+)
+def test_no_row_is_lost_to_a_caption(text, urls):
+    assert read(text) == urls
+
+
+@pytest.mark.parametrize("caption", ["one\ntwo", "one\n\ttwo\nthree", 'one\n""two""\n'])
+def test_a_caption_of_several_lines_adds_no_row(caption):
+    assert read(f'url\tcaption\n{A}\t"{caption}"\n{B}\tx\n') == [A, B]
+
+
+def test_a_quote_that_would_swallow_rows_of_a_tsv_is_an_error():
+    with pytest.raises(FormatError, match="line 3: A quote opens"):
+        read(f'caption\turl\nx\t{A}\n"open\t{A}\tmore\ny\t{B}\n5"\t{C}\n')
+
+
+def test_a_row_of_endless_lines_is_refused(monkeypatch):
+    monkeypatch.setattr(tables, "LONGEST_LINE", 1000)
+    with pytest.raises(FormatError, match="line 2: A quote opens"):
+        read(f"url,caption\n{A}," + '"a\n",' * 1000)
+
+
+def test_the_most_columns():
+    more = ",x" * (tables.MOST_COLUMNS - 1)
+    assert read(f"url{more}\n{A}{more}\n") == [A]
+    with pytest.raises(FormatError, match="over 16,384 columns"):
+        read(f"url{more},x\n{A}{more},x\n")
+    assert read(f"url\tvector\n{A}\t{more * 2}\n") == [A]
