@@ -121,7 +121,7 @@ def _mounts() -> str:
 
 def file_system(path: Path, mounts: str) -> Finding:
     kind, depth = "an unknown file system", 0
-    for line in mounts.splitlines():
+    for line in filter(None, mounts.split("\n")):  # Names may hold Unicode's other line breaks.
         _, escaped, its_kind, *_ = line.split(" ")
         point = Path(re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped))
         if path.is_relative_to(point) and len(point.parts) >= depth:

@@ -31,6 +31,12 @@ def _size(value: str) -> int:
         raise ValueError(f"{value!r} is not a size such as 512MB, '4 GiB' or 0.") from None
 
 
+def _interval(value: str) -> float:
+    if not 0.01 <= (seconds := float(value)) <= 86400:  # `click.FloatRange` lets nan through.
+        raise ValueError(f"{value} is not from 0.01 to 86400 seconds.")
+    return seconds
+
+
 def size_option(flag: str, description: str) -> Callable[[F], F]:
     return click.option(flag, type=_size, metavar="SIZE", help=description)
 
@@ -56,7 +62,7 @@ progress = together(
     click.option("-q", "--quiet", is_flag=True, help="Show no progress."),
     click.option(
         "--log-interval",
-        type=click.FloatRange(0.01, 86400),
+        type=_interval,
         default=5.0,
         metavar="SECONDS",
         help="Time between lines of progress when stderr is not a terminal. Default: 5.",

@@ -18,7 +18,9 @@ from aiocache.errors import CacheError
 INCOMPLETE, UNUSABLE = 1, 2
 
 #: The library's arguments as its messages write them, with the start of a value if one follows.
+#: What is in quotes is the user's own text, and is matched only to be passed over.
 _ARGUMENT = re.compile(
+    r"""(?<!\S)(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|"""
     r"(?<![^\s(])(disk|shared|max_bytes|min_rate|stall_timeout|retries|per_host|rate|concurrency"
     r"|revalidate_after|allow_pipe|cache_local|data_dir|encoding|delimiter)=(?:True|([\w'\"-]))?"
 )
@@ -70,7 +72,12 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and not isinstance(error, CacheError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     text = str(error) or type(error).__name__
-    return _ARGUMENT.sub(lambda m: f"--{m[1].replace('_', '-')} {m[2] or ''}".rstrip(), text)
+    return _ARGUMENT.sub(_as_flag, text)
+
+
+def _as_flag(found: re.Match[str]) -> str:
+    name, value = found.groups()
+    return found[0] if name is None else f"--{name.replace('_', '-')} {value or ''}".rstrip()
 
 
 def show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
