@@ -15,9 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from aiocache.datasets._shareable import SharedBuffer, SharedEpoch
+from aiocache._sizes import format_size
+from aiocache.datasets._shareable import SharedBuffer
+from aiocache.stores.budgets import usable_memory
 
 Numbers = NDArray[np.integer[Any]]
+
+#: What a sample of an epoch may take: its place in both slots, and the arrays that draw it.
+_BYTES_EACH = 32
 
 
 class Share(NamedTuple):
@@ -44,42 +49,50 @@ class Epoch(NamedTuple):
 
 
 class Epochs:
+    """One buffer, since each costs a descriptor: the count of changes, then the two slots."""
+
     def __init__(self, length: int, lines: int) -> None:
+        if (needed := length * _BYTES_EACH) > usable_memory() // 2:
+            raise ValueError(
+                f"An epoch of {length:,} samples needs {format_size(needed)}, which is over half"
+                " of the memory here. Lower the ratios, and train for more epochs."
+            )
         code = "I" if max(length, lines) < 2**32 else "Q"
         # Pages take no memory until they are written, so ranks cost only those who use them.
         size = 16 + 2 * length * array(code).itemsize
-        self.__setstate__((SharedEpoch(), SharedBuffer(size), SharedBuffer(size), code))
+        self.__setstate__((SharedBuffer(8 + 2 * size), code))
 
-    def __getstate__(self) -> tuple[SharedEpoch, SharedBuffer, SharedBuffer, str]:
+    def __getstate__(self) -> tuple[SharedBuffer, str]:
         return self._state
 
-    def __setstate__(self, state: tuple[SharedEpoch, SharedBuffer, SharedBuffer, str]) -> None:
+    def __setstate__(self, state: tuple[SharedBuffer, str]) -> None:
         self._state = state
-        self._changes = state[0]
+        self._changes = memoryview(state[0].memory)[:8].cast("q")
         self._known: tuple[int, Epoch] | None = None
 
     def _slot(self, changes: int) -> tuple[memoryview, memoryview, memoryview]:
-        _, even, odd, code = self._state
-        memory = memoryview((odd if changes % 2 else even).memory)
+        buffer, code = self._state
+        size = (len(buffer.memory) - 8) // 2
+        memory = memoryview(buffer.memory)[8 + changes % 2 * size :][:size]
         body = memory[16:].cast(code)  # type: ignore[call-overload]
         return memory[:16].cast("q"), body[: len(body) // 2], body[len(body) // 2 :]
 
     def current(self) -> Epoch:
         """The same object until the epoch changes."""
-        changes, known = self._changes.value, self._known
+        changes, known = self._changes[0], self._known
         if known is None or known[0] != changes:
             head, lines, ranked = self._slot(changes)
             self._known = known = changes, Epoch(head[0], head[1], lines, ranked)
         return known[1]
 
     def publish(self, number: int, key: int, lines: Numbers, ranked: Numbers | None) -> None:
-        changes = self._changes.value + 1
+        changes = self._changes[0] + 1
         head, own_lines, own_ranked = self._slot(changes)
         head[0], head[1] = number, key
         np.asarray(own_lines)[:] = lines
         if ranked is not None:
             np.asarray(own_ranked)[:] = ranked
-        self._changes.value = changes
+        self._changes[0] = changes
 
 
 def key_of(seed: int, epoch: int) -> int:

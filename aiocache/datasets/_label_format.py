@@ -14,7 +14,7 @@ TYPICAL = 20
 
 _JSON = json.JSONDecoder()
 _NUMBER = re.compile(r" *\d+(?:\.\d*)?(?:[eE]\+\d\d)? *")
-_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:|\S+/\S+$)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
+_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:|[^\s/]++/\S++$)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
 _PATH_TITLE = re.compile(
     r"(?:(?:image|img|file|pic|picture|photo)s?)?(?:file)?(?:path|name|url|uri|id)?s?"
 )
@@ -119,6 +119,22 @@ class Columns:
         if len(size) < 2:
             return rest, None, None
         return label, _NUMBER.fullmatch(size[0]), _NUMBER.fullmatch(size[1])
+
+
+def find_csv_quoting(text: bytes, delimiter: str) -> int | None:
+    """Where the first label is that a CSV writer seems to have quoted: it is within quotes, and
+    inside it has doubled ones or a delimiter."""
+    if b'"' not in text:
+        return None
+    mark = delimiter.encode()
+    cell = rb'%b"((?:[^"\n]++|"")*+)"(?=%b|\n)' % (re.escape(mark), re.escape(mark))
+    for found in re.finditer(cell, text):
+        if b'""' in found[1] or (mark != b" " and mark in found[1]):
+            start = found.start()
+            before = text.rfind(mark, 0, start)
+            if before < 0 or text.find(b"\n", before, start) >= 0:
+                return start
+    return None
 
 
 def is_header(line: str, following: list[str], delimiter: str) -> bool:

@@ -1,22 +1,25 @@
-"""The samples of some label files, in two flat buffers that every worker shares."""
+"""The samples of some label files, in one flat buffer that every worker shares."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._sizes import MIB, format_size
 from aiocache._sync import SyncCache
 from aiocache.datasets import _label_format as rules
-from aiocache.datasets._label_reader import LabelFile
+from aiocache.datasets._label_reader import Block, LabelFile
 from aiocache.datasets._shareable import SharedBuffer
-from aiocache.errors import FormatError
-from aiocache.stores.files import memory_file
+from aiocache.errors import CacheWarning, FormatError
+from aiocache.stores.budgets import usable_memory
+from aiocache.stores.files import File, memory_file
 
 _PLAIN_SIZE = re.compile(rb"[^\t\n]++\t[^\t\n]*+\t([1-9]\d{0,8})\t([1-9]\d{0,8})\n")
 
@@ -33,28 +36,41 @@ class Lines:
         self._landmarks: list[tuple[int, int]] = []
         self._ratios: SharedBuffer | None = None
         text, starts = memory_file(), memory_file()
-        size = count = 0
+        #: The buffer has this much text, and then where each sample starts in it.
+        self._size = 0
         for file, columns in zip(files, self._columns, strict=True):
-            for block in file.blocks(cache):
-                self._landmarks.append((size, block.line))
-                text.write(size, block.text)
-                starts.write(
-                    count * 8, (block.starts + size).astype(np.int64, copy=False).tobytes()
-                )
-                size, count = size + len(block.text), count + len(block.starts)
-                columns.learn(block.samples())
-            self.bounds.append(count)
-        if not count:
+            self._load(file, columns, cache, text, starts)
+        if not self.bounds[-1]:
             names = ", ".join(file.name for file in files)
             raise FormatError(
                 "There are no samples. Write one `path<TAB>label` a line.", file=names
             )
-        self._buffers = SharedBuffer(size, text), SharedBuffer(count * 8, starts)
+        self._size += -self._size % 8
+        for offset in range(0, starts.size(), MIB):  # Each buffer would cost a descriptor.
+            text.write(self._size + offset, starts.read(offset, MIB))
+        self._buffer = SharedBuffer(text.size(), text)
         self._attach()
 
+    def _load(
+        self, file: LabelFile, columns: rules.Columns, cache: SyncCache, text: File, starts: File
+    ) -> None:
+        count, has_warned = self.bounds[-1], False
+        for block in file.blocks(cache):
+            if not len(block.starts):
+                continue
+            self._landmarks.append((self._size, block.line))
+            text.write(self._size, block.text)
+            places = (block.starts + self._size).astype(np.int64, copy=False)
+            starts.write(count * 8, places.tobytes())
+            self._size, count = self._size + len(block.text), count + len(block.starts)
+            _check_size(self._size + count * 8, file, block)
+            columns.learn(block.samples())
+            has_warned = has_warned or _warn_of_quoting(file, block)
+        self.bounds.append(count)
+
     def _attach(self) -> None:
-        self._text = self._buffers[0].memory
-        self._starts = memoryview(self._buffers[1].memory).cast("q")
+        self._text = self._buffer.memory
+        self._starts = memoryview(self._text)[self._size :].cast("q")
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_text": None, "_starts": None}
@@ -111,3 +127,29 @@ class Lines:
         offset, line = self._landmarks[block]
         file = self._files[bisect.bisect_right(self.bounds, number) - 1]
         return file.name, line + self._text[offset:start].count(b"\n")
+
+
+def _check_size(size: int, file: LabelFile, block: Block) -> None:
+    """A small compressed file can hold any amount, and running out would kill some process."""
+    if size > (most := usable_memory() // 2):
+        raise FormatError(
+            f"By this line the label files take over {format_size(most)}, which is half of the"
+            " memory here. Give each job fewer of them, or shorten the paths with data_dir.",
+            file=file.name,
+            line=block.line,
+        )
+
+
+def _warn_of_quoting(file: LabelFile, block: Block) -> bool:
+    """Only a warning, since the quotes may be what the image shows."""
+    if (place := rules.find_csv_quoting(block.text, file.delimiter)) is None:
+        return False
+    line = block.line + block.text.count(b"\n", 0, place)
+    warnings.warn(
+        f"{file.name}, line {line}: This label looks quoted, as a spreadsheet or pandas saves it."
+        " Quotes count as text here, so they will be in the labels. If they should not be, write"
+        " each line as the path, the delimiter and the label, with nothing added.",
+        CacheWarning,
+        stacklevel=1,
+    )
+    return True

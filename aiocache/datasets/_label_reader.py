@@ -50,11 +50,12 @@ class LabelFile:
         self._encoding = None if encoding is None else check_encoding(encoding)
 
     def blocks(self, cache: SyncCache, option: str = "encoding=") -> Iterator[Block]:
-        line, at_top = 1, True
+        line, at_top, header = 1, True, b""
         with cache.open(self._url) as stream:
             for text in utf8_blocks(stream, self.name, self._encoding, option=option):
                 starts, unusual = self._survey(text)
-                dropped = self._header(text, line) if at_top else []
+                header = self._header(text, line) if at_top else header
+                dropped = _lines_equal_to(header, text, starts) if header else []
                 unusual[dropped] = False
                 dropped += self._blank(text, line, starts, np.flatnonzero(unusual))
                 at_top = at_top and rules.is_blank(text.decode(), self.delimiter)
@@ -84,16 +85,17 @@ class LabelFile:
             unusual[np.searchsorted(starts, places)] = True
         return starts, unusual
 
-    def _header(self, text: bytes, line: int) -> list[int]:
+    def _header(self, text: bytes, line: int) -> bytes:
+        """The first line that is not blank, if it names the columns."""
         lines = enumerate(text.decode().split("\n"))
         filled = (pair for pair in lines if not rules.is_blank(pair[1], self.delimiter))
         for number, first in filled:
             following = [each for _, each in itertools.islice(filled, rules.TYPICAL)]
             try:
-                return [number] if rules.is_header(first, following, self.delimiter) else []
+                return first.encode() if rules.is_header(first, following, self.delimiter) else b""
             except BadLine as fault:
                 raise FormatError(str(fault), file=self.name, line=line + number) from None
-        return []
+        return b""
 
     def _blank(
         self, text: bytes, line: int, starts: NDArray[np.intp], numbers: NDArray[np.intp]
@@ -115,6 +117,13 @@ class LabelFile:
 
     def urls(self, line: str) -> list[str]:
         return [self.paths.resolve(path) for path in rules.split(line, self.delimiter)[0]]
+
+
+def _lines_equal_to(line: bytes, text: bytes, starts: NDArray[np.intp]) -> list[int]:
+    """Files joined by `cat` have the header at the start of each."""
+    found = re.finditer(rb"\n%b(?=\n)" % re.escape(line), b"\n" + text)
+    numbers: list[int] = np.searchsorted(starts, [each.start() for each in found]).tolist()
+    return numbers
 
 
 def _irregular_list(delimiter: bytes) -> re.Pattern[bytes]:

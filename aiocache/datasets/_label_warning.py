@@ -1,8 +1,9 @@
-"""The warning for a PaddleOCR job whose class was swapped but whose sampler was not wrapped."""
+"""Warnings in a PaddleOCR job: letting them be heard, and the one for a sampler not wrapped."""
 
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 
 from aiocache.datasets._shareable import SharedBuffer
@@ -15,6 +16,19 @@ _MESSAGE = (
     " fetched ahead. Give the DataLoader"
     " batch_sampler=aiocache.datasets.Lookahead(batch_sampler, dataset)."
 )
+_IGNORE_ALL = ("ignore", None, Warning, None, 0)
+
+
+def unsilence() -> None:
+    """Importing PaddleOCR's operators turns every warning off. Turn ours on again, unless the user
+    has said otherwise, by a filter for `CacheWarning` or by `-W ignore`."""
+    if "ppocr" in sys.modules and _IGNORE_ALL in warnings.filters:
+        own = [each for each in warnings.filters if each[2] is CacheWarning]
+        if "ignore" not in sys.warnoptions:
+            warnings.filterwarnings("default", category=CacheWarning)
+        for action, message, _, module, line in reversed(own):
+            text, place = (getattr(each, "pattern", each or "") for each in (message, module))
+            warnings.filterwarnings(action, text, CacheWarning, place, line)  # type: ignore[arg-type]
 
 
 class UnforeseenReads:
@@ -35,6 +49,6 @@ class UnforeseenReads:
         self._last, self._step = index, step
         if self._in_a_row >= _CONVINCING and not self.has_warned:
             self._warned.memory[0] = 1
-            if self._logger is not None:  # Importing PaddleOCR turns all of Python's warnings off.
+            if self._logger is not None:  # Its file is where PaddleOCR's users look.
                 self._logger.warning(_MESSAGE)
             warnings.warn(_MESSAGE, CacheWarning, stacklevel=2)

@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._sync import SyncCache
 from aiocache.datasets import _label_operators as operators
 from aiocache.datasets._errors import MOST_SUBSTITUTES, ErrorPolicy
 from aiocache.datasets._label_epochs import Epoch, Numbers, key_of, paddleocr_order
 from aiocache.datasets._label_operators import Rejected
-from aiocache.datasets._label_warning import UnforeseenReads
+from aiocache.datasets._label_warning import UnforeseenReads, unsilence
 from aiocache.datasets._labels import LabelFileDataset
 from aiocache.datasets._shareable import check_epoch, position
 from aiocache.errors import CacheError
@@ -47,6 +48,7 @@ class SimpleDataSet(LabelFileDataset):
         mode: The section to use: "Train", "Eval" or "Test".
         logger: Told of the samples that are passed over, and of a lack of look-ahead.
         seed: Decides the lines and their order. With None they differ from run to run.
+        cache: By default, the default cache with `policy="epoch"`.
     """
 
     def __init__(
@@ -55,10 +57,13 @@ class SimpleDataSet(LabelFileDataset):
         mode: str,
         logger: logging.Logger | None,
         seed: int | None = None,
+        *,
+        cache: SyncCache | None = None,
     ) -> None:
         settings = _required(config, mode, "dataset")
         self.mode, self.logger, self.seed = mode.lower(), logger, seed
         self.ops = operators.build(settings.get("transforms"), config.get("Global") or {})
+        unsilence()
         self.ext_op_transform_idx = settings.get("ext_op_transform_idx", 2)
         self._unforeseen = UnforeseenReads(logger)
         super().__init__(
@@ -68,12 +73,17 @@ class SimpleDataSet(LabelFileDataset):
             delimiter=settings.get("delimiter", "\t"),
             encoding=settings.get("encoding"),
             shuffle=_required(config, mode, "loader", "shuffle"),
+            cache=cache,
         )
         self._errors = ErrorPolicy("substitute", "substitute", logger)
         self.need_reset = any(share.ratio < 1 for share in self._shares)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "data_idx_order_list"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        unsilence()  # Unpickling the operators has imported PaddleOCR.
 
     def _check_ratios(self, given: float | Iterable[float], count: int) -> list[float]:
         ratios = super()._check_ratios(given, count)
@@ -226,11 +236,13 @@ class MultiScaleDataSet(SimpleDataSet):
         mode: str,
         logger: logging.Logger | None,
         seed: int | None = None,
+        *,
+        cache: SyncCache | None = None,
     ) -> None:
         operators.opencv()
         self.ds_width = _required(config, mode, "dataset").get("ds_width", False)
         self._shapes: tuple[Epoch, NDArray[np.float64], NDArray[np.intp]] | None = None
-        super().__init__(config, mode, logger, seed)
+        super().__init__(config, mode, logger, seed, cache=cache)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_shapes": None}

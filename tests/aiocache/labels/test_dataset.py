@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from aiocache import NotFoundError
-from aiocache.datasets import LabelFileDataset, Lookahead
+from aiocache.datasets import LabelFileDataset, Lookahead, _label_epochs
 from tests.support import until
 
 
@@ -154,3 +154,20 @@ def test_when_every_image_is_missing_the_cause_comes_quickly(write, origin, cach
     with pytest.raises(NotFoundError, match=r"/7\.jpg"):
         dataset[7]
     assert len(origin.log) == cache.stats().bad_samples == 21
+
+
+def test_an_epoch_that_would_not_fit_in_memory_is_refused(write, cache, monkeypatch):
+    monkeypatch.setattr(_label_epochs, "usable_memory", lambda: 50_000_000)
+    labels = write("a.jpg\tx\n" * 1000)
+    with pytest.raises(ValueError, match=r"1,000,000 samples needs 32\.0 MB.*Lower the ratios"):
+        LabelFileDataset(labels, ratios=1000, cache=cache)
+
+
+def test_a_hundred_datasets_fit_through_a_fork_server(write, cache):
+    """It passes on 256 descriptors at most, and is Python's default from 3.14."""
+    labels = write("a.jpg\tx\nb.jpg\ty\n")
+    datasets = [LabelFileDataset(labels, cache=cache) for _ in range(100)]
+    worker = multiprocessing.get_context("forkserver").Process(target=len, args=(datasets,))
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0

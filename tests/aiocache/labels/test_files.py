@@ -1,13 +1,15 @@
 """Label files as people save them."""
 
+import csv
 import gzip
+import io
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiocache import FormatError, NotFoundError
-from aiocache.datasets import LabelFileDataset
+from aiocache import CacheWarning, FormatError, NotFoundError
+from aiocache.datasets import LabelFileDataset, _label_lines
 from aiocache.datasets import _label_format as rules
 from aiocache.datasets._label_paths import BadLine
 
@@ -26,6 +28,8 @@ SAVED = {
     "empty-rows": "\t\n" + CLEAN.replace("\n", "\n\t\t\n\u00a0\t\n"),
     "no-final-newline": CLEAN[:-1],
     "header": "path\tlabel\n" + CLEAN,
+    "joined-headers": "".join(f"path\tlabel\n{line}" for line in CLEAN.splitlines(keepends=True)),
+    "header-again-far-down": "path\tlabel\n" + "\n" * 600_000 + "path\tlabel\n" + CLEAN,
     "spreadsheet-header": ("\t\r\nImage File\tGround truth\r\n" + CLEAN).encode("utf-16"),
     "header-after-a-block-of-blanks": "\n" * 300_000 + "filename\ttext\n" + CLEAN,
     "sizes": "img_path\tlabel\twidth\theight\n" + CLEAN.replace("\n", "\t100\t32.0\n"),
@@ -91,6 +95,44 @@ def test_labels_are_kept_whole(read, delimiter):
     labels += ['[{"transcription": "\\u4e2d", "points": [[1, 2]]}]', "a\u2028b\x0c", delimiter]
     text = "".join(f"a.jpg{delimiter}{label}\n" for label in labels)
     assert [label for _, label in read(text, delimiter=delimiter)] == labels
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "label"), [("\t", 'say "hi"'), ("\t", '[{"points": []}]'), (",", "one, two")]
+)
+def test_labels_that_a_csv_writer_quoted_are_kept_with_one_warning(read, delimiter, label):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter).writerows([("a.jpg", "x"), *[("b.jpg", label)] * 30_000])
+    with pytest.warns(CacheWarning, match=r"labels\.txt, line 2: .*looks quoted") as caught:
+        samples = read(file.getvalue(), delimiter=delimiter)
+    assert len(caught) == 1
+    assert samples[1] == ("b.jpg", '"' + label.replace('"', '""') + '"')
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", " "])
+def test_other_quotes_get_no_warning(read, delimiter):
+    labels = ['"hello"', '""', '"a" and "b"', '{"text": "","x":["a","b,c","d"]}']
+    text = "".join(f"a.jpg{delimiter}{label}\n" for label in labels)
+    assert [label for _, label in read(text, delimiter=delimiter)] == labels
+
+
+def test_a_long_first_line_takes_linear_time(read):
+    assert len(read("a" + "/" * 2_000_000 + " b\tx\n")) == 1
+
+
+def test_files_that_would_not_fit_in_memory_are_refused_as_they_are_read(write, cache, monkeypatch):
+    monkeypatch.setattr(_label_lines, "usable_memory", lambda: 4_000_000)
+    endless = write(gzip.compress(b"a.jpg\tx\n" * 1_000_000) * 5_000)
+    with pytest.raises(FormatError, match=r"over 2\.0 MB.*half of the memory") as caught:
+        LabelFileDataset(endless, cache=cache)
+    assert caught.value.line < 200_000
+
+
+def test_blank_lines_take_no_memory(write, cache, monkeypatch):
+    monkeypatch.setattr(_label_lines, "usable_memory", lambda: 2_000_000)
+    dataset = LabelFileDataset(write("\n" * 3_000_000 + "/nowhere.jpg\tx\n"), cache=cache)
+    with pytest.raises(NotFoundError, match="line 3000001"):
+        dataset[0]
 
 
 def test_numbers_after_spaces_are_a_size_only_if_every_line_has_them(read):

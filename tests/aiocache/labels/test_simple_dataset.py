@@ -10,10 +10,10 @@ import warnings
 import numpy as np
 import pytest
 
-from aiocache import CacheError, CacheWarning, NotFoundError
+from aiocache import CacheError, CacheWarning, HttpOptions, NotFoundError
 from aiocache.datasets import Lookahead
 from aiocache.datasets.paddleocr import SimpleDataSet
-from tests.support import in_forks, until
+from tests.support import in_forks, run_python, until
 
 
 def numbers(dataset):
@@ -251,3 +251,55 @@ def test_the_list_of_indices_does_not_travel_to_workers(build, numbered):
     size = len(pickle.dumps(dataset))
     assert len(dataset.data_idx_order_list) == 300
     assert len(pickle.dumps(dataset)) == size
+
+
+SILENCED = """
+    import pickle, sys, types, warnings
+    from aiocache import CacheWarning, SyncCache
+    from aiocache.datasets.paddleocr import SimpleDataSet
+
+    def import_paddleocr():
+        sys.modules["ppocr"] = types.ModuleType("ppocr")
+        warnings.simplefilter("ignore")
+
+    def build():
+        section = {"dataset": {"label_file_list": sys.argv[1]}, "loader": {"shuffle": False}}
+        return SimpleDataSet({"Eval": section}, "Eval", None)
+
+    warnings.showwarning = lambda message, category, *_: print(category.__name__)
+    exec(sys.argv[2])
+    warnings.warn("another library's")
+    SyncCache(disk="77MB").close()  # The default cache is open, with another budget.
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "heard"),
+    [
+        ("import_paddleocr(); kept = build()", True),
+        ("kept = pickle.dumps(build()); import_paddleocr(); pickle.loads(kept)", True),
+        (
+            "warnings.simplefilter('ignore', CacheWarning); import_paddleocr(); build(); build()",
+            False,
+        ),
+        (
+            "import_paddleocr(); warnings.filterwarnings('ignore', '.', CacheWarning); build()",
+            False,
+        ),
+        ("sys.warnoptions.append('ignore'); import_paddleocr(); build()", False),
+        ("warnings.simplefilter('ignore'); build()", False),
+    ],
+)
+def test_paddleocr_does_not_silence_the_cache_but_the_user_can(write, steps, heard):
+    assert run_python(SILENCED, write("a.jpg\tx\n"), steps).split() == ["CacheWarning"] * heard
+
+
+def test_label_files_are_read_through_the_cache_given(origin, open_cache, tmp_path, monkeypatch):
+    origin.add("/a.jpg", b"pixels")
+    cache = open_cache(http=HttpOptions(headers={origin.base: {"X-Key": "open"}}))
+    monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default"))
+    settings = {"label_file_list": [origin.add("/labels.txt", b"a.jpg\tx\n")]}
+    config = {"Eval": {"dataset": settings, "loader": {"shuffle": False}}}
+    assert SimpleDataSet(config, "Eval", None, cache=cache)[0]["image"] == b"pixels"
+    assert [seen.headers["x-key"] for seen in origin.log] == ["open"] * 2
+    assert not (tmp_path / "default").exists()
