@@ -1,38 +1,52 @@
-"""Runs every `benchmarks/suite_*.py`, or those named, and prints a Markdown table for each.
+"""Runs every `benchmarks/suite_*.py`, or those named, and rewrites docs/benchmarks.md.
 
-A suite is a module with `CASES`: functions that take a scratch folder and yield `Row`s.
+A suite is a module with `CASES`: functions that take a scratch folder and yield `Row`s. Its
+docstring is its section of the page: a title, then the method.
 """
 
 import argparse
 import importlib
-import pkgutil
 import tempfile
 from pathlib import Path
 
-from benchmarks import harness
+from benchmarks import chart, harness, page
+from benchmarks.results import Results
 
 
 def main() -> None:
-    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
-    suites = [m.name.removeprefix("suite_") for m in modules if m.name.startswith("suite_")]
+    suites = page.suites()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SUITE[:CASE]", help=", ".join(suites))
-    parser.add_argument("--seconds", type=float, default=harness.SECONDS, help="per contender")
+    parser.add_argument("--seconds", type=float, help="per contender; the page is left alone")
+    parser.add_argument("--page", action="store_true", help="measure nothing, only write the page")
     arguments = parser.parse_args()
-    harness.SECONDS = arguments.seconds
-    print(harness.describe_machine())
-    for name in arguments.names or suites:
+    recorded = arguments.seconds is None
+    harness.SECONDS = harness.SECONDS if recorded else arguments.seconds
+    results = Results.load()
+    for name in [] if arguments.page else arguments.names or suites:
         suite, _, only = name.partition(":")
         if suite not in suites:
             parser.error(f"there is no suite {suite!r}")
         cases = importlib.import_module(f"benchmarks.suite_{suite}").CASES
-        if not (cases := [case for case in cases if only in ("", case.__name__)]):
+        if not (chosen := [case for case in cases if only in ("", case.__name__)]):
             parser.error(f"{suite} has no case {only!r}")
         print(f"\n## {suite}\n\n{harness.HEADER}", flush=True)
-        for case in cases:
-            with tempfile.TemporaryDirectory(prefix="aiocache-bench-") as scratch:
-                for row in case(Path(scratch)):
-                    print(row, flush=True)
+        for case in chosen:
+            rows = measure(case)
+            if recorded:
+                results = Results.load().record(suite, cases, case, rows)
+    if recorded:
+        page.PAGE.write_text(page.render(results))
+        chart.draw(results, page.PAGE.with_name(page.CHART))
+
+
+def measure(case) -> list[harness.Row]:
+    rows = []
+    with tempfile.TemporaryDirectory(prefix="aiocache-bench-") as scratch:
+        for row in case(Path(scratch)):
+            print(row, flush=True)
+            rows.append(row)
+    return rows
 
 
 if __name__ == "__main__":

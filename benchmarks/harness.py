@@ -89,6 +89,9 @@ class Row:
     ratio: str = ""
     target: str = ""
     met: bool | None = None
+    #: For the chart: our speed over theirs, and the least that meets the target.
+    speed: float | None = None
+    wanted: float | None = None
 
     def __str__(self) -> str:
         verdict = {True: "yes", False: "**no**", None: ""}[self.met]
@@ -115,7 +118,7 @@ def rates(
     ratio = statistics.median(theirs) / statistics.median(ours)
     mine, others = (spread([count / s for s in runs], "/s") for runs in (ours, theirs))
     goal, met = ("", None) if target is None else (f"{target:g}x", ratio >= target)
-    return Row(case, mine, against, others, f"{ratio:.2f}x", goal, met)
+    return Row(case, mine, against, others, f"{ratio:.2f}x", goal, met, ratio, target)
 
 
 def times(
@@ -133,12 +136,12 @@ def times(
     scale = {"s": 1, "ms": 1e3, "us": 1e6}[unit] / count
     mine, others = (spread([s * scale for s in runs], f" {unit}") for runs in (ours, theirs))
     ratio = statistics.median(ours) / statistics.median(theirs)
+    row = Row(case, mine, against, others, f"{ratio:.2f}x its time", speed=1 / ratio)
     if sooner is not None:
-        met = 1 / ratio >= sooner
-        return Row(case, mine, against, others, f"{1 / ratio:.2f}x", f"{sooner:g}x", met)
-    row = Row(case, mine, against, others, f"{ratio:.2f}x its time")
-    if at_most is not None:
-        row.target, row.met = f"at most {at_most:g}x", ratio <= at_most
+        row.ratio, row.target, row.wanted = f"{1 / ratio:.2f}x", f"{sooner:g}x", sooner
+        row.met = 1 / ratio >= sooner
+    elif at_most is not None:
+        row.target, row.met, row.wanted = f"at most {at_most:g}x", ratio <= at_most, 1 / at_most
     return row
 
 
@@ -148,5 +151,5 @@ def describe_machine() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return (
         f"{len(os.sched_getaffinity(0))} cores ({model or platform.machine()}), {memory:.0f} GiB,"
-        f" Python {platform.python_version()}. Medians, with the lowest and highest run."
+        f" Python {platform.python_version()}"
     )

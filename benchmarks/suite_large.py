@@ -1,4 +1,7 @@
-"""One large object: its throughput, how soon it can be read, and the memory that it takes."""
+"""One large object
+
+Its throughput, how soon it can be read, and the memory that it takes.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,20 @@
-"""A shuffled DataLoader over HTTP: ours against fsspec, a bare aiohttp loop and local files."""
+"""DataLoader
+
+4,000 objects of 100 KB at 50 ms latency, read by a shuffled DataLoader with 4 workers and batches
+of 32. Every contender returns `zlib.crc32(data)`, and the sum is checked. Times include starting
+and ending the workers. Up to 256 MiB of epoch 1 may still be on its way to disk when it ends. Epoch
+2 stands for any later epoch, each with new workers.
+
+Where targets are missed:
+
+- **Against bare aiohttp.** Both cores are full. The bare loop is one process that keeps nothing,
+  while we also run the DataLoader and copy each object to shared memory and to disk.
+- **Over TLS.** nginx does its half of the handshakes and the encryption on the same two cores. This
+  machine's OpenSSL prefers the P-384 curve, at about 4 ms of CPU a side even for a resumed session,
+  so the connections that hide the latency take much of so short an epoch.
+- **Epoch 2 against fsspec.** Local files themselves are hardly faster. A quarter of the epoch is
+  starting workers, and much of the rest is the CRC.
+"""
 
 import asyncio
 import functools
@@ -20,11 +36,13 @@ from benchmarks.harness import Row, interleave, isolated, private_memory, rates,
 from benchmarks.loading import COUNT, LATENCY, Workload, torch_loader
 
 FSSPEC = "fsspec simplecache, `cat(list)`"
+BARE = "bare aiohttp, 256 in flight, no cache"
 
 
 class FsspecDataset(torch.utils.data.Dataset):
-    def __init__(self, urls, folder, ca):
+    def __init__(self, urls, folder, ca, transform=zlib.crc32):
         self.urls, self.folder, self.ca, self.fs = urls, folder, ca, None
+        self.transform = transform
 
     def __len__(self):
         return len(self.urls)
@@ -40,19 +58,19 @@ class FsspecDataset(torch.utils.data.Dataset):
             )
         urls = [self.urls[index] for index in indices]
         found = self.fs.cat(urls)
-        return [zlib.crc32(found[url]) for url in urls]
+        return [self.transform(found[url]) for url in urls]
 
 
 class LocalDataset(torch.utils.data.Dataset):
-    def __init__(self, paths):
-        self.paths = paths
+    def __init__(self, paths, transform=zlib.crc32):
+        self.paths, self.transform = paths, transform
 
     def __len__(self):
         return len(self.paths)
 
     def __getitem__(self, index):
         with open(self.paths[index], "rb", buffering=0) as file:
-            return zlib.crc32(file.readall())
+            return self.transform(file.readall())
 
 
 def ours(work, urls, ca, folder, lookahead):
@@ -100,9 +118,9 @@ CONTENDERS = {
 }
 
 
-def compare(scratch, names, *, latency, tls=False, enough=()):
+def compare(scratch, names, *, latency, tls=False, enough=(), count=COUNT):
     """Timings, and the numbers of requests that any object got from our runs."""
-    work, requests = Workload(scratch), set()
+    work, requests = Workload(scratch, count), set()
     with work.served() as nginx:
         urls = work.urls(nginx.base(latency=latency, tls=tls))
 
@@ -113,7 +131,7 @@ def compare(scratch, names, *, latency, tls=False, enough=()):
             os.sync()  # So that no contender pays for another's writes.
             counts = nginx.take_requests()
             if name in ("plain", "ahead"):
-                requests.update(counts.values(), [0] * (len(counts) < COUNT))
+                requests.update(counts.values(), [0] * (len(counts) < count))
             if enough and isinstance(result, dict):
                 return {phase: result[phase] for phase in enough}
             return result
@@ -125,10 +143,9 @@ def first_epoch(scratch, tls=False):
     names = ["plain", "ahead", "fsspec", "bare"]
     t, requests = compare(scratch, names, latency=LATENCY, tls=tls, enough="1")
     label = "Epoch 1 over TLS" if tls else "Epoch 1"
-    loop = "bare aiohttp, 256 in flight, no cache"
     yield rates(f"{label}, plain DataLoader", COUNT, t["plain:1"], FSSPEC, t["fsspec:1"], 1)
     yield rates(f"{label}, `Lookahead`", COUNT, t["ahead:1"], FSSPEC, t["fsspec:1"], 1.5)
-    yield rates(f"{label}, `Lookahead`", COUNT, t["ahead:1"], loop, t["bare"], 0.8)
+    yield rates(f"{label}, `Lookahead`", COUNT, t["ahead:1"], BARE, t["bare"], 0.8)
     each = " or ".join(map(str, sorted(requests)))
     case = f"Origin requests per object, both epochs{', TLS' * tls}"
     yield Row(case, each, target="exactly 1", met=requests == {1})

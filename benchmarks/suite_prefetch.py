@@ -1,4 +1,7 @@
-"""`aiocache prefetch` against curl: whole processes, start-up and exit included."""
+"""Prefetch command
+
+The DataLoader's objects, from process start to exit.
+"""
 
 import json
 import os

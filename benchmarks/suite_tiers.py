@@ -1,5 +1,12 @@
-"""The tiers through `SyncCache`: the shared tier beside LMDB and diskcache, the hit rates of the
-policies, and the disk tier's costs as it grows to $AIOCACHE_BENCH_OBJECTS objects."""
+"""Tiers
+
+`get` is timed through `get_or_put`, on values that are cached. The hit rate is counted at the
+origin, over epochs 2 to 6. The disk's rows have a warm page cache, and `AIOCACHE_BENCH_OBJECTS`
+sets their size.
+
+`view` and a small `put` are Python's own overhead, spread over hashing the URL, the index and the
+record's checks, where LMDB is C. Most of a 100 KB `get` is the kernel's copy.
+"""
 
 import functools
 import itertools

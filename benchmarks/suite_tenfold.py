@@ -1,0 +1,30 @@
+"""DataLoader, ten times the size
+
+The same with 40,000 objects, 4 GB, so that starting workers and connections counts for little. The
+targets were set for the usual size. The tar shards' section has its own tenfold case.
+"""
+
+from benchmarks import suite_loader
+from benchmarks.harness import Row, rates
+from benchmarks.loading import COUNT, LATENCY
+from benchmarks.suite_loader import BARE, FSSPEC
+
+MANY = 10 * COUNT
+
+
+def plain(scratch):
+    names = ["ahead", "fsspec", "bare"]
+    t, requests = suite_loader.compare(scratch, names, latency=LATENCY, count=MANY)
+    yield rates("Epoch 1, `Lookahead`", MANY, t["ahead:1"], FSSPEC, t["fsspec:1"], 1.5)
+    yield rates("Epoch 1, `Lookahead`", MANY, t["ahead:1"], BARE, t["bare"], 0.8)
+    yield rates("Epoch 2, `Lookahead`", MANY, t["ahead:2"], FSSPEC, t["fsspec:2"], 1.25)
+    each = " or ".join(map(str, sorted(requests)))
+    yield Row("Origin requests per object", each, target="exactly 1", met=requests == {1})
+
+
+def tls(scratch):
+    t, _ = suite_loader.compare(scratch, ["ahead", "fsspec"], latency=LATENCY, tls=True, count=MANY)
+    yield rates("Epoch 1 over TLS, `Lookahead`", MANY, t["ahead:1"], FSSPEC, t["fsspec:1"], 1.5)
+
+
+CASES = [plain, tls]

@@ -1,0 +1,93 @@
+"""End to end
+
+2,000 JPEGs of 500 x 375 pixels and about 100 KB. The DataLoader's 4 workers decode each and crop it
+to 224 x 224. A training step on an accelerator is simulated by sleeping 64 ms a batch, so 500
+images a second is the ceiling. Every contender's pixels are checked against local files'.
+"""
+
+import functools
+import io
+import os
+import shutil
+import tempfile
+import time
+
+import numpy as np
+from PIL import Image
+
+from aiocache import SyncCache
+from aiocache.datasets import UrlDataset
+from benchmarks.harness import interleave, isolated, rates
+from benchmarks.loading import torch_loader
+from benchmarks.nginx import Nginx
+from benchmarks.suite_loader import FSSPEC, FsspecDataset, LocalDataset
+
+IMAGES, STEP = 2000, 0.064
+
+
+def _photos(root):
+    """Smooth colour with grain compresses and decodes much like a photograph."""
+    draw, kinds = np.random.default_rng(0), []
+    for _ in range(20):
+        smooth = Image.fromarray(draw.integers(256, size=(12, 16, 3), dtype=np.uint8))
+        pixels = np.asarray(smooth.resize((500, 375))) + draw.normal(0, 14, (375, 500, 1))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            file := io.BytesIO(), "JPEG", quality=92
+        )
+        kinds.append(file.getvalue())
+    root.mkdir()
+    for number in range(IMAGES):
+        (root / f"{number}.jpg").write_bytes(kinds[number % len(kinds)])
+    return sum(int(decode(data)[0].sum()) for data in kinds) * (IMAGES // len(kinds))
+
+
+def decode(data):
+    with Image.open(io.BytesIO(data)) as image:
+        return np.array(image.crop((138, 75, 362, 299)))
+
+
+def _epoch(loader, expected):
+    began, total = time.perf_counter(), 0
+    for batch in loader:
+        total += int(batch[:, 0].sum())
+        time.sleep(STEP)
+    assert total == expected, "a contender returned the wrong pixels"
+    return time.perf_counter() - began
+
+
+def _ours(urls, folder, expected):
+    with SyncCache(folder, policy="epoch") as cache:
+        dataset = UrlDataset(urls, cache=cache, transform=decode)
+        return _epoch(torch_loader(dataset, lookahead=True), expected)
+
+
+def _fsspec(urls, folder, expected):
+    return _epoch(torch_loader(FsspecDataset(urls, folder, None, decode)), expected)
+
+
+def first_epoch(scratch):
+    root = scratch / "images"
+    expected = _photos(root)
+    local = torch_loader(LocalDataset([root / f"{n}.jpg" for n in range(IMAGES)], decode))
+
+    def cold(contender, base):
+        folder = tempfile.mkdtemp(dir=scratch)
+        seconds = isolated(contender, [f"{base}/{n}.jpg" for n in range(IMAGES)], folder, expected)
+        shutil.rmtree(folder)
+        os.sync()
+        return seconds
+
+    with Nginx(root, scratch / "nginx") as nginx:
+        runs = {"local": functools.partial(isolated, _epoch, local, expected)}
+        for ms in (50, 200):
+            base = nginx.base(latency=ms / 1000)
+            runs[f"ours {ms}"] = functools.partial(cold, _ours, base)
+            runs[f"fsspec {ms}"] = functools.partial(cold, _fsspec, base)
+        t = interleave(runs)
+    for ms in (50, 200):
+        row = functools.partial(rates, f"Epoch 1 at {ms} ms, `Lookahead`", IMAGES, t[f"ours {ms}"])
+        yield row(FSSPEC, t[f"fsspec {ms}"], None)
+        yield row("local files", t["local"], None)
+
+
+CASES = [first_epoch]
