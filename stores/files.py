@@ -91,10 +91,18 @@ class File:
         is laid over an anonymous mapping, which then owns and frees the address range.
         """
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        return self._map(0, length, protection, mmap.MAP_SHARED)
+
+    def map_private(self, offset: int, count: int) -> memoryview:
+        """Bytes that the caller may write to: a page is copied when it first does."""
+        skip = offset % mmap.PAGESIZE
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
+        return memoryview(self._map(offset - skip, skip + count, protection, flags))[skip:]
+
+    def _map(self, offset: int, length: int, protection: int, flags: int) -> mmap.mmap:
         area = mmap.mmap(-1, length, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
         address = _address_of(area)
-        flags = mmap.MAP_SHARED | _MAP_FIXED
-        if _libc_mmap(address, length, protection, flags, self.fd, 0) != address:
+        if _libc_mmap(address, length, protection, flags | _MAP_FIXED, self.fd, offset) != address:
             code = ctypes.get_errno()
             raise OSError(code, os.strerror(code))
         return area

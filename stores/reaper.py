@@ -24,18 +24,18 @@ fd, query = int(sys.argv[1]), struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, {FIRST_ME
 while os.fstat(fd).st_nlink:
     if struct.unpack_from("h", fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query))[0] == fcntl.F_UNLCK:
         if os.fstat(fd).st_nlink:
-            import json, site
+            import json, pkgutil, site
             site.main()
             sys.path[:0] = json.loads(sys.argv[4])
-            from aiocache.stores.upkeep import reap
-            reap(sys.argv[2], sys.argv[3])
+            pkgutil.resolve_name(sys.argv[5])(sys.argv[2], sys.argv[3])
     time.sleep(0.25)
 """
 # The shell only detaches the reaper, so that it is nobody's child. Its script is fixed.
 _DETACH = 'trap "" INT TERM HUP; "$@" &'
 
 
-def ensure(machine: Machine, directory: str) -> None:
+def ensure(machine: Machine, directory: str, reap: str = "aiocache.stores.upkeep:reap") -> None:
+    """`reap` names the function to call with `directory` and the machine's name."""
     if machine.name is None or not sys.executable or getattr(sys, "frozen", False):
         return
     if machine.locks.held_by_others(REAPER):
@@ -50,7 +50,7 @@ def ensure(machine: Machine, directory: str) -> None:
                 [os.path.abspath(path) for path in sys.path if isinstance(path, str)]
             )
             python = [sys.executable, "-P", "-S", "-c", _WAIT]
-            arguments = [str(held.fd), directory, machine.name, search]
+            arguments = [str(held.fd), directory, machine.name, search, reap]
             subprocess.run(
                 ["/bin/sh", "-c", _DETACH, "sh", *python, *arguments],
                 stdin=subprocess.DEVNULL,
