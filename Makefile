@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 ECHO_MODULE := /usr/lib/nginx/modules/ngx_http_echo_module.so
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+CORE_TESTS := tests/stores tests/fetchers tests/aiocache/test_*.py tests/aiocache/cli
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test test-tools test-core test-install lint chaos bench fuzz
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -12,6 +13,23 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest $(ARGS)
 
+# The S3 and Azure servers and the browser. Without them `make test` skips what needs them.
+test-tools:
+	.ci/servers
+	command -v chromium || { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes chromium; }
+
+# The cache itself under another Python, without the frameworks: make test-core PYTHON=python3.13
+test-core:
+	$(PYTHON) -m venv --clear .venv-core
+	.venv-core/bin/pip install --quiet -c requirements/pins.txt -e . -r requirements/core.txt
+	.venv-core/bin/pytest $(CORE_TESTS) $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/install $(or $(ARGS),wheel git)
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,6 +37,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench $(ECHO_MODULE)
+	.ci/servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: .venv/.dev
@@ -37,7 +56,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -c requirements/pins.txt -e . pillow
 	touch $@
 
-.venv/.dev: requirements/dev.txt .venv/.demo
+.venv/.dev: requirements/dev.txt requirements/core.txt .venv/.demo
 	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
 	touch $@
 
