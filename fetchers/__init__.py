@@ -1,5 +1,6 @@
-"""Bytes from a source: HTTP(S), local files and commands. Nothing here knows of caching."""
+"""Bytes from a source: HTTP(S), buckets, files and commands. Nothing here knows of caching."""
 
+from aiocache.fetchers._registry import register
 from aiocache.fetchers.options import HttpOptions
 
-__all__ = ["HttpOptions"]
+__all__ = ["HttpOptions", "register"]

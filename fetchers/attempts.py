@@ -51,6 +51,8 @@ class Attempts:
         if not retry.status_may_pass(status):
             raise self.error(retry.advice(status), status)
         asked = retry.retry_after(headers.get("Retry-After"), headers.get("Date"), time.time())
+        if asked is None and status == 429:
+            asked = retry.quota_reset(headers.get("RateLimit"))
         if asked is not None and self._slept + asked > retry.LONGEST_WAIT:
             raise self.error(f"The server asks us to wait {asked:.0f} s. Try again then", status)
         if status in retry.THROTTLING or asked:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from aiocache._sizes import GIB, format_size
-from aiocache.errors import FetchError
+from aiocache.errors import FetchError, NotFoundError
+from aiocache.fetchers import urls
 
 #: Without `max_bytes`, this is what stops a body that declares no length and never ends.
 _UNDECLARED_LIMIT = 16 * GIB
@@ -113,6 +114,13 @@ class Observer(Protocol):
     def requested(self) -> None: ...
     def retried(self) -> None: ...
     def throttled(self) -> None: ...
+
+
+def refusal_of(url: str, why: Refused | str) -> FetchError:
+    """The error for a refusal that no attempts were counted for."""
+    status = getattr(why, "status", None)
+    kind = NotFoundError if status == 404 else FetchError
+    return kind(str(why), url=urls.redact(url), status=status, attempts=0)
 
 
 def undeclared_limit(max_bytes: object) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import base64
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import urljoin
 
 from aiocache.fetchers import retry, urls
@@ -29,6 +29,15 @@ class Reply(NamedTuple):
     proof: Proof | None
 
 
+class Signer(Protocol):
+    """A service's own credentials, which take the place of the user's `auth` hook."""
+
+    async def sign(self, url: str, headers: dict[str, str]) -> str:
+        """Add to `headers`, and return the URL to send."""
+
+    def follows(self, response: Response) -> bool: ...
+
+
 class Client:
     def __init__(self, options: HttpOptions, gates: Gates, observer: Observer) -> None:
         self.options = options
@@ -38,18 +47,27 @@ class Client:
         self._auth = None if options.auth is None else AuthHook(options.auth)
         self._wire = Wire(gates, options.stall_timeout)
 
-    async def get(self, url: str, headers: dict[str, str]) -> Reply:
-        """Follow redirects. Credentials go only to the origin that they were given for."""
+    async def get(
+        self, url: str, headers: dict[str, str], gate: str = "", signer: Signer | None = None
+    ) -> Reply:
+        """Follow redirects. Credentials go only to the origin that they were given for.
+
+        Requests to that origin count as those of the host `gate`, if one is named.
+        """
         home = origin = _origin(url)
         login = urls.credentials(url)
         for _ in range(_MOST_REDIRECTS + 1):
             sent = {**self._configured(origin, login if origin == home else None), **headers}
-            if self._auth is not None and origin == home:
-                reply = await self._send_with_auth(self._auth, url, origin, sent)
+            if origin != home:
+                reply = await self._send(url, origin, origin, sent)
+            elif self._auth is None or signer is not None:
+                reply = await self._send(url, origin, gate or origin, sent, signer=signer)
             else:
-                reply = await self._send(url, origin, sent)
+                reply = await self._send_with_auth(self._auth, url, origin, gate or origin, sent)
             response = reply.response
             if response.status not in _REDIRECTS or not response.headers.get("Location"):
+                return reply
+            if signer is not None and origin == home and not signer.follows(response):
                 return reply
             self.finish(reply)
             url, origin = _redirected(url, response.headers["Location"])
@@ -63,9 +81,9 @@ class Client:
         return headers
 
     async def _send_with_auth(
-        self, auth: AuthHook, url: str, origin: str, headers: dict[str, str]
+        self, auth: AuthHook, url: str, origin: str, gate: str, headers: dict[str, str]
     ) -> Reply:
-        reply = await self._send(url, origin, headers, auth)
+        reply = await self._send(url, origin, gate, headers, auth)
         for renewals in range(_MOST_RENEWALS):
             status, refused = reply.response.status, reply.proof
             assert refused is not None
@@ -75,27 +93,31 @@ class Client:
             proof = await auth.renew(url, refused)
             if proof.headers == refused.headers:
                 raise Refused(retry.advice(status), status)
-            reply = await self._send(url, origin, headers, proof=proof)
+            reply = await self._send(url, origin, gate, headers, proof=proof)
         return reply
 
     async def _send(
         self,
         url: str,
         origin: str,
+        gate: str,
         headers: dict[str, str],
         auth: AuthHook | None = None,
         proof: Proof | None = None,
+        signer: Signer | None = None,
     ) -> Reply:
         routes = self._routes
         proxy = routes.proxy_for(origin)
         if routes.tls is True and (origin.startswith("https:") or proxy):
             with self.gates.handshake():
                 await routes.load_tls()
-        host = self.gates.host(origin)
+        host = self.gates.host(gate)
         slot = await self.gates.enter(host)
         try:
             if auth is not None:  # Only now, as a token could expire in the queue.
                 proof = await auth.ask(url)
+            elif signer is not None:
+                url = await signer.sign(url, headers)
             self.observer.requested()
             headers = headers if proof is None else {**headers, **proof.headers}
             target = urls.wire_target(url)

@@ -12,9 +12,8 @@ import functools
 import os
 import resource
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from aiocache.fetchers import urls
 from aiocache.fetchers.base import HostBoard
 from aiocache.fetchers.options import HttpOptions
 from aiocache.fetchers.room import Places, Room
@@ -56,7 +55,11 @@ class Host:
 
 
 class Gates:
-    def __init__(self, options: HttpOptions, board: HostBoard) -> None:
+    def __init__(
+        self, options: HttpOptions, board: HostBoard, name_of: Callable[[str], str]
+    ) -> None:
+        #: The name of a URL's host, or "" for files and commands.
+        self.name_of = name_of
         self._options = options
         self._board = board
         spare, left = _descriptors()
@@ -97,7 +100,7 @@ class Gates:
 
     def host_of(self, url: str) -> Host:
         """For a URL that has been opened. Files and commands count as one host."""
-        return self.host(urls.origin(url)) if urls.is_http(url) else self._local
+        return self.host(name) if (name := self.name_of(url)) else self._local
 
     @functools.cached_property
     def _local(self) -> Host:

@@ -9,6 +9,7 @@ those bytes differ, `Changed` is raised, so bytes of two versions never join.
 from __future__ import annotations
 
 import re
+from collections.abc import Awaitable, Callable
 
 from xxhash import xxh3_128
 
@@ -19,7 +20,6 @@ from aiocache.fetchers.base import (
     Changed,
     NoRanges,
     NotModified,
-    Observer,
     Refused,
     Request,
     Version,
@@ -27,8 +27,6 @@ from aiocache.fetchers.base import (
     undeclared_limit,
 )
 from aiocache.fetchers.client import Client, Reply
-from aiocache.fetchers.gates import Gates
-from aiocache.fetchers.options import HttpOptions
 from aiocache.fetchers.transfer import Interrupted, TooSlow, Transfer
 from aiocache.fetchers.wire import Response
 
@@ -42,17 +40,11 @@ _BREAKS = (*retry.NETWORK_ERRORS, Interrupted)
 
 
 class HttpSource:
-    def __init__(self, options: HttpOptions, gates: Gates, observer: Observer) -> None:
-        self.client = Client(options, gates, observer)
+    def __init__(self, client: Client) -> None:
+        self.client = client
 
     async def open(self, request: Request) -> HttpBody:
-        body = HttpBody(self.client, request)
-        try:
-            await body.connect()
-        except BaseException:
-            body.close()
-            raise
-        return body
+        return await HttpBody(self.client, request).opened()
 
     async def close(self) -> None:
         await self.client.close()
@@ -61,12 +53,24 @@ class HttpSource:
 class HttpBody:
     _transfer: Transfer
 
-    def __init__(self, client: Client, request: Request) -> None:
+    def __init__(
+        self,
+        client: Client,
+        request: Request,
+        get: Callable[[str, dict[str, str]], Awaitable[Reply]] | None = None,
+        *,
+        ranges: bool = False,
+        max_bytes: int | None = None,
+    ) -> None:
+        """`get` stands in for the client's. `ranges` says that they are served, if unannounced."""
         self.size: int | None = None
         self.version = request.expect or Version()
         self.confirmed = True
         self._client = client
         self._request = request
+        self._get = get or client.get
+        self._ranges = ranges
+        self._max_bytes = max_bytes or client.options.max_bytes
         self._attempts = Attempts(client, request.url)
         self._known = request.expect is not None
         self._joinable = True
@@ -77,6 +81,14 @@ class HttpBody:
         self._reply: Reply | None = None
         self._done = False
 
+    async def opened(self) -> HttpBody:
+        try:
+            await self.connect()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
     async def connect(self) -> None:
         """Get a response that goes on from the current position."""
         while True:
@@ -84,7 +96,7 @@ class HttpBody:
             joins = self._joinable and self.version.validator
             start = self._position if joins else self._request.start
             try:
-                reply = await self._client.get(self._request.url, self._conditions(start))
+                reply = await self._get(self._request.url, self._conditions(start))
                 if reply.response.status not in (200, 203, 206, 304, 416):
                     await self._attempts.after_status(reply)
                     continue
@@ -122,8 +134,8 @@ class HttpBody:
         encoded, partial = _is_encoded(response), status == 206
         start, size = _content_range(response) if partial else (0, response.content_length)
         size = None if encoded else size
-        ranges = not encoded and (partial or response.headers.get("Accept-Ranges") == "bytes")
-        self._identify(_version(response, ranges), size)
+        ranges = partial or self._ranges or response.headers.get("Accept-Ranges") == "bytes"
+        self._identify(_version(response, ranges and not encoded), size)
         misplaced = partial and (encoded or start != asked_from)
         if request.is_range and (misplaced or not partial):
             raise NoRanges(size)
@@ -141,7 +153,7 @@ class HttpBody:
         elif version.differs(self.version) or (None not in (size, self.size) and size != self.size):
             raise Changed
         if size is not None:
-            self.size, limit = size, self._client.options.max_bytes
+            self.size, limit = size, self._max_bytes
             if isinstance(limit, int) and size > limit and not self._request.is_range:
                 raise too_large(urls.redact(self._request.url), limit, 200)
 
@@ -191,7 +203,7 @@ class HttpBody:
             self._finish()
         self._position += len(chunk)
         if self.size is None:
-            if self._position > (limit := undeclared_limit(self._client.options.max_bytes)):
+            if self._position > (limit := undeclared_limit(self._max_bytes)):
                 raise too_large(urls.redact(request.url), limit, 200)
         elif self._position > self.size:
             raise Changed
@@ -218,7 +230,7 @@ class HttpBody:
 
     async def _probe_size(self) -> int | None:
         expect = self.version if self._known else None
-        probe = HttpBody(self._client, Request(self._request.url, 0, 1, expect))
+        probe = HttpBody(self._client, Request(self._request.url, 0, 1, expect), self._get)
         try:
             await probe.connect()
         except NoRanges as whole:

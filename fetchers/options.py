@@ -38,7 +38,8 @@ class HttpOptions:
         auth: `auth(url, refresh)` gives headers for a request; `refresh` is True after the last
             ones were refused. It may block, or be async. Other origins never see its headers.
         verify: True checks certificates against the system's authorities and those named by
-            SSL_CERT_FILE, REQUESTS_CA_BUNDLE or CURL_CA_BUNDLE. A path names a private authority.
+            SSL_CERT_FILE, REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE or AWS_CA_BUNDLE. A path names a
+            private authority.
     """
 
     concurrency: int | None = None

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import fcntl
 import os
-import re
 import signal
 import subprocess
 import threading
@@ -21,11 +20,6 @@ from aiocache.fetchers.options import HttpOptions
 #: Commands running at once, per process.
 _RUNNING = 32
 _STDERR_KEPT = 500
-#: A shell or a verbose tool repeats the command's arguments.
-_SECRET = re.compile(
-    r"((?:bearer|basic) +|(?:token|secret|password|key)\w*(?:=|: *)|(?:-u|--user) +)[^\s'\"]{6,}",
-    re.IGNORECASE,
-)
 
 
 class PipeSource:
@@ -102,8 +96,7 @@ class PipeBody:
             ) from None
         if not chunk and self._process.returncode:
             self._keep_stderr()
-            said = urls.scrub(self._stderr.decode(errors="replace"))
-            said = " ".join(_SECRET.sub(r"\1***", said).split())
+            said = urls.hide_secrets(self._stderr.decode(errors="replace"))
             saying = f", saying {said[-_STDERR_KEPT:]!r}" if said else ""
             raise FetchError(
                 f"The command exited with {self._process.returncode}{saying}. Run it to see why",

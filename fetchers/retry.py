@@ -5,6 +5,7 @@ from __future__ import annotations
 import email.utils
 import errno
 import random
+import re
 import socket
 import ssl
 
@@ -51,6 +52,12 @@ def retry_after(value: str | None, date: str | None, now: float) -> float | None
         return min(float(value), 1e9)
     then, server_now = _timestamp(value), _timestamp(date)
     return None if then is None else max(0.0, then - (now if server_now is None else server_now))
+
+
+def quota_reset(value: str | None) -> float | None:
+    """Seconds until a quota that is used up returns, by a RateLimit header."""
+    found = re.search(r";\s*r=0\s*;\s*t=(\d{1,9})", value or "")
+    return float(found[1]) if found else None
 
 
 def _timestamp(value: str | None) -> float | None:

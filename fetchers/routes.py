@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from aiocache.fetchers import tls, urls
 from aiocache.fetchers.base import Refused
 
-_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 
 
 class Routes:

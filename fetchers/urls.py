@@ -5,12 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posixpath
 import re
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, unquote, urljoin, urlsplit
 
 HTTP = ("http://", "https://")
 PIPE = "pipe:"
 LONGEST = 65536
+PLAIN = ("http", "https", "file", "pipe")
+BUCKETS = ("s3", "gs", "az", "hf")
+WHERE_PATTERNS_GO = (
+    "Prefixes and globs are for a dataset's spec, `aiocache prefetch` and"
+    " aiocache.datasets.list_urls"
+)
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
@@ -38,12 +45,18 @@ _SECRET_NAME = re.compile(
     r"sig|token|key|secret|pass|pwd|auth|cred|policy|sess|code|jwt|mac|hash", re.I
 )
 _URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,20}://(?:[^\s'\"<>]|'(?=[\w/?&.]))+")
+#: A shell or a verbose tool repeats the command's arguments, and a library a server's reply.
+_SECRET = re.compile(
+    r"((?:bearer|basic) +|(?:token|secret|password|key)\w*(?:=|['\"]?: *['\"]?)|(?:-u|--user) +)"
+    r"[^\s'\"]{6,}",
+    re.IGNORECASE,
+)
 _FILE_NAME = re.compile(r"[\w./+-]*/[\w.+-]+\.\w{1,7}")
 _PORT = re.compile(r"[^:]*(:\d*)?|\[.*\](:\d*)?")
 
 
 def scheme(url: str) -> str:
-    """ "http", "https", "pipe", "file" (paths too), or a scheme that we do not know."""
+    """ "http", "https", "pipe", "file" (paths too), or any other scheme."""
     if url.startswith(PIPE):
         return "pipe"
     match = _SCHEME.match(url)
@@ -52,6 +65,28 @@ def scheme(url: str) -> str:
 
 def is_http(url: str) -> bool:
     return url.startswith(HTTP) or scheme(url) in ("http", "https")
+
+
+def is_remote(url: str) -> bool:
+    """Whether it is neither a file nor a command."""
+    return url.startswith(HTTP) or scheme(url) not in ("file", "pipe")
+
+
+def is_literal(url: str) -> bool:
+    """Whether it is of a bucket or a registered source, where % ? # are letters of the name."""
+    return scheme(url) not in PLAIN
+
+
+def join(base: str, name: str) -> str:
+    """`urljoin`, which also knows literal URLs. For those, `name` stays within the bucket."""
+    if not is_literal(base):
+        return urljoin(base, name)
+    start, path = split(base)
+    path = name if name.startswith("/") else f"{path.rpartition('/')[0]}/{name}"
+    if {".", ".."} & set(name.split("/")):  # No server will resolve these.
+        is_folder = name.rpartition("/")[2] in ("", ".", "..")
+        path = posixpath.normpath(path).rstrip("/") + "/" * is_folder
+    return start + path
 
 
 def local_path(url: str) -> str:
@@ -72,6 +107,8 @@ def identity(url: str) -> str:
         return url
     if kind == "pipe":
         return url
+    if kind not in PLAIN:
+        return kind + url[len(kind) :]
     url = url.partition("#")[0]
     path, _, query = url.partition("?")
     if "ig" not in query.lower():
@@ -143,6 +180,8 @@ def _redact_url(url: str) -> str:
         authority, rest = "@", rest.rpartition("@")[2]  # A password with a bare slash in it.
     if "@" in authority:
         authority = f"***@{authority.rpartition('@')[2]}"
+    if is_literal(url) and "=" not in rest.partition("?")[2]:
+        return kind + slashes + authority + rest
     path, mark, query = rest.partition("#")[0].partition("?")
     return kind + slashes + authority + path + mark + "&".join(map(_redact_pair, query.split("&")))
 
@@ -157,3 +196,8 @@ def _redact_pair(pair: str) -> str:
 def scrub(text: str) -> str:
     """`text` with every URL in it redacted."""
     return _URL_IN_TEXT.sub(lambda match: redact(match[0]), text)
+
+
+def hide_secrets(text: str) -> str:
+    """Another program's words, on one line and without what looks like a secret."""
+    return " ".join(_SECRET.sub(r"\1***", scrub(text)).split())

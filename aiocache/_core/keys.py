@@ -1,7 +1,8 @@
 """From URLs and users' keys to the 16-byte keys of the tiers.
 
 A key is 15 bytes of SHA-256, so that no list of URLs can be made to collide, and one byte for its
-namespace. These rules are part of the stored format.
+namespace. What is hashed for an object in a bucket is `\\0bucket\\0ENDPOINT\\0URL`, so it depends
+on neither region nor credentials. These rules are part of the stored format.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from hashlib import sha256
 from typing import NamedTuple
 
 from aiocache._core.settings import Settings
-from aiocache.errors import FetchError
 from aiocache.fetchers import urls
+from aiocache.fetchers.base import Refused, refusal_of
 from aiocache.fetchers.urls import HTTP, LONGEST
 from aiocache.stores.tiers import ANY_TIME
 
@@ -37,31 +38,52 @@ class Keys:
         self._settings = settings
         self._plain = settings.key is None
         self._max_age = None if settings.offline else settings.revalidate_after
+        #: For the schemes whose URLs have one spelling, what goes before a URL in its name.
+        self._before = {
+            start: settings.schemes.name(start).removesuffix(start)
+            for start in ("s3://", "gs://", "az://")
+            if not settings.schemes.services[start[:2]].problem
+        }
 
     def since(self) -> float:
         return ANY_TIME if self._max_age is None else time.time() - self._max_age
 
     def of_url(self, url: Url) -> bytes:
-        plain = self._plain and type(url) is str and url.startswith(HTTP) and len(url) <= LONGEST
-        if plain and "?" not in url and "#" not in url:  # type: ignore[operator]
-            return sha256(url.encode("utf-8", "surrogatepass")).digest()[:15] + b"\0"  # type: ignore[union-attr]
-        return self._of_any(as_text(url))
+        if self._plain and type(url) is str and len(url) <= LONGEST:
+            if url.startswith(HTTP):
+                if "?" not in url and "#" not in url:
+                    return sha256(url.encode("utf-8", "surrogatepass")).digest()[:15] + b"\0"
+            elif before := self._before.get(url[:5]):
+                return sha256((before + url).encode("utf-8", "surrogatepass")).digest()[:15] + b"\0"
+        text = as_text(url)
+        try:
+            return self._of_any(text)
+        except Refused as refusal:
+            raise refusal_of(text, refusal) from None
 
     def _of_any(self, url: str) -> bytes:
         settings, kind = self._settings, urls.scheme(url)
-        problem = None
         if not url or len(url) > LONGEST:
-            problem = f"A URL must have 1 to {LONGEST} characters. Check the list that it came from"
-        elif kind == "pipe" and not settings.allow_pipe:
-            problem = "A pipe: URL runs a shell command. If you trust it, pass allow_pipe=True"
-        elif kind not in ("http", "https", "file", "pipe"):
-            problem = f"{kind}:// is not supported. Use http(s)://, file://, a path, or pipe:"
-        if problem:
-            raise FetchError(problem, url=urls.redact(url), attempts=0)
+            raise Refused(
+                f"A URL must have 1 to {LONGEST} characters. Check the list that it came from"
+            )
+        if kind == "pipe" and not settings.allow_pipe:
+            raise Refused("A pipe: URL runs a shell command. If you trust it, pass allow_pipe=True")
+        settings.schemes.check(kind)
         if kind == "file" and not settings.cache_local:
             return b""
-        name = urls.identity(url) if settings.key is None else settings.key(url)
+        name = self.name(url) if settings.key is None else self._with_endpoint(settings.key(url))
         return sha256(_encode(name, "The key function's result")).digest()[:15] + b"\0"
+
+    def name(self, url: str) -> str:
+        """What is hashed, unless the user has a key function."""
+        in_bucket = urls.scheme(url) in urls.BUCKETS
+        return self._settings.schemes.name(url) if in_bucket else urls.identity(url)
+
+    def _with_endpoint(self, name: str | bytes) -> str | bytes:
+        """A key function that leaves bucket URLs alone must not make two servers' objects one."""
+        in_bucket = isinstance(name, str) and urls.scheme(name) in urls.BUCKETS
+        return self.name(str(name)) if in_bucket else name
 
     def target(self, url: Url, digest: str | None = None) -> Target:
         if digest is not None:
@@ -80,6 +102,10 @@ def as_text(url: Url) -> str:
 
 def of_value(key: str | bytes) -> bytes:
     return sha256(b"\0value\0" + _encode(key, "A key")).digest()[:15] + b"\1"
+
+
+def of_listing(name: str) -> bytes:
+    return sha256(b"\0listing\0" + _encode(name, "A pattern")).digest()[:15] + b"\1"
 
 
 def derive(key: bytes, detail: bytes) -> bytes:

@@ -13,7 +13,11 @@ from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
+from aiocache.fetchers._buckets.source import BucketSource
+from aiocache.fetchers._custom import CustomSource
+from aiocache.fetchers._globs import Lister
 from aiocache.fetchers.base import Body, Request, Source
+from aiocache.fetchers.client import Client
 from aiocache.fetchers.gates import Gates
 from aiocache.fetchers.http import HttpSource
 from aiocache.fetchers.local import LocalSource
@@ -40,7 +44,7 @@ class Services:
         self.counts = tiers.counts
         self.claimant = Claimant(tiers)
         self.publisher = Publisher(tiers.store_many, self.io)
-        self.gates = Gates(settings.http, tiers.hosts)
+        self.gates = Gates(settings.http, tiers.hosts, settings.schemes.host)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.
         self.mean_size = 0.0
@@ -66,15 +70,28 @@ class Services:
                 url=urls.redact(request.url),
                 attempts=0,
             )
-        kind = kind.removesuffix("s")
+        return await self._source("http" if kind == "https" else kind).open(request)
+
+    def lister(self, root: str) -> Lister:
+        source = self._source(urls.scheme(root))
+        assert isinstance(source, BucketSource | CustomSource)
+        return source
+
+    def _source(self, kind: str) -> Source:
         if (source := self._sources.get(kind)) is None:
             source = self._sources[kind] = self._make_source(kind)
-        return await source.open(request)
+        return source
 
     def _make_source(self, kind: str) -> Source:
+        if kind in ("file", "pipe"):
+            return PipeSource(self.settings.http) if kind == "pipe" else LocalSource()
         if kind == "http":
-            return HttpSource(self.settings.http, self.gates, self)
-        return PipeSource(self.settings.http) if kind == "pipe" else LocalSource()
+            return HttpSource(Client(self.settings.http, self.gates, self))
+        http = self._source("http")  # All share its connections, and it closes them.
+        assert isinstance(http, HttpSource)
+        if (service := self.settings.schemes.services.get(kind)) is not None:
+            return BucketSource(service, http.client)
+        return CustomSource(kind, http.client)
 
     def note_size(self, size: int) -> None:
         size = max(1, min(size, 8 * MIB))

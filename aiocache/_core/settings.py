@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from aiocache._sizes import parse_size
+from aiocache.fetchers._registry import Schemes
 from aiocache.fetchers.options import HttpOptions
 from aiocache.stores import folder
 from aiocache.stores.session import Wishes
@@ -26,6 +27,7 @@ class Settings:
     cache_local: bool
     allow_pipe: bool
     offline: bool
+    schemes: Schemes = field(default_factory=Schemes, compare=False, repr=False)
 
 
 def check(

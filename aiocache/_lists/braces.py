@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from braceexpand import braceexpand
 
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import is_literal, redact
 
 MOST = 1_000_000_000
 #: A group other than a plain range is held in memory.
@@ -112,7 +112,7 @@ def _range_size(group: str) -> int | None:
 
 
 def _unbalanced(pattern: str) -> ValueError:
-    return ValueError(
-        f"The braces in {redact(pattern)} do not pair up. In a URL, write a literal brace as %7B"
-        " or %7D."
-    )
+    way = "In a URL, write a literal brace as %7B or %7D"
+    if is_literal(pattern):
+        way = "In a bucket, match a literal brace with ?"
+    return ValueError(f"The braces in {redact(pattern)} do not pair up. {way}.")

@@ -29,7 +29,7 @@ _DIGEST = re.compile(r"(?i)(?:sha-?256[:=])?([0-9a-f]{64})")
 _NO_VALUE = {"", "na", "n/a", "nan", "null", "none", "-", "\\n"}
 #: A file's name, then what may be a delimiter and a label, or may be more of the URL.
 _MAYBE_LABELLED = re.compile(rf"^(?:\w+://[^/]*/)?[^?]*?{EXTENSION}([ ,;|])[^/]*$")
-_URL_INSIDE = re.compile(r"(?i)[\s,;|\"]https?://")
+_URL_INSIDE = re.compile(r"(?i)[\s,;|\"](https?|s3|gs|az|hf)://")
 
 
 def read(
@@ -42,10 +42,10 @@ def read(
         if not url:
             empty, first_empty = empty + 1, first_empty or number
             continue
-        if remote and urls.scheme(url) not in ("http", "https"):
+        if remote and not urls.is_remote(url):
             raise FormatError(
-                f"{shown(url)} is not an http(s) URL, and a list from the network may name nothing"
-                " else. If you trust the list, download it and give its path.",
+                f"{shown(url)} is not an http(s) or bucket URL, and a list from the network may"
+                " name nothing else. If you trust the list, download it and give its path.",
                 file=file,
                 line=number,
             )

@@ -9,12 +9,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
+from aiocache._core import listings
+from aiocache._core.runners import drive
 from aiocache._lists import braces, entries
 from aiocache._lists.entries import Entry
 from aiocache._lists.layout import Layout, Note
 from aiocache._sync import SyncCache
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
+from aiocache.fetchers._globs import is_pattern
 
 _BATCH, _AHEAD = 128, 1024
 
@@ -25,9 +28,32 @@ class Source(NamedTuple):
     measure: Callable[[], int | None]
 
 
-def of_pattern(pattern: str) -> Source:
+def of_pattern(pattern: str, cache: SyncCache | None = None) -> Source:
     count = braces.count(pattern)
-    return Source(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
+    if cache is None or not urls.is_literal(next(braces.expand(pattern))):
+        return Source(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
+    listed: dict[str, list[str]] = {}
+    listing = threading.Lock()
+
+    def matches(name: str) -> list[str]:
+        if not is_pattern(name):
+            return [name]
+        with listing:  # `read` and `measure` run side by side, and share each listing.
+            if name not in listed:
+                listed[name] = drive(listings.matches(cache._operations, name))
+            return listed[name]
+
+    def read() -> Iterator[Entry]:
+        return ((url, None) for name in braces.expand(pattern) for url in matches(name))
+
+    def measure() -> int | None:
+        if not is_pattern(pattern):
+            return count
+        with contextlib.suppress(CacheError):  # `read` reports it.
+            return sum(len(matches(name)) for name in braces.expand(pattern))
+        return None
+
+    return Source(read, measure)
 
 
 def of_shards(spec: str, cache: SyncCache) -> Source:

@@ -31,7 +31,11 @@ class Paths:
         if kind == "pipe":
             raise ValueError("data_dir cannot be a command. Use a folder or a URL.")
         self._is_url, self._query = kind != "file", ""
-        if self._is_url:
+        if urls.is_literal(folder):
+            self._folder = folder.removesuffix("/") + "/"
+        elif data_dir is None and urls.is_literal(label_file):
+            self._folder, self._is_url = urls.join(label_file, ""), True
+        elif self._is_url:
             folder, mark, query = folder.partition("#")[0].partition("?")
             self._folder, self._query = folder.removesuffix("/") + "/", mark + query
         elif data_dir is None and urls.scheme(label_file) not in _LOCAL:
@@ -40,6 +44,7 @@ class Paths:
             self._is_url = True
         else:
             self._folder = os.path.join(urls.local_path(folder), "")
+        self._is_literal = urls.is_literal(self._folder)
 
     def doubtful(self) -> re.Pattern[bytes] | None:
         """Matches the line end before every line that `resolve` might refuse."""
@@ -63,6 +68,8 @@ class Paths:
     def _under_folder(self, path: str) -> str:
         if not self._is_url:
             return self._folder + path
+        if self._is_literal:
+            return urls.join(self._folder, path) if "./" in path else self._folder + path
         if "%" in path or "?" in path or "#" in path:
             path = path.translate(_QUOTED)
         return self._folder + path.removeprefix("./") + self._query

@@ -1,4 +1,4 @@
-"""Shard specs: lists, brace ranges, `::`, `${X}`, local globs and manifests."""
+"""Shard specs: lists, brace ranges, `::`, `${X}`, globs, prefixes and manifests."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
+from aiocache._core import listings
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import Operations
 from aiocache._lists import braces
 from aiocache.datasets._shard_manifest import Listed, is_manifest, read_manifest
 from aiocache.errors import NotFoundError
 from aiocache.fetchers import urls
+from aiocache.fetchers._globs import is_pattern
 
 Shards = Url | Iterable[Url]
 
@@ -21,6 +23,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _NESTING = 10
 #: Not the "::" inside an IPv6 address.
 _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
+_SHARD_NAME = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$")
 
 
 class Literally(str):
@@ -72,21 +75,44 @@ def _matches(name: str) -> list[str]:
     )
 
 
+def _shards_among(found: list[str], pattern: str) -> list[str]:
+    """Beside its shards, a prefix tends to hold an index, a README and the like."""
+    if not pattern.endswith("/") and re.search(r"[*?[]", pattern):
+        return found
+    if shards := [url for url in found if _SHARD_NAME.search(url) and "/._" not in url]:
+        return shards
+    raise NotFoundError(
+        "Nothing under this prefix is named like a tar file. Check it, or end it with a glob",
+        url=urls.redact(pattern),
+    )
+
+
 class ShardList:
     """The shards of a spec one by one, with what its manifests say of them."""
 
     def __init__(self, operations: Operations, given: Shards) -> None:
         self._operations = operations
         self._names = expand(given)
+        self._matched: Iterator[str] = iter(())
         self._listed: Iterator[Listed] = iter(())
 
     async def next(self) -> Listed | None:
         while (listed := next(self._listed, None)) is None:
-            name = await self._operations.runner.blocking(next, self._names, None)
+            name = await self._next_name()
             if name is None or isinstance(name, Literally) or not is_manifest(name):
                 return None if name is None else Listed(str(name))
             self._listed = iter(await read_manifest(self._operations, name))
         return listed
+
+    async def _next_name(self) -> str | None:
+        while (name := next(self._matched, None)) is None:
+            name = await self._operations.runner.blocking(next, self._names, None)
+            if name is None or isinstance(name, Literally) or not is_pattern(name):
+                break
+            self._matched = iter(
+                _shards_among(await listings.matches(self._operations, name), name)
+            )
+        return name
 
     async def all(self) -> list[Listed]:
         found = []

@@ -1,21 +1,43 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from aiocache._core import listings
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import each_url
+from aiocache._core.runners import drive
+from aiocache._lists import braces
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
-from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._remote import RemoteDataset, default_cache
 from aiocache.datasets._shareable import Strings
+from aiocache.fetchers._globs import is_pattern
+
+
+def list_urls(pattern: str, *, cache: SyncCache | None = None) -> list[str]:
+    """The URLs that a pattern stands for, in the order that a dataset gives them.
+
+    Braces are expanded in their own order. A bucket's prefix, such as "s3://bucket/train/", or a
+    glob in one is listed in sorted order, and must match something.
+    """
+    return list(_expand(as_text(pattern), cache))
+
+
+def _expand(pattern: str, cache: SyncCache | None) -> Iterator[str]:
+    cache = default_cache() if cache is None else cache
+    if not isinstance(cache, SyncCache):
+        raise TypeError(f"cache must be a SyncCache, not {type(cache).__name__}.")
+    for name in braces.expand(pattern):
+        yield from drive(listings.matches(cache._operations, name)) if is_pattern(name) else [name]
 
 
 class UrlDataset(RemoteDataset):
     """A map-style dataset with one URL per sample. An item is `bytes`, or `transform(bytes)`.
 
     Args:
-        urls: URLs or local paths, read once into flat buffers.
+        urls: URLs or local paths, read once into flat buffers. Or one pattern, as a string: a
+            bucket's prefix or glob, such as "s3://bucket/train/*.jpg", or a URL with braces.
         cache: By default, the default cache with `policy="epoch"`.
         on_error: What to do when fetching or transforming a sample fails: "raise", "substitute"
             another sample, or a function of the exception that returns True to substitute.
@@ -23,13 +45,15 @@ class UrlDataset(RemoteDataset):
 
     def __init__(
         self,
-        urls: Iterable[Url],
+        urls: Iterable[Url] | str,
         *,
         cache: SyncCache | None = None,
         transform: Callable[[bytes], Any] | None = None,
         on_error: OnError = "raise",
     ) -> None:
         self._errors = ErrorPolicy(on_error, "substitute")
+        if isinstance(urls, str) and (is_pattern(urls) or "{" in urls):
+            urls = _expand(urls, cache)
         self._urls = Strings(map(as_text, each_url(urls)))
         self.transform = transform
         super().__init__(cache=cache)

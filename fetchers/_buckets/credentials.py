@@ -1,0 +1,113 @@
+"""Keeping one service's credentials fresh, off the event loop.
+
+One look-up at a time serves every request. It starts halfway through the credentials' life, and
+requests go on with the old ones meanwhile. After a look-up that failed or changed nothing there is
+a rest, so that a million refused requests do not each run a command or ask a metadata server.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+
+from aiocache.fetchers import urls
+from aiocache.fetchers._buckets.base import Found, Grant, Service
+from aiocache.fetchers._threads import fork_waits, in_thread
+from aiocache.fetchers.base import Refused
+
+#: Seconds that a look-up may take. It may be waiting for somebody to touch a security key.
+_LONGEST_LOOK = 120.0
+#: A rest is so many times as long as the look-up took, within a limit in seconds.
+_REST, _LONGEST_REST = 10, 30.0
+#: Seconds between tries at a refresh, while the old credentials still work.
+_RETRY = 10.0
+
+
+class Keeper:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._looking: asyncio.Task[None] | None = None
+        self._failure = ""
+        self._rest_until = 0.0
+
+    async def current(self) -> Grant:
+        grant, now = self._service.grant, time.time()
+        if grant is not None and now < grant.expires_at:
+            if now >= grant.refresh_at:
+                grant.refresh_at = now + _RETRY
+                self._start(afresh=False)
+            return grant
+        if not (self._failure and self._is_resting()):
+            await self._look(afresh=False)
+        if self._failure or self._service.grant is None:
+            raise Refused(self._failure)
+        return self._service.grant
+
+    async def renew(self, refused: Grant) -> bool:
+        """Whether there are now other credentials than those refused."""
+        if self._looking is not None:
+            await self._look(afresh=False)
+        if not self._is_replaced(refused) and not self._is_resting():
+            await self._look(afresh=True)
+        if self._failure and not self._is_replaced(refused):
+            raise Refused(self._failure)
+        return self._is_replaced(refused)
+
+    def _is_replaced(self, refused: Grant) -> bool:
+        grant = self._service.grant
+        return grant is not None and bool(grant.secret != refused.secret)
+
+    def _is_resting(self) -> bool:
+        return time.monotonic() < self._rest_until
+
+    def _start(self, afresh: bool) -> asyncio.Task[None]:
+        if self._looking is None:
+            self._looking = asyncio.create_task(self._run(afresh))
+        return self._looking
+
+    async def _look(self, afresh: bool) -> None:
+        await asyncio.shield(self._start(afresh))
+
+    async def _run(self, afresh: bool) -> None:
+        began, in_vain = time.monotonic(), True
+        try:
+            async with asyncio.timeout(_LONGEST_LOOK):
+                found = await in_thread(self._find, afresh)
+            in_vain = not self._adopt(found) and afresh
+            self._failure = ""
+        except Exception as error:
+            self._failure = self._explain(error)
+        finally:
+            self._looking, now = None, time.monotonic()
+            self._rest_until = now + min(_LONGEST_REST, _REST * (now - began)) * in_vain
+
+    def _find(self, afresh: bool) -> Found:
+        with fork_waits():
+            return self._service.find_credentials(afresh)
+
+    def _adopt(self, found: Found) -> bool:
+        """Whether they differ from the last."""
+        old, now = self._service.grant, time.time()
+        if found.secret is not None:
+            grant = Grant(found.secret, now + found.seconds / 2, now + found.seconds * 0.9)
+        elif old is not None and old.secret is not None and now < old.expires_at:
+            return False  # A metadata server that is busy looks like none at all.
+        else:
+            grant = Grant(None, math.inf, math.inf)
+        self._service.grant = grant
+        return old is None or bool(old.secret != grant.secret)
+
+    def _explain(self, error: Exception) -> str:
+        """The vendor's own error is not kept, as it may quote a token endpoint's reply."""
+        if isinstance(error, Refused):
+            return str(error)
+        said = urls.hide_secrets(str(error))[:400].rstrip(".")
+        cause = f"{type(error).__name__}: {said}" if said else type(error).__name__
+        service = self._service
+        return f"The credentials for {service.name} cannot be loaded ({cause}). {service.login}"
+
+    async def close(self) -> None:
+        if (looking := self._looking) is not None:
+            looking.cancel()
+            await asyncio.wait([looking])

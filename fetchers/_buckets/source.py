@@ -1,0 +1,171 @@
+"""Objects and listings of one service, as signed HTTP requests."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable, Mapping
+from xml.etree.ElementTree import ParseError
+
+from aiocache._sizes import KIB, MIB
+from aiocache.errors import FetchError
+from aiocache.fetchers import retry, urls
+from aiocache.fetchers._buckets.base import Address, Fault, Grant, Page, Service
+from aiocache.fetchers._buckets.credentials import Keeper
+from aiocache.fetchers._buckets.refusals import explain
+from aiocache.fetchers.base import Changed, Refused, Request, refusal_of
+from aiocache.fetchers.client import Client, Reply
+from aiocache.fetchers.http import HttpBody
+from aiocache.fetchers.wire import Response
+
+#: How often one attempt may be sent again, to another region or with other credentials.
+_RESENDS = 3
+_LONGEST_ERROR = 16 * KIB
+_LARGEST_PAGE = 64 * MIB
+_BY_STATUS = {401: Fault.STALE, 403: Fault.DENIED}
+#: Some services give a failure that may pass a status that says it will not.
+_PASSING = {Fault.THROTTLED: 429, Fault.TIMEOUT: 408}
+
+
+class BucketSource:
+    def __init__(self, service: Service, client: Client) -> None:
+        self.service = service
+        self.client = client
+        self.keeper = Keeper(service)
+
+    async def open(self, request: Request) -> HttpBody:
+        url, service = request.url, self.service
+        try:
+            bucket, key = service.split(url)
+            if not key or key.endswith("/"):
+                raise Refused(f"This names a prefix, not an object. {urls.WHERE_PATTERNS_GO}")
+        except Refused as refusal:
+            raise refusal_of(url, refusal) from None
+        call = _Call(self, url, bucket, functools.partial(service.locate, bucket, key))
+        return await HttpBody(self.client, request, call.get, ranges=True).opened()
+
+    async def pages(self, root: str, prefix: str, deep: bool) -> AsyncIterator[Page]:
+        """`root` is the URL of a bucket, with its slash."""
+        service, url, token, seen = self.service, root + prefix, "", set()
+        bucket = service.split(root)[0]
+        while True:
+            locate = functools.partial(service.locate_page, bucket, prefix, deep, token)
+            yield (page := await self._page(_Call(self, url, bucket, locate, lists=True)))
+            if not (token := page.token):
+                return
+            if token in seen:
+                raise refusal_of(url, "The listing goes round in circles. Check the server")
+            seen.add(token)
+
+    async def _page(self, call: _Call) -> Page:
+        try:
+            page = self.service.read_page(await self._read(call), call.headers)
+            if all(isinstance(each, str) for each in (*page.keys, *page.folders, page.token)):
+                return page
+        except FetchError:
+            if call.code == "EntryNotFound":  # Only the Hub has folders that can be missing.
+                return Page([], [], "")
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, ParseError):
+            pass
+        endpoint = self.service.endpoint
+        raise refusal_of(call.url, f"The reply is not a listing. Check the endpoint ({endpoint})")
+
+    async def _read(self, call: _Call) -> bytes:
+        for _ in range(_RESENDS):
+            body = HttpBody(self.client, Request(call.url), call.get, max_bytes=_LARGEST_PAGE)
+            with contextlib.suppress(Changed), contextlib.closing(await body.opened()):
+                chunks = []
+                while chunk := await body.read():
+                    chunks.append(chunk)
+                return b"".join(chunks)
+        raise refusal_of(call.url, "The listing was cut short each time. Check the network")
+
+    async def close(self) -> None:
+        await self.keeper.close()
+
+
+class _Call:
+    """One request, signed anew each time that it is sent."""
+
+    _address: Address
+    _grant: Grant
+
+    def __init__(
+        self,
+        source: BucketSource,
+        url: str,
+        bucket: str,
+        locate: Callable[[], Address],
+        *,
+        lists: bool = False,
+    ) -> None:
+        self.url = url
+        #: Of the last reply.
+        self.headers: Mapping[str, str] = {}
+        self.code = ""
+        self._source = source
+        self._bucket = bucket
+        self._locate = locate
+        self._lists = lists
+
+    async def get(self, url: str, headers: dict[str, str]) -> Reply:
+        client, service = self._source.client, self._source.service
+        # Not all of them know If-Range, and the version in every reply is checked anyway.
+        headers.pop("If-Range", None)
+        resends = _RESENDS
+        while True:
+            self._address = self._locate()
+            reply = await client.get(self._address.url, headers, service.host(url), self)
+            status, self.headers = reply.response.status, reply.response.headers
+            if status < 300 or status in (304, 416) or retry.status_may_pass(status):
+                return reply
+            try:
+                body = await _start_of(reply.response)
+            except BaseException:
+                client.finish(reply)
+                raise
+            self.code = service.error_code(self.headers, body)
+            fault = service.faults.get(self.code) or _BY_STATUS.get(status)
+            if fault in _PASSING:
+                reply.response.status = _PASSING[fault]
+                return reply
+            client.finish(reply)
+            if not (resends and await self._is_mended(status, fault, body)):
+                raise self._refusal(status, fault)
+            resends -= 1
+
+    async def sign(self, url: str, headers: dict[str, str]) -> str:
+        self._grant = grant = await self._source.keeper.current()
+        address = self._address
+        if url is not address.url:  # A redirect within the origin.
+            address = Address(urls.origin(url) + urls.wire_target(url), address.region)
+        return self._source.service.sign(address, headers, grant.secret)
+
+    def follows(self, response: Response) -> bool:
+        """The way to another region needs a signature of its own."""
+        region = self._address.region
+        return response.headers.get("x-amz-bucket-region", region) == region
+
+    async def _is_mended(self, status: int, fault: Fault | None, body: str) -> bool:
+        source = self._source
+        if source.service.moved(self._bucket, self._address, self.headers, body):
+            return True
+        lacking = self._grant.secret is None and fault is Fault.DENIED
+        if lacking or fault is Fault.STALE or status == 401:
+            return await source.keeper.renew(self._grant)
+        return False
+
+    def _refusal(self, status: int, fault: Fault | None) -> Refused:
+        signed = self._grant.secret is not None
+        message = explain(self._source.service, fault, status, self.code, signed, self._lists)
+        if status == 404 and fault is None and "*" in self.url:
+            message = f"There is no object with this very name. {urls.WHERE_PATTERNS_GO}"
+        return Refused(message, status)
+
+
+async def _start_of(response: Response) -> str:
+    content, text = response.content, b""
+    while len(text) < _LONGEST_ERROR and not content.at_eof():
+        text += content.read_nowait() or await response.wait()
+    return text.decode(errors="replace")
