@@ -103,7 +103,10 @@ class Schemes:
     def host(self, url: str) -> str:
         """The name under which requests for a URL are limited, or "" for files and commands."""
         if url.startswith(urls.HTTP) or (scheme := urls.scheme(url)) in ("http", "https"):
-            return urls.origin(url)
+            try:
+                return urls.origin(url)
+            except ValueError:  # Opening it will say what is wrong.
+                return ""
         if (service := self.services.get(scheme)) is not None:
             return service.host(url)
         return "" if scheme in urls.PLAIN else f"{scheme}://"

@@ -119,7 +119,7 @@ def _text_rows(lines: Iterator[Line], file: str, layout: Layout, note: Note) -> 
     is_json = re.match(r'\{\s*("|$)|\[\s*(["{]|$)', starts[0])
     if layout.format == "jsonl" or (layout.format == "auto" and is_json):
         return records.json_rows(lines, layout, file)
-    shape = tables.shape_of(sample, layout)
+    shape = tables.shape_of(sample, layout, file)
     if _is_table(shape, layout, starts[-1]):
         if shape.start > 1 and not shape.header:
             _note_title(sample, shape.start, file, note)
@@ -133,12 +133,13 @@ def _text_rows(lines: Iterator[Line], file: str, layout: Layout, note: Note) -> 
 def _sample(lines: Iterator[Line]) -> list[Line]:
     """It ends at the first URL, so that a slow pipe's first entry is not kept waiting."""
     sample: list[Line] = []
+    held = 0
     for number, line in lines:
         if line.strip() or sample:
             sample.append((number, line))
-        if len(sample) == _SAMPLE or (
-            "://" in line and not line.startswith(COMMENT) and _has_url(line)
-        ):
+            held += len(line)
+        is_full = len(sample) == _SAMPLE or held >= text.LONGEST_LINE
+        if is_full or ("://" in line and not line.startswith(COMMENT) and _has_url(line)):
             break
     return sample
 
@@ -170,7 +171,9 @@ def _first_entry(sample: list[Line], shape: tables.Shape) -> int:
         line = tables.unquote(line)
         if not line or line.startswith(COMMENT) or number <= shape.header * (not has_url):
             continue
-        like_path = re.search(rf"^\S*/\S*$|^[.~]*/|{EXTENSION}$", line) or os.path.exists(line)
+        like_path = re.search(rf"^[^\s/]*+/\S*+$|^[.~]*/|{EXTENSION}$", line) or os.path.exists(
+            line
+        )
         if not has_url or like_path or URL_START.match(line):
             return number
     return sample[-1][0] + 1
@@ -202,7 +205,7 @@ def _plain_rows(lines: Iterable[Line], file: str, layout: Layout) -> Iterator[Ro
 def _refuse_columns(line: str, file: str, number: int) -> None:
     if line.startswith(urls.PIPE):
         return
-    labelled = _MAYBE_LABELLED.match(line)
+    labelled = _MAYBE_LABELLED.match(line[:4096])
     if "\t" in line:
         advice = "Give every line the same columns, or only its URL"
     elif labelled and not re.search(rf"{EXTENSION}$", line):

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from aiocache._core import listings
+from aiocache._core import listings, seam
 from aiocache._core.runners import drive
 from aiocache._lists import braces, entries
 from aiocache._lists.entries import Entry
@@ -40,7 +40,7 @@ def of_pattern(pattern: str, cache: SyncCache | None = None) -> Source:
             return [name]
         with listing:  # `read` and `measure` run side by side, and share each listing.
             if name not in listed:
-                listed[name] = drive(listings.matches(cache._operations, name))
+                listed[name] = drive(listings.matches(seam.operations(cache), name))
             return listed[name]
 
     def read() -> Iterator[Entry]:

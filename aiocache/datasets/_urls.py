@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache._core import listings
+from aiocache._core import listings, seam
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import each_url
 from aiocache._core.runners import drive
@@ -29,7 +29,10 @@ def _expand(pattern: str, cache: SyncCache | None) -> Iterator[str]:
     if not isinstance(cache, SyncCache):
         raise TypeError(f"cache must be a SyncCache, not {type(cache).__name__}.")
     for name in braces.expand(pattern):
-        yield from drive(listings.matches(cache._operations, name)) if is_pattern(name) else [name]
+        if is_pattern(name):
+            yield from drive(listings.matches(seam.operations(cache), name))
+        else:
+            yield name
 
 
 class UrlDataset(RemoteDataset):
