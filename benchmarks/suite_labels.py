@@ -1,4 +1,9 @@
-"""Label-file datasets: the main job's workload under both frameworks, and a very long file."""
+"""Label files
+
+The DataLoader's workload, under both frameworks. The baseline is the usual loader for such files:
+four urllib threads and a 200-entry LRU in each worker. It, and Paddle shuffled with no set-up, are
+timed over 8 batches. The long file has short relative paths, and a third of its labels are Chinese.
+"""
 
 import collections
 import concurrent.futures

@@ -1,4 +1,9 @@
-"""The GOP store beside LMDB, references beside the DataLoader's queue, frames beside PyAV."""
+"""Video
+
+The GOP store is measured beside LMDB, references beside the DataLoader's queue, and frames beside
+PyAV. The gain on random frames comes from samples that share a GOP. The first touch of one costs a
+round trip and a decode, much as it does for PyAV.
+"""
 
 import contextlib
 import functools
