@@ -12,7 +12,6 @@ Each step stands on the one before, and can be used without those after it:
 from __future__ import annotations
 
 import codecs
-import importlib
 import io
 import itertools
 import re
@@ -20,7 +19,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from aiocache._sizes import MIB
-from aiocache.errors import CacheError, FormatError
+from aiocache.errors import FormatError
+from aiocache.fetchers.compression import compression_of, inflate
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -29,15 +29,9 @@ LONGEST_LINE = 16 * MIB
 
 _CHUNK = MIB // 4
 _ENOUGH_TO_TELL = 16
-_COMPRESSIONS = [
-    (re.compile(rb"\x1f\x8b"), "isal.igzip"),
-    (re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"), "bz2"),
-    (re.compile(rb"\xfd7zXZ\0"), "lzma"),
-]
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or plain text",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"{\\rtf": "rich text. Save it as plain text",
     b"%PDF-": "a PDF. Save the list as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
@@ -48,8 +42,12 @@ _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 
 def read_head(stream: BinaryIO) -> bytes:
     """Enough to tell what the stream holds, without waiting on a slow pipe for more."""
+    return _head_of(iter(lambda: _read_some(stream), b""))
+
+
+def _head_of(pieces: Iterator[bytes]) -> bytes:
     head = b""
-    while len(head) < _ENOUGH_TO_TELL and (more := _read_some(stream)):
+    while len(head) < _ENOUGH_TO_TELL and (more := next(pieces, b"")):
         head += more
     return head
 
@@ -76,21 +74,14 @@ class Rejoined(io.RawIOBase):
 
 
 def chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
-    """Undoes gzip, bzip2 or xz. Only the last chunk can be too short to tell an encoding by."""
+    """Undoes any compression. The first chunk is long enough to tell an encoding by, if any is."""
     head = read_head(stream)
-    module = next((module for magic, module in _COMPRESSIONS if magic.match(head)), None)
-    try:
-        if module is not None:
-            stream = importlib.import_module(module).open(Rejoined(head, stream))
-            head = read_head(stream)
-        while head:
-            yield head
-            head = _read_some(stream)
-    except Exception as error:  # Each decompressor has errors of its own.
-        if module is None or isinstance(error, CacheError):
-            raise
-        message = f"The compressed file is damaged or cut short ({error}). Copy it again."
-        raise FormatError(message, file=name) from error
+    pieces: Iterator[bytes] = iter(lambda: _read_some(stream), b"")
+    if compression := compression_of(head):
+        pieces = inflate(compression, itertools.chain([head], pieces), name)
+        head = _head_of(pieces)
+    for piece in itertools.chain([head], pieces) if head else ():
+        yield from (piece[at : at + _CHUNK] for at in range(0, len(piece), _CHUNK))
 
 
 def check_encoding(encoding: str) -> str:

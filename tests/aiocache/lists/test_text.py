@@ -4,6 +4,7 @@ import io
 import lzma
 
 import pytest
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,7 +34,7 @@ def read(data, encoding=None):
     mark=st.sampled_from(["", "\ufeff"]),
     ending=st.sampled_from(["\n", "\r\n", "\r"]),
     final=st.booleans(),
-    pack=st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
+    pack=st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress, zstandard.compress]),
     step=st.integers(1, 200),
 )
 def test_every_way_of_saving_reads_the_same(codec, mark, ending, final, pack, step):
@@ -83,8 +84,9 @@ def test_an_unknown_encoding(encoding):
         (b"PK\x03\x04" + bytes(40), "spreadsheet"),
         (b"a.jpg\nb.jpg\n" + bytes(4096), "line 3: .*NUL"),
         (gzip.compress(b"a\n" + b"x" * (text.LONGEST_LINE + 1), 1), "line 2: .*longer than 16 MiB"),
+        (zstandard.compress(b"a\n" + b"x" * (text.LONGEST_LINE + 1) + b"\n"), "line 2: .*16 MiB"),
     ],
-    ids=["gzip", "xz", "xlsx", "zeros", "endless"],
+    ids=["gzip", "xz", "xlsx", "zeros", "endless", "in-one-piece"],
 )
 def test_what_is_not_a_text_file(data, cause):
     with pytest.raises(FormatError, match=cause):
