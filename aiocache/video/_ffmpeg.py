@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 
 from aiocache.errors import FormatError
 from aiocache.video import _layout
-from aiocache.video._layout import Codec, Gop, Numbers
-from aiocache.video._skeleton import Skeleton
+from aiocache.video._layout import Change, Codec, Gop, Numbers
+from aiocache.video._skeleton import MOST_TABLES, Skeleton
 from aiocache.video._source import Source
 
-_SETTINGS = ("width", "height", "colorspace", "color_range", "color_primaries", "color_trc")
+_COLOURS = ("colorspace", "color_range", "color_primaries", "color_trc")
+_SETTINGS = ("width", "height", "bits_per_coded_sample", *_COLOURS)
 #: The packets are zeros, so FFmpeg must neither parse them nor probe them for long.
 _TABLES_ONLY = {"fflags": "+noparse+nofillin", "probesize": "32"}
 #: Before PyAV 19, a title that is not UTF-8 is an error unless this is passed.
@@ -25,7 +27,7 @@ _PACKET = np.dtype((np.int64, 5))
 
 def index(source: Source) -> bytes:
     try:
-        codec, table = _list_packets(source)
+        codec, changes, table = _list_packets(source)
     except av.FFmpegError as error:
         raise _bad_index(source, f"its index cannot be read ({error.strerror})") from error
     places, times, keys = table[:2], table[2], np.flatnonzero(table[3])
@@ -35,10 +37,10 @@ def index(source: Source) -> bytes:
         _hide_undecodable(source, codec, table, keys, shown)
     if not (len(keys) and shown.any()):
         raise _bad_index(source, "its video track has no frames that can be shown")
-    return _layout.build_index(codec, places, times, keys, shown)
+    return _layout.build_index(codec, changes, places, times, keys, shown)
 
 
-def _list_packets(source: Source) -> tuple[Codec, Numbers]:
+def _list_packets(source: Source) -> tuple[Codec, list[Change], Numbers]:
     skeleton: Any = Skeleton(source)
     with av.open(skeleton, "r", "mp4", _TABLES_ONLY, **_ANY_TAGS) as file:
         if not file.streams.video:
@@ -47,16 +49,37 @@ def _list_packets(source: Source) -> tuple[Codec, Numbers]:
         context: Any = stream.codec_context
         if context is None:
             raise _bad_index(source, "this PyAV has no decoder for its video track")
-        settings = {name: int(getattr(context, name)) for name in _SETTINGS}
-        codec = Codec(context.name, (context.extradata or b"").hex(), settings, False)
+        codec = _describe(context)
+        changes: list[Change] = []
         listed = (
             (packet.pos, packet.size, packet.pts or 0, packet.is_keyframe, packet.is_discard)
-            for packet in _whole(file.demux(stream), source)
+            for packet in _noting(changes, _whole(file.demux(stream), source), source)
         )
         table: Any = np.fromiter(listed, _PACKET).T
         if skeleton.overrun:
             raise _points_outside(source)
-        return codec, table
+        return codec, changes, table
+
+
+def _describe(context: Any) -> Codec:
+    settings: dict[str, int | str] = {name: int(getattr(context, name)) for name in _SETTINGS}
+    with contextlib.suppress(UnicodeError):  # Older PyAV takes only ASCII.
+        settings["codec_tag"] = context.codec_tag
+    return Codec(context.name, (context.extradata or b"").hex(), settings, False)
+
+
+def _noting(changes: list[Change], packets: Iterator[Any], source: Source) -> Iterator[Any]:
+    """What the container hands a decoder beside a packet, as where an editor has joined clips."""
+    size = 0
+    for position, packet in enumerate(packets):
+        if packet.has_sidedata("new_extradata"):
+            changes.append((position, bytes(packet.get_sidedata("new_extradata")).hex()))
+            if (size := size + len(changes[-1][1])) > MOST_TABLES:
+                raise _bad_index(source, "its codec parameters change without end")
+        if packet.is_keyframe and packet.has_sidedata("palette"):
+            problem = "its colours come from a palette, which is not supported. Re-encode it."
+            raise FormatError(problem, file=source.name, offset=0)
+        yield packet
 
 
 def _whole(packets: Iterator[Any], source: Source) -> Iterator[Any]:
@@ -92,7 +115,7 @@ def _hide_undecodable(
     stop = keys[1] if len(keys) > 1 else len(shown)
     if keys[0] or (shown[:stop] & (table[2, :stop] < table[2, 0])).any():
         packets = np.vstack([table[:2, :stop], np.arange(stop)])
-        gop = Gop(source.name, codec, packets, _layout.gather(packets, source.read))
+        gop = Gop.read(source.name, codec, packets, source.read)
         try:
             decoded = [frame.pts for frame in _run(_decoder(codec), gop, stop)]
         except av.FFmpegError as error:
@@ -117,7 +140,8 @@ def decode(gop: Gop, wanted: Collection[int]) -> dict[int, NDArray[np.uint8]]:
     if missing := [number for number in wanted if number not in pictures]:
         raise FormatError(
             f"frame {min(missing)} cannot be decoded ({problem}). The video is damaged, or its"
-            " keyframes cannot start a decode: get it again, or re-encode it.",
+            " keyframes cannot start a decode. Replace or re-encode it, and then give its URL to"
+            " cache.invalidate().",
             file=gop.video,
             offset=int(gop.packets[0, 0]),
         )

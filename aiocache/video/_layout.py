@@ -8,6 +8,7 @@ last frame, which may take in the next keyframe.
 
 from __future__ import annotations
 
+import bisect
 import json
 import struct
 from collections.abc import Callable
@@ -16,17 +17,22 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocache._sizes import MIB
+from aiocache._sizes import GIB, MIB, format_size
+from aiocache.errors import FormatError
 
 INDEX_FORMAT, GOP_FORMAT = b"AIOVIDX1", b"AIOVGOP1"
 #: The frame number of a packet that is decoded only for the sake of others.
 HIDDEN = -1
 #: Packets further apart than this, with other tracks between them, are read separately.
 _GAP = MIB
+#: A GOP is read whole into memory.
+LARGEST_GOP = GIB
 
 _HEAD = struct.Struct("<8sQQQ")
 
 Numbers = NDArray[np.int64]
+#: From the packet at this position on, the decoder needs this `extradata`.
+Change = tuple[int, str]
 
 
 class Codec(NamedTuple):
@@ -35,7 +41,7 @@ class Codec(NamedTuple):
     name: str
     extradata: str
     #: Attributes of its context, such as the size and the container's word on colours.
-    settings: dict[str, int]
+    settings: dict[str, int | str]
     #: Whether the timestamps show that frames are stored out of order.
     reordered: bool
 
@@ -46,6 +52,19 @@ class Gop(NamedTuple):
     #: One column each per packet: its offset in the file, its size and its frame.
     packets: Numbers
     data: memoryview
+
+    @classmethod
+    def read(
+        cls, video: str, codec: Codec, packets: Numbers, read: Callable[[int, int], bytes]
+    ) -> Gop:
+        if (size := int(packets[1].sum())) > LARGEST_GOP:
+            raise FormatError(
+                f"this GOP takes {format_size(size)}, and the limit is {format_size(LARGEST_GOP)}."
+                " Re-encode the video with more keyframes.",
+                file=video,
+                offset=int(packets[0, 0]),
+            )
+        return cls(video, codec, packets, _gather(packets, read))
 
     def to_bytes(self) -> bytes:
         return _pack(GOP_FORMAT, [self.video, self.codec], self.packets, self.data)
@@ -69,8 +88,8 @@ class Span(NamedTuple):
 
 class VideoIndex:
     def __init__(self, raw: bytes) -> None:
-        (codec, packets), numbers, _ = _unpack(memoryview(raw))
-        self.codec = Codec(*codec)
+        (codec, packets, self._changes), numbers, _ = _unpack(memoryview(raw))
+        self._codec = Codec(*codec)
         self.size = len(raw)
         self._packets = numbers[: 3 * packets].reshape(3, -1)
         self._spans = numbers[3 * packets :].reshape(4, -1)
@@ -80,14 +99,20 @@ class VideoIndex:
         number = np.searchsorted(self._spans[0], frame, "right") - 1
         return Span(*self._spans[:, number].tolist())
 
+    def size_of(self, span: Span) -> int:
+        return int(self._packets[1, span.start : span.stop].sum())
+
     def cut(self, span: Span, video: str, read: Callable[[int, int], bytes]) -> Gop:
         packets = self._packets[:, span.start : span.stop].copy()
         frames = packets[2]
         frames[(frames < span.first_frame) | (frames >= span.first_frame + span.length)] = HIDDEN
-        return Gop(video, self.codec, packets, gather(packets, read))
+        codec = self._codec
+        if made := bisect.bisect_right(self._changes, span.start, key=lambda change: change[0]):
+            codec = codec._replace(extradata=self._changes[made - 1][1])
+        return Gop.read(video, codec, packets, read)
 
 
-def gather(packets: Numbers, read: Callable[[int, int], bytes]) -> memoryview:
+def _gather(packets: Numbers, read: Callable[[int, int], bytes]) -> memoryview:
     """The packets' bytes end to end, in as few reads as is reasonable."""
     starts, stops = packets[0], packets[0] + packets[1]
     gaps = starts[1:] - stops[:-1]
@@ -100,7 +125,12 @@ def gather(packets: Numbers, read: Callable[[int, int], bytes]) -> memoryview:
 
 
 def build_index(
-    codec: Codec, places: Numbers, times: Numbers, keys: Numbers, shown: NDArray[np.bool_]
+    codec: Codec,
+    changes: list[Change],
+    places: Numbers,
+    times: Numbers,
+    keys: Numbers,
+    shown: NDArray[np.bool_],
 ) -> bytes:
     """From each packet's offset and size, time and visibility, and the keyframes' positions."""
     positions = np.arange(len(times))
@@ -114,7 +144,7 @@ def build_index(
     starts = np.where(gops > 0, keys[gops], 0)
     stops = np.maximum.reduceat(in_order, firsts) + 1
     numbers = np.concatenate([*places, frames, firsts, lengths, starts, stops])
-    return _pack(INDEX_FORMAT, [codec, len(times)], numbers, memoryview(b""))
+    return _pack(INDEX_FORMAT, [codec, len(times), changes], numbers, memoryview(b""))
 
 
 def _pack(magic: bytes, description: object, numbers: Numbers, data: memoryview) -> bytes:

@@ -1,10 +1,11 @@
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -15,11 +16,12 @@ from aiocache._core import seam
 from aiocache._core.keys import Url
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
-from aiocache.errors import CacheError, EvictedError
+from aiocache.errors import CacheError, CacheWarning, EvictedError
 from aiocache.video._catalog import GopRef
 from aiocache.video._layout import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
 from aiocache.video._source import Replaced, Source
 from aiocache.video._store import SharedGopStore, shared_by_readers
+from aiocache.video._threads import map_unordered
 
 T = TypeVar("T")
 Picture = NDArray[np.uint8]
@@ -60,6 +62,7 @@ class VideoReader:
         self._own_store: tuple[int, SharedGopStore] | None = None
         self._indexes: dict[str, VideoIndex] = {}
         self._index_bytes = 0
+        self._refusals = itertools.count()
         self._closed = False
 
     def _store(self) -> SharedGopStore:
@@ -72,13 +75,17 @@ class VideoReader:
                 self._own_store = _fork.generation(), shared_by_readers(self._cache.directory)
             return self._own_store[1]
 
+    def frame_count(self, url: Url) -> int:
+        """How many frames the video has. It costs the index, and no picture."""
+        return self._with_source(url, self._index).frame_count
+
     def gop(self, url: Url, frame_id: int) -> GopRef:
         """A reference to the GOP that holds the frame, demuxed now if no process has done it."""
         frame = operator.index(frame_id)
 
         def find(source: Source) -> GopRef:
             ref = self._store().lookup(_stored_as(source), frame)
-            return ref or self._demux(source, *self._span(source, frame))[0]
+            return ref or self._demux(source, frame)
 
         return self._with_source(url, find)
 
@@ -111,33 +118,52 @@ class VideoReader:
         def decode(span: Span) -> Any:
             return _ffmpeg().decode(self._load(source, index, span), groups[span])
 
-        if len(groups) <= 1:
-            parts = [decode(span) for span in groups]
-        else:
-            with concurrent.futures.ThreadPoolExecutor(_AT_ONCE, "aiocache-video") as threads:
-                parts = list(threads.map(decode, groups))
+        parts = map_unordered(decode, groups, _AT_ONCE)
         return {frame: picture for part in parts for frame, picture in part.items()}
 
     def _load(self, source: Source, index: VideoIndex, span: Span) -> Gop:
         store = self._store()
-        ref, gop = store.lookup(_stored_as(source), span.first_frame), None
-        while gop is None:
+        ref = store.lookup(_stored_as(source), span.first_frame)
+        while True:
             if ref is None:
-                ref, gop = self._demux(source, index, span)
+                with self._turn(source, span) as ref:
+                    if ref is None:
+                        return self._offer(source, span, _cut(source, index, span))
             with contextlib.suppress(EvictedError):
-                gop = gop or Gop.parse(store.read(ref).data)
+                if gop := Gop.parse(store.read(ref).data):
+                    return gop
             ref = None
+
+    def _offer(self, source: Source, span: Span, gop: Gop) -> Gop:
+        """The caller has the GOP itself, so a store that refuses it costs only speed."""
+        try:
+            self._put(source, span, gop)
+        except (CacheError, ValueError) as error:
+            if next(self._refusals) == 0:
+                message = f"A GOP was not kept, so it will be demuxed again. {error}"
+                warnings.warn(message, CacheWarning, stacklevel=1)
         return gop
 
-    def _demux(self, source: Source, index: VideoIndex, span: Span) -> tuple[GopRef, Gop | None]:
-        """The GOP itself too, unless someone else has stored it meanwhile."""
+    def _demux(self, source: Source, frame: int) -> GopRef:
+        index = self._index(source)
+        span = _span_of(index, source, frame)
+        if (size := index.size_of(span)) > (most := self._store()._max_bytes()):
+            raise ValueError(
+                f"The GOP of frame {frame} in {source.name} takes {size:,} bytes, and the store has"
+                f" max_bytes={most:,}. Pass a larger store=, or use frames()."
+            )
+        with self._turn(source, span) as ref:
+            return ref or self._put(source, span, _cut(source, index, span))
+
+    @contextlib.contextmanager
+    def _turn(self, source: Source, span: Span) -> Iterator[GopRef | None]:
+        """Be the one who demuxes the GOP. Gives its reference if another has just done so."""
         store, video = self._store(), _stored_as(source)
         with seam.claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
-            if ref := store._lookup_again(video, span.first_frame):
-                return ref, None
-            with source.unchanged():
-                gop = index.cut(span, source.name, source.read)
-            return store.put(video, span.first_frame, span.length, gop.to_bytes()), gop
+            yield store._lookup_again(video, span.first_frame)
+
+    def _put(self, source: Source, span: Span, gop: Gop) -> GopRef:
+        return self._store().put(_stored_as(source), span.first_frame, span.length, gop.to_bytes())
 
     def _with_source(self, url: Url, work: Callable[[Source], T]) -> T:
         self._store()
@@ -145,10 +171,6 @@ class VideoReader:
             with contextlib.suppress(Replaced):
                 return work(Source(self._cache, url))
         return work(Source(self._cache, url))
-
-    def _span(self, source: Source, frame: int) -> tuple[VideoIndex, Span]:
-        index = self._index(source)
-        return index, _span_of(index, source, frame)
 
     def _index(self, source: Source) -> VideoIndex:
         if (index := self._indexes.get(source.identity)) is not None:
@@ -194,6 +216,11 @@ def _ffmpeg() -> Any:
 
 def _stored_as(source: Source) -> str:
     return f"{GOP_FORMAT!r} {source.identity}"
+
+
+def _cut(source: Source, index: VideoIndex, span: Span) -> Gop:
+    with source.unchanged():
+        return index.cut(span, source.name, source.read)
 
 
 def _span_of(index: VideoIndex, source: Source, frame: int) -> Span:

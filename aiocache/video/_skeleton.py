@@ -15,6 +15,7 @@ from typing import Any
 
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import FormatError
+from aiocache.video._boxes import packets_claimed
 from aiocache.video._source import BLOCK, Source
 
 _BOX = struct.Struct(">I4sQ")
@@ -22,6 +23,7 @@ _OPENINGS = (b"ftyp", b"styp", b"moov", b"mdat", b"free", b"skip", b"wide", b"pn
 _TABLES = (b"ftyp", b"moov", b"moof", b"sidx")
 MOST_TABLES = 256 * MIB
 MOST_BOXES = 200_000
+MOST_PACKETS = 10_000_000
 
 
 class Skeleton(io.RawIOBase):
@@ -43,19 +45,17 @@ class Skeleton(io.RawIOBase):
                 f"not an MP4 or MOV file: it starts with {opening!r}. Another container can be"
                 " repacked without loss: ffmpeg -i IN -c copy OUT.mp4",
             )
-        at, kept, indexed = 0, 0, False
+        at, kept, packets, indexed = 0, 0, 0, False
         while box := self._box_at(at):
             kind, head, size = box
             wanted = size if kind in _TABLES else head
             kept += wanted
             if kept > MOST_TABLES or len(self._pieces) >= MOST_BOXES:
-                raise self._damaged(
-                    at,
-                    f"its index is over the limit of {format_size(MOST_TABLES)} and {MOST_BOXES:,}"
-                    " boxes. Split the video.",
-                )
+                raise self._too_long(at, f"{format_size(MOST_TABLES)} and {MOST_BOXES:,} boxes")
             self._starts.append(at)
             self._pieces.append(self._fetch(at, wanted))
+            if (packets := packets + packets_claimed(self._pieces[-1])) > MOST_PACKETS:
+                raise self._too_long(at, f"{MOST_PACKETS:,} packets")
             indexed |= kind == b"moov"
             at += size
         if not indexed:
@@ -88,6 +88,10 @@ class Skeleton(io.RawIOBase):
             self._block = self._source.read(start, start + max(count, BLOCK))
             self._block_at, offset = start, 0
         return self._block[offset : offset + count]
+
+    def _too_long(self, offset: int, limit: str) -> FormatError:
+        advice = "Split the video or, if it is not that long, get it again."
+        return self._damaged(offset, f"its index is over the limit of {limit}. {advice}")
 
     def _damaged(self, offset: int, problem: str) -> FormatError:
         return FormatError(problem, file=self._source.name, offset=offset)

@@ -113,6 +113,9 @@ class SharedGopStore(StoreHandle):
         name = path.encode("utf-8", "surrogatepass") if isinstance(path, str) else path
         return xxh3_128_digest(name, self._nonce)
 
+    def _max_bytes(self) -> int:
+        return self._attached().catalog.limits.max_bytes
+
     def put(
         self,
         video_path: str | os.PathLike[str],
@@ -124,7 +127,7 @@ class SharedGopStore(StoreHandle):
         attachment, video, raw = self._attached(), self._digest(video_path), _raw(data)
         first = _whole(first_frame_id, "first_frame_id", 0, _FRAMES)
         length = _whole(gop_len, "gop_len", 1, _FRAMES)
-        if len(raw) > (budget := attachment.catalog.limits.max_bytes):
+        if len(raw) > (budget := self._max_bytes()):
             raise ValueError(
                 f"A GOP of {len(raw):,} bytes cannot fit in max_bytes={budget:,}. Raise max_bytes=."
             )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from aiocache import FormatError
+from aiocache.video import _skeleton
 from examples._footage import decode_all, write_video
 from tests.aiocache.video.support import assert_same
 
@@ -104,7 +105,9 @@ def test_a_clip_cut_from_a_longer_video(reader, open_gops, tmp_path, early):
     assert check_every_frame(reader, clip) >= 28
 
 
-def test_a_variable_rate_with_sound_between_the_frames(reader, open_gops, tmp_path):
+def test_a_variable_rate_with_sound_between_the_frames(reader, open_gops, tmp_path, monkeypatch):
+    monkeypatch.setattr(_skeleton, "MOST_PACKETS", 200)  # Sound's 64,000 samples are no packets.
+
     def uneven(packets):
         for packet in packets:
             packet.pts += max(0, packet.pts) ** 2 // 9000
@@ -211,3 +214,52 @@ def test_any_damage_to_the_index_gives_frames_or_a_clear_error(reader, intact, t
             assert re.search(f"{number}.mp4", str(error))
             errors += 1
     assert errors > 20
+
+
+def encode(path, codec, pixels, **options):
+    noise = np.random.default_rng(0).integers(0, 256, (6, 64, 96, 3), np.uint8)
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, 25, options, width=96, height=64, pix_fmt=pixels)
+        for picture in noise:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        file.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("codec", "pixels", "options"),
+    [
+        ("prores_ks", "yuva444p10le", {"profile": "4"}),
+        ("qtrle", "rgb24", {"g": "3"}),
+        ("rawvideo", "rgb24", {}),
+        ("rawvideo", "yuyv422", {}),
+        ("mjpeg", "yuvj420p", {}),
+        ("mpeg2video", "yuv420p", {"g": "3", "bf": "2"}),
+        ("libx264", "yuv444p10le", {"g": "3"}),
+    ],
+)
+def test_codecs_that_the_container_must_describe(reader, tmp_path, codec, pixels, options):
+    assert check_every_frame(reader, encode(tmp_path / "a.mov", codec, pixels, **options)) == 6
+
+
+def test_a_palette_in_the_container_is_an_error_not_other_colours(reader, tmp_path):
+    with pytest.raises(FormatError, match="come from a palette"):
+        reader.frames(encode(tmp_path / "a.mov", "qtrle", "gray"), [0])
+
+
+def test_clips_joined_by_an_editor_keep_their_own_parameters(reader, tmp_path):
+    """The file then has a sample description for each."""
+    first, second = (
+        write_video(tmp_path / f"{n}.mp4", 20, gop=10, settings=f"bframes=2:chroma-qp-offset={n}")
+        for n in (0, 6)
+    )
+    with av.open(str(second)) as file:
+        later = shifted([p for p in file.demux(video=0) if p.size], -20 * 512)
+        parameters = file.streams.video[0].codec_context.extradata
+        kind = av.packet.packet_sidedata_type_from_literal("new_extradata")
+        change = av.packet.PacketSideData(kind, len(parameters))
+        change.update(parameters)
+        later[0].set_sidedata(change)
+        joined = repack(first, tmp_path / "a.mp4", lambda packets: packets + later)
+    assert_same(decode_all(joined), decode_all(first) + decode_all(second))
+    assert check_every_frame(reader, joined) == 40
