@@ -23,7 +23,7 @@ def packets_claimed(box: bytes) -> int:
 
 
 def _is_plain_sound(media: memoryview) -> bool:
-    is_sound = any(handler[8:12] == b"soun" for handler in _inside(media, b"hdlr"))
+    is_sound = any(bytes(handler[8:12]) == b"soun" for handler in _inside(media, b"hdlr"))
     times = _inside(media, b"minf", b"stbl", b"stts")
     return is_sound and all(_number(table, 4) == _number(table, 12) == 1 for table in times)
 
