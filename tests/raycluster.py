@@ -93,7 +93,9 @@ class RayCluster:
         import ray
         from ray._private import ray_constants
 
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Read at import, which may have been earlier.
+        # Ray reads its variables at import, which may have been earlier.
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        ray._config.initialize("")
         self._exits.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         self._exits.callback(ray.shutdown)
         ray.init(self.address, **{"logging_level": "error", "log_to_driver": False, **options})
