@@ -30,6 +30,7 @@ PAGE = 4096
 TAG_SIZE = 8
 SLOT = struct.Struct("<8sIIIHHI")
 U32, U64 = struct.Struct("<I"), struct.Struct("<Q")
+_u32 = U32.unpack_from
 SLOTS_AT, SLOTS = 8, 127
 STAMPS_AT = SLOTS_AT + SLOTS * SLOT.size
 #: Buckets not yet split hold twice the mean, and that must stay well below `SLOTS`.
@@ -44,6 +45,8 @@ _MAGIC = b"AIOINDX1"
 _HEADER = struct.Struct("<8s4I Q 3Q 2Q 4I 4I4I")
 #: The first fields of the header, which readers use without the lock.
 GLANCE = struct.Struct("<8x4I")
+#: After the header: its checksum, and whether a writer is at work.
+_SEAL = struct.Struct("<Q?")
 _BUSY_AT = _HEADER.size + 8
 #: The header page also holds a ring of the segments last retired, and the `epoch` policy's ghosts.
 _DROPS_AT, DROPS_KEPT = 512, 128
@@ -111,7 +114,7 @@ _scalars = operator.attrgetter(*[field.name for field in dataclasses.fields(Head
 
 def bucket_of(key: bytes, buckets: int) -> int:
     mask = (1 << buckets.bit_length()) - 1
-    bucket: int = U32.unpack_from(key)[0] & mask
+    bucket: int = _u32(key)[0] & mask
     return bucket if bucket < buckets else bucket & (mask >> 1)
 
 
@@ -161,16 +164,16 @@ class Index:
         """The header, and whether its last writer died before finishing."""
         raw = self.read(0, _BUSY_AT + 1)
         values = _HEADER.unpack_from(raw)
-        checksum = U64.unpack_from(raw, _HEADER.size)[0]
+        checksum, busy = _SEAL.unpack_from(raw, _HEADER.size)
         if values[0] != _MAGIC or checksum != xxh3(raw[: _HEADER.size]):
             raise IndexDamaged
         fields: tuple[Any, ...] = (*values[1:15], values[15:19], values[19:23])
-        return Header(*fields), raw[_BUSY_AT] != 0
+        return Header(*fields), busy
 
     def save(self, header: Header, *, busy: bool) -> None:
         raw = _HEADER.pack(_MAGIC, *_scalars(header), *header.main_open, *header.staging_open)
         if self._may_save:
-            self.write(0, raw + U64.pack(xxh3(raw)) + (b"\1" if busy else b"\0"))
+            self.write(0, raw + _SEAL.pack(xxh3(raw), busy))
 
     @contextlib.contextmanager
     def unsaved(self) -> Iterator[None]:

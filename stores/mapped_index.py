@@ -10,9 +10,12 @@ from collections.abc import Sequence
 
 from aiocache.stores.files import File
 from aiocache.stores.index import (
+    EMPTY,
     GHOSTS_AT,
+    MEAN_LOAD,
     PAGE,
     SLOT,
+    SLOTS,
     SLOTS_AT,
     STAMPS_AT,
     TAG_SIZE,
@@ -26,6 +29,7 @@ from aiocache.stores.index import (
 
 #: Address space that it takes, enough for 20 million entries.
 _LARGEST = 2 << 30
+_SLOT_SIZE = SLOT.size
 
 
 class MappedIndex(Index):
@@ -59,6 +63,20 @@ class MappedIndex(Index):
         slot = tuple.__new__(Slot, SLOT.unpack_from(memory, at))  # Half its constructor's cost.
         return tuple.__new__(Place, (slot, bucket, number, stamp))
 
+    def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
+        memory, buckets = self.memory, header.buckets
+        page = (bucket_of(slot[0], buckets) + 1) * PAGE
+        at = memory.find(EMPTY, page + SLOTS_AT, page + STAMPS_AT)
+        number = -((page + SLOTS_AT - at) // _SLOT_SIZE)  # The zeros may begin in a slot's tail.
+        start = page + SLOTS_AT + number * _SLOT_SIZE
+        free = at >= 0 and number < SLOTS and memory[start : start + _SLOT_SIZE] == EMPTY
+        if not free or header.entries >= buckets * MEAN_LOAD:
+            return super().insert(header, slot, stamp)
+        U32.pack_into(memory, page + STAMPS_AT + 4 * number, stamp)
+        memory[start : start + _SLOT_SIZE] = SLOT.pack(*slot)
+        header.entries += 1
+        return True
+
     def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
         return [slot for slot in slots if not self.insert(header, slot, stamp)]
 
@@ -74,4 +92,5 @@ class MappedIndex(Index):
     def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:
         page = (bucket + 1) * PAGE
         U32.pack_into(self.memory, page + STAMPS_AT + 4 * number, stamp)
-        self.write(page + SLOTS_AT + number * SLOT.size, slot)
+        start = page + SLOTS_AT + number * _SLOT_SIZE
+        self.memory[start : start + _SLOT_SIZE] = slot

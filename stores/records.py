@@ -54,7 +54,8 @@ def checksum_of(key: bytes, data: bytes | memoryview, meta: bytes, flags: int) -
 
 
 def make_entry(key: bytes, data: bytes, meta: bytes, checked: float, flags: int) -> Entry:
-    return Entry(key, data, meta, checked, flags, checksum_of(key, data, meta, flags))
+    fields = key, data, meta, checked, flags, checksum_of(key, data, meta, flags)
+    return tuple.__new__(Entry, fields)  # Half its constructor's cost.
 
 
 def aligned(size: int) -> int:
@@ -66,7 +67,7 @@ def head_size(meta_length: int) -> int:
 
 
 def record_size(entry: Entry) -> int:
-    return head_size(len(entry.meta)) + aligned(len(entry.data))
+    return (len(entry.meta) + _HEAD_ROUNDED & -ALIGN) + (len(entry.data) + ALIGN - 1 & -ALIGN)
 
 
 def pack_head(entry: Entry) -> bytes:

@@ -29,7 +29,7 @@ from aiocache.stores.writer import Writer
 
 #: Seconds to wait for the lock of a tier that cannot be skipped.
 REPLACE_WAIT = 10.0
-_QUICK = Effort(quick=True)
+_QUICK, _NEW = Effort(quick=True), Arrival.NEW
 
 
 def _is_bare(log: Log | None) -> bool:
@@ -90,7 +90,7 @@ class Replacer:
         if owed and backlog.is_full():
             return False
         try:
-            lane = RoomMaker(writer, _QUICK).lane_for(entry.key, size, entry.flags, Arrival.NEW)
+            lane = RoomMaker(writer, _QUICK).lane_for(entry.key, size, entry.flags, _NEW)
         except WouldBlock:
             return False
         if lane is None or not writer.append(entry, lane):

@@ -39,7 +39,7 @@ _glance, _u32, _slot, _head = (
     SLOT.unpack_from,
     HEAD.unpack_from,
 )
-_SLOT_SIZE = SLOT.size
+_stamp, _SLOT_SIZE = U32.pack_into, SLOT.size
 #: Bytes read at once for the disk. More would fall out of the processor's cache.
 _RUN = 512 << 10
 
@@ -73,10 +73,12 @@ class SharedLog(Log):
         slot = self.slot_of(key, touch)
         return None if slot is None else Place(Slot._make(slot), 0, 0, 0)
 
-    def slot_of(self, key: bytes, touch: bool = False) -> SlotFields | None:
+    def slot_of(
+        self, key: bytes, touch: bool = False, glance: tuple[int, ...] = ()
+    ) -> SlotFields | None:
         """`Index.find` on the mapping, with nothing built that a reader does not need."""
         memory = self._memory
-        buckets, clock, _, _ = _glance(memory)
+        buckets, clock, _, _ = glance or _glance(memory)
         mask = (1 << buckets.bit_length()) - 1
         bucket = _u32(key)[0] & mask
         page = ((bucket if bucket < buckets else bucket & (mask >> 1)) + 1) * PAGE
@@ -85,7 +87,7 @@ class SharedLog(Log):
             return None if _glance(memory)[0] == buckets else self.slot_of(key, touch)
         slot: SlotFields = _slot(memory, at)
         if touch:
-            U32.pack_into(memory, page + STAMPS_AT + (at - page) // _SLOT_SIZE * 4, clock)
+            _stamp(memory, page + STAMPS_AT + (at - page) // _SLOT_SIZE * 4, clock)
             if slot[1] < self.first_segment:
                 self.inherited_hit = True
         return slot
@@ -129,10 +131,10 @@ class SharedLog(Log):
 
     def view(self, key: bytes, since: float) -> memoryview | None:
         """A packed entry's bytes in place, or a copy while views keep too much memory alive."""
-        _, _, drops, crowded = _glance(self._memory)
+        glance = _, _, drops, crowded = _glance(self._memory)
         if drops != self._drops or crowded:
             self.unpin_dropped()
-        slot = self.slot_of(key, True)
+        slot = self.slot_of(key, True, glance)
         if slot is None:
             return None
         _, segment, offset, length, head, flags, check = slot

@@ -35,6 +35,9 @@ def hold(
     """Run `action` under the lock, which it may use to `change` the log."""
     wait = LOCK_WAIT if timeout is None else timeout
 
+    if log.mutex.file is not None and not log.medium.durable:
+        return log.mutex.run(action, wait, patient=patient)
+
     def attached() -> T:
         if log.mutex.file is None or (log.medium.durable and log.replaced()):
             log.attach().lock(0, wait)

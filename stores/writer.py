@@ -96,9 +96,17 @@ class Writer:
             self._run = []
 
     def _allot(self, lane: int, size: int) -> tuple[int, int]:
-        segment, number, fill, count = self._open_segment(lane, size)
-        self._set_open(lane, (segment, number, fill + size, count + 1))
-        self.account(lane, size)
+        header = self.header
+        segment, number, fill, count = header.main_open if lane == MAIN else header.staging_open
+        full = (fill and fill + size > self.segment_size) or count >= policy.SEGMENT_RECORDS
+        if not segment or full or not (segment in self._sound or self._is_sound(segment, fill)):
+            segment, number, fill, count = self._open_segment(lane)
+        if lane == MAIN:
+            header.main_open = segment, number, fill + size, count + 1
+            header.main += size
+        else:
+            header.staging_open = segment, number, fill + size, count + 1
+            header.staging += size
         return segment, fill
 
     def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
@@ -270,26 +278,21 @@ class Writer:
         else:
             self.header.staging_open = value
 
-    def _open_segment(self, lane: int, size: int) -> tuple[int, int, int, int]:
-        segment, _, fill, count = self.open_of(lane)
-        full = (fill and fill + size > self.segment_size) or count >= policy.SEGMENT_RECORDS
-        if not segment or full or not self._is_sound(segment, fill):
-            self.seal(lane)
-            segment = self.new_row(lane, 0, is_blob=False).segment
-            self.create(media.segment_name(segment))
-            self._sound.add(segment)
+    def _open_segment(self, lane: int) -> tuple[int, int, int, int]:
+        self.seal(lane)
+        segment = self.new_row(lane, 0, is_blob=False).segment
+        self.create(media.segment_name(segment))
+        self._sound.add(segment)
         return self.open_of(lane)
 
     def _is_sound(self, segment: int, fill: int) -> bool:
         """Whether the open segment is still there and uncut, so that appending to it is of use."""
-        if self._durable and segment in self._sound:
-            return True
         try:
             file = self.log.segment(segment)
         except FileNotFoundError:
             return False
+        self._sound.add(segment)
         if not self._durable:
             return True
         status = os.fstat(file.fd)
-        self._sound.add(segment)
         return status.st_nlink > 0 and records.aligned(status.st_size) == fill
