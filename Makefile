@@ -37,7 +37,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench $(ECHO_MODULE)
-	.ci/servers
+	.ci/servers minio s3fs
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: .venv/.dev

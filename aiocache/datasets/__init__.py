@@ -6,7 +6,7 @@ from aiocache.datasets._lookahead import Lookahead
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._samples import aiter_samples, iter_samples
 from aiocache.datasets._shards import ShardDataset
-from aiocache.datasets._urls import UrlDataset
+from aiocache.datasets._urls import UrlDataset, list_urls
 
 __all__ = [
     "IndexedShardDataset",
@@ -17,4 +17,5 @@ __all__ = [
     "UrlDataset",
     "aiter_samples",
     "iter_samples",
+    "list_urls",
 ]

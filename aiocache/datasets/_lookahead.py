@@ -76,7 +76,7 @@ class Lookahead:
         self._state = None
         if (tour := self._own_tour()) is None:
             return batches
-        tour.subscribe()
+        tour.begin_pass()
         return self._pass(tour.plan, batches)
 
     def _pass(self, plan: Plan, batches: Iterator[Any]) -> Iterator[Any]:

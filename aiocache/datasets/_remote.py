@@ -130,6 +130,9 @@ class RemoteDataset:
         if not planned and type(first) is int and hasattr(self, "__len__"):
             self._own_pace().guess_from(self, indices)
 
+    def _pass_begins(self) -> None:
+        """A `Lookahead` in this process is about to go through the dataset."""
+
     def _own_pace(self) -> Pace:
         pace = self.__pace
         if pace is None or pace.generation != _fork.generation():
@@ -209,6 +212,11 @@ class Tour:
             others = [each for each in dataset._subscriptions if each.tour is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
             object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))
+
+    def begin_pass(self) -> None:
+        self.subscribe()
+        for dataset in self._datasets:
+            dataset._pass_begins()
 
     def __getstate__(self) -> tuple[Plan, list[RemoteDataset]]:
         return self.plan, self._datasets

@@ -19,7 +19,7 @@ def test_the_public_names():
     )
     assert " ".join(aiocache.datasets.__all__) == (
         "IndexedShardDataset LabelFileDataset Lookahead RemoteDataset ShardDataset UrlDataset"
-        " aiter_samples iter_samples"
+        " aiter_samples iter_samples list_urls"
     )
 
 
