@@ -1,0 +1,132 @@
+"""A campaign from end to end. The supervisor has one thread and no handle on the cache, so it forks
+quickly and keeps nothing alive. Faults are paced by the reads done, and so do not depend on the
+machine's speed."""
+
+import asyncio
+import gc
+import os
+import random
+import signal
+import time
+
+from aiocache import SyncCache
+from tests.chaos import origin, saboteur, settings, steps, worker
+from tests.chaos.board import SUPERVISOR, WORKERS, Board
+from tests.chaos.crew import Crew, fork
+from tests.chaos.watch import Watch
+from tests.support import own_folder
+
+#: Some workers live for a moment, and some long enough to finish anything.
+_VICTIMS = [1, 2, 4, 8, 8, 12, 12, 16]
+#: Seconds of a long stop: enough for its downloads to be taken over, not for a `put` to give up.
+_LONG_STOP = 4.5
+COUNTS = ["stops", "all killed at once", *saboteur.COUNTS, *origin.COUNTS, *worker.COUNTS]
+
+
+class Stage:
+    """What every process of the campaign inherits."""
+
+    def __init__(self, folder, seed, setting):
+        self.seed, self.setting = seed, setting
+        self.directory, self.hog = setting.prepare(folder)
+        self.board = Board(folder, dict.fromkeys([*COUNTS, *(s.__name__ for s in steps.STEPS)]))
+        self.addresses = origin.Addresses(folder)
+        self.truce = folder / "truce"
+        self.truce.touch()
+
+
+class Campaign:
+    def __init__(self, stage, options):
+        self.stage, self.board, self._options = stage, stage.board, options
+        self._chance = random.Random(f"campaign {stage.seed}")
+        self._crew = Crew(stage)
+        self._saboteur = saboteur.Saboteur(stage)
+        self.watch = Watch(stage, self._crew, options.patience)
+        self.kills = 0
+
+    def run(self):
+        server = origin.Origin(self.board, self.stage.addresses, self.stage.seed)
+        gc.freeze()
+        serving = fork(self.board, lambda: asyncio.run(server.serve()))
+        try:
+            if self._storm():
+                self._close_in_peace()
+                self._audit()
+                self._end_by_force()
+        finally:
+            self._crew.kill(self._crew.pids)
+            os.kill(serving, signal.SIGKILL)
+            os.waitpid(serving, 0)
+            self.watch.check_leftovers("after the last kill")
+
+    def _storm(self):
+        """Returns whether it reached its targets."""
+        options, deadline = self._options, time.monotonic() + self._options.seconds
+        while (reads := sum(self.board.reads)) < options.reads or self.kills < options.kills:
+            if self.board.has_findings() and not options.keep_going:
+                return False
+            if time.monotonic() > deadline:
+                self.board.report("out of time", f"the targets took over {options.seconds:g} s")
+                return False
+            self._crew.fill()
+            time.sleep(self._chance.uniform(0.002, 0.02))
+            self._crew.tend()
+            due = self.kills * options.reads < options.kills * reads
+            if not self.watch.suspects_a_hang() and due and len(self._crew.pids) == WORKERS:
+                self._strike()
+        return True
+
+    def _strike(self):
+        chance, crew, hog = self._chance, self._crew, self.stage.hog
+        if chance.random() < 0.5:
+            self.watch.check_budgets()
+        for _ in range(self._options.damage):
+            self._saboteur.strike()
+        if self._options.damage and chance.random() < 0.02:
+            self._saboteur.remove_the_folder()
+        if hog and chance.random() < (0.2 if hog.exists() else 0.05):
+            settings.toggle(hog)
+        if chance.random() < 0.2 and not crew.stopped:
+            seconds = _LONG_STOP if chance.random() < 0.01 else chance.uniform(0, 0.1)
+            crew.stop(chance.randrange(WORKERS), seconds)
+        victims = chance.choices(range(WORKERS), _VICTIMS)
+        # With /dev/shm full and nobody attached, each newcomer would be a machine of its own.
+        if chance.random() < 0.01 and not (hog and hog.exists()):
+            victims = range(WORKERS)
+            self.board.count(SUPERVISOR, "all killed at once")
+        crew.kill(victims)
+        self.kills += len(victims)
+
+    def _close_in_peace(self):
+        """With nobody killed any more, every step and every `close` must come to an end."""
+        self.board.closing = True
+        if self.stage.hog:
+            self.stage.hog.unlink(missing_ok=True)
+        while self._crew.pids:
+            time.sleep(0.02)
+            self._crew.tend()
+            self.watch.suspects_a_hang()
+        self.watch.check_leftovers("after the last close")
+        self.watch.check_budgets()
+
+    def _audit(self):
+        """One `verify` mends whatever is left, so a second finds nothing."""
+
+        def audit():
+            with SyncCache(self.stage.directory, **self.stage.setting.budgets) as cache:
+                first, second = cache.verify(), cache.verify()
+            leases = list(own_folder(self.stage.directory).glob("leases/*"))
+            if not second.ok or leases or (first.damaged and not self._options.damage):
+                self.board.report("failed audit", f"{first}, then {second}; leases: {leases}")
+
+        os.waitpid(fork(self.board, audit), 0)
+
+    def _end_by_force(self):
+        """Start the crew again, for `run` to kill in the midst of its work."""
+        self.board.closing = False
+        goal = sum(self.board.reads) + 2000
+        self._crew.fill()
+        while sum(self.board.reads) < goal and self._crew.pids:
+            time.sleep(0.02)
+            self._crew.tend()
+            self.watch.suspects_a_hang()

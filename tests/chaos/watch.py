@@ -1,0 +1,67 @@
+"""What the supervisor checks from outside: hangs, budgets, and what is left behind."""
+
+import contextlib
+import time
+from pathlib import Path
+
+from aiocache.stores import machine
+from aiocache.video._attachment import name_of
+from tests.chaos.board import WORKERS
+from tests.stores.helpers import margin
+from tests.support import allocated, own_folder, shm_files
+
+#: Once a step has taken this many seconds, nobody is killed until it ends. Else the next kill
+#: would end a hang, or free what it waits for, long before it could be told from a slow step.
+SUSPICIOUS = 3.0
+
+
+class Watch:
+    def __init__(self, stage, crew, patience):
+        self._stage, self._board, self._crew = stage, stage.board, crew
+        self._patience = patience
+        self.slowest = 0.0
+        #: The most bytes seen in each tier.
+        self.peaks = dict.fromkeys(stage.setting.budgets, 0)
+
+    def suspects_a_hang(self):
+        taken, number = max((self._board.busy_for(n), n) for n in range(WORKERS))
+        self.slowest = max(self.slowest, taken)
+        if taken > self._patience:
+            self._board.report("hang", f"a step of worker {number} has taken {taken:.0f} s")
+            self._crew.show_stacks(number)
+            self._crew.kill([number])
+        return taken > SUSPICIOUS
+
+    def check_budgets(self):
+        for tier, budget in self._stage.setting.budgets.items():
+            if (taken := self._taken(tier)) > budget + margin(budget):
+                with self._crew.frozen():  # Files came and went while they were being added up.
+                    taken, files = self._taken(tier), self._sizes(tier)
+                if taken > budget + margin(budget):
+                    self._board.report("budget overrun", f"{tier}: {taken:,} of {budget:,} {files}")
+            self.peaks[tier] = max(self.peaks[tier], taken)
+
+    def _files(self, tier):
+        """Less the control block and the files of `path` blocks, which the margin allows for."""
+        directory = self._stage.directory
+        with contextlib.suppress(FileNotFoundError):
+            paths = shm_files(directory) if tier == "shared" else own_folder(directory).iterdir()
+            return [path for path in paths if not path.name.endswith(machine.CONTROL)]
+        return []
+
+    def _taken(self, tier):
+        return allocated(self._files(tier))
+
+    def _sizes(self, tier):
+        return {path.name[-12:]: allocated([path]) for path in sorted(self._files(tier))}
+
+    def leftovers(self):
+        gops = Path("/dev/shm").glob(f"aiocache-{name_of(str(self._stage.directory))}-*")
+        return [*shm_files(self._stage.directory), *gops]
+
+    def check_leftovers(self, when):
+        deadline = time.monotonic() + self._patience
+        while (left := self.leftovers()) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        if left:
+            self._board.report("left in /dev/shm", f"{when}: {[path.name for path in left]}")
