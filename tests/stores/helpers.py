@@ -1,9 +1,12 @@
 """What the tests of the tiers share: values that name themselves, and looks behind the scenes."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import os
 import signal
+import sys
 import traceback
 
 from aiocache._core import keys
@@ -150,3 +153,20 @@ def signal_at_step(step, number):
 
     for owner, name in _STEPS:
         setattr(owner, name, counted(getattr(owner, name)))
+
+
+def signal_at_line(step, number, modules):
+    """In a child: send this process a signal as its main thread comes to the `step`th line run in
+    `modules`. It reaches what no function of `_STEPS` stands for, such as a store to a mapping."""
+    steps, paths = itertools.count(), {os.path.realpath(module.__file__) for module in modules}
+    is_traced = functools.cache(lambda path: os.path.realpath(path) in paths)
+    runs = collections.Counter()
+
+    def on_line(frame, event, argument):
+        runs[place := (frame.f_code, frame.f_lineno)] += event == "line"
+        # A loop's later turns are like its first few.
+        if event == "line" and runs[place] <= 3 and next(steps) == step:
+            signal.raise_signal(number)
+        return on_line
+
+    sys.settrace(lambda frame, *_: on_line if is_traced(frame.f_code.co_filename) else None)
