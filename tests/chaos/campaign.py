@@ -9,12 +9,11 @@ import random
 import signal
 import time
 
-from aiocache import SyncCache
 from tests.chaos import origin, saboteur, settings, steps, worker
+from tests.chaos.audit import audit
 from tests.chaos.board import SUPERVISOR, WORKERS, Board
 from tests.chaos.crew import Crew, fork
 from tests.chaos.watch import Watch
-from tests.support import own_folder
 
 #: Some workers live for a moment, and some long enough to finish anything.
 _VICTIMS = [1, 2, 4, 8, 8, 12, 12, 16]
@@ -102,31 +101,23 @@ class Campaign:
         self.board.closing = True
         if self.stage.hog:
             self.stage.hog.unlink(missing_ok=True)
-        while self._crew.pids:
-            time.sleep(0.02)
-            self._crew.tend()
-            self.watch.suspects_a_hang()
+        self._wait_for_the_crew()
         self.watch.check_leftovers("after the last close")
         self.watch.check_budgets()
 
+    def _wait_for_the_crew(self, enough=bool):
+        while self._crew.pids and not enough():
+            time.sleep(0.02)
+            self._crew.tend()
+            self.watch.suspects_a_hang()
+
     def _audit(self):
-        """One `verify` mends whatever is left, so a second finds nothing."""
-
-        def audit():
-            with SyncCache(self.stage.directory, **self.stage.setting.budgets) as cache:
-                first, second = cache.verify(), cache.verify()
-            leases = list(own_folder(self.stage.directory).glob("leases/*"))
-            if not second.ok or leases or (first.damaged and not self._options.damage):
-                self.board.report("failed audit", f"{first}, then {second}; leases: {leases}")
-
-        os.waitpid(fork(self.board, audit), 0)
+        self._crew.start(0, lambda life: audit(self.stage, life, bool(self._options.damage)))
+        self._wait_for_the_crew()
 
     def _end_by_force(self):
         """Start the crew again, for `run` to kill in the midst of its work."""
         self.board.closing = False
         goal = sum(self.board.reads) + 2000
         self._crew.fill()
-        while sum(self.board.reads) < goal and self._crew.pids:
-            time.sleep(0.02)
-            self._crew.tend()
-            self.watch.suspects_a_hang()
+        self._wait_for_the_crew(lambda: sum(self.board.reads) >= goal)

@@ -43,10 +43,11 @@ class Crew:
 
     def fill(self):
         for number in set(range(WORKERS)) - set(self.pids):
-            life = next(self._lives)
-            self.pids[number] = fork(
-                self._board, lambda n=number, life=life: Worker(self._stage, n, life).run()
-            )
+            self.start(number, lambda life, n=number: Worker(self._stage, n, life).run())
+
+    def start(self, number, work):
+        life = next(self._lives)
+        self.pids[number] = fork(self._board, lambda: work(life))
 
     def kill(self, numbers):
         numbers = list(numbers)

@@ -166,7 +166,7 @@ async def revalidate(lane):
     cache = lane.worker.handle(revalidate_after=0)
     for thing in lane.chance.sample(world.MUTABLE[:-2], 3):
         start, stop = lane.chance.choice(((0, None), (8, 48)))
-        with lane.reading(thing, revalidating=True) as least:
+        with lane.reading(thing) as least:
             data = await cache.get(lane.url(thing), start=start, stop=stop)
             lane.check(thing, data, least, start, stop)
 

@@ -17,6 +17,7 @@ import warnings
 from aiocache import CacheWarning, CorruptDataError, HttpOptions
 from aiocache.fetchers import retry
 from aiocache.video import SharedGopStore
+from aiocache.video._attachment import StoreFull
 from tests.chaos import steps, world
 from tests.chaos.board import LANES
 from tests.chaos.handles import Awaited, Blocking
@@ -41,7 +42,7 @@ class Worker:
         self._handles, self._gops = {}, None
 
     def run(self):
-        self._confine()
+        self.confine()
         lanes = [Lane(self, n) for n in range(self.chance.choice((1, 1, 2, LANES)))]
         self.stage.board.begin(lanes[0].row)
         self.handle()
@@ -62,7 +63,7 @@ class Worker:
         if self._gops is not None:
             self._gops.close()
 
-    def _confine(self):
+    def confine(self):
         """No name reaches a real resolver, and the only proxy is the campaign's own server."""
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             del os.environ[name]
@@ -96,14 +97,14 @@ class Worker:
                 self._handles[revalidate_after] = (Blocking if self.blocking else Awaited)(
                     self.stage.directory,
                     policy=self._policy,
-                    http=self._http(),
+                    http=self.http(),
                     revalidate_after=revalidate_after,
                     **{"memory": MEMORY, **self.stage.setting.budgets}
                     | dict.fromkeys(self._tiers_off, 0),
                 )
             return self._handles[revalidate_after]
 
-    def _http(self):
+    def http(self):
         return HttpOptions(
             retries=30,
             stall_timeout=0.5,
@@ -154,9 +155,8 @@ class Lane:
         self.board.began[self.row] = 0
 
     def _judge(self, error):
-        if isinstance(error, OSError) and self.worker.stage.setting.explains(str(error)):
-            if "GOP store" in str(error):
-                return self.count("gop store full")
+        if isinstance(error, StoreFull) and self.worker.stage.setting.explains(str(error)):
+            return self.count("gop store full")
         return self.report("unexpected exception", "".join(traceback.format_exception(error)))
 
     def count(self, name):
@@ -178,10 +178,10 @@ class Lane:
         return self.report("wrong bytes", f"{thing[:3]} [{start}:{stop}] gave {len(data)} bytes")
 
     @contextlib.contextmanager
-    def reading(self, thing, revalidating=False):
+    def reading(self, thing):
         """Gives the oldest version allowed. A reader of parts may be told of a change."""
         try:
-            yield self.board.newest(thing) if revalidating else self.board.least(thing)
+            yield self.board.least(thing)
         except CorruptDataError as error:
             if thing.number is None or "changed" not in str(error):
                 raise

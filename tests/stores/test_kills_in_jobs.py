@@ -27,7 +27,6 @@ from tests.stores.helpers import (
     signal_at_line,
     signal_at_step,
     taken,
-    tiers_of,
     value,
 )
 from tests.stores.test_kills import at_each_step
