@@ -8,13 +8,12 @@ the calling thread, and only downloads cross to the loop.
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
+import functools
 import inspect
 import queue
-import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from aiocache._core import bridge
 from aiocache._core.engine import Engine
@@ -23,7 +22,12 @@ from aiocache.errors import CacheError
 
 T = TypeVar("T")
 Job = Callable[[Engine], Awaitable[T]]
-Started = asyncio.Future[T] | concurrent.futures.Future[T]
+#: Called on the loop with a job's task, once that is done.
+Ending = Callable[[asyncio.Task[T]], object]
+
+
+class Started(Protocol):
+    def cancel(self) -> object: ...
 
 
 class Signal(Protocol):
@@ -40,7 +44,7 @@ class Runner(Protocol):
 
     async def on_loop(self, job: Job[T]) -> T: ...
 
-    def start(self, job: Job[T]) -> Started[T]: ...
+    def start(self, job: Job[T], ending: Ending[T]) -> Started: ...
 
     def post(self, action: Callable[[Engine], object]) -> None:
         """Run `action` on the loop, and wait for nothing."""
@@ -65,8 +69,10 @@ class LoopRunner:
     async def on_loop(self, job: Job[T]) -> T:
         return await job(self._handle.engine())
 
-    def start(self, job: Job[T]) -> Started[T]:
-        return asyncio.create_task(self.on_loop(job))
+    def start(self, job: Job[T], ending: Ending[T]) -> Started:
+        task = asyncio.create_task(self.on_loop(job))
+        task.add_done_callback(functools.partial(_end, ending))
+        return task
 
     def post(self, action: Callable[[Engine], object]) -> None:
         with contextlib.suppress(CacheError):
@@ -91,18 +97,21 @@ class ThreadRunner:
         return function()
 
     async def on_loop(self, job: Job[T]) -> T:
-        loop, call = self._loop(), _Call(lambda: self._there.on_loop(job))
+        ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
+        call = _Call(self._loop())
         try:
-            loop.call_soon_threadsafe(call.begin)
-            call.over.acquire()
-        except BaseException:  # Ctrl-C.
-            loop.call_soon_threadsafe(call.cancel)
+            call.begin(self._there, job, ended.put)
+            return ended.get().result()
+        except asyncio.CancelledError:
+            raise CacheError("This cache was closed during the call. Open a new one.") from None
+        except BaseException:  # Ctrl-C, if the job is still running.
+            call.cancel()
             raise
-        return call.result()
 
-    def start(self, job: Job[T]) -> Started[T]:
-        loop = self._loop()
-        return asyncio.run_coroutine_threadsafe(self._there.on_loop(job), loop)
+    def start(self, job: Job[T], ending: Ending[T]) -> Started:
+        call = _Call(self._loop())
+        call.begin(self._there, job, ending)
+        return call
 
     def _loop(self) -> asyncio.AbstractEventLoop:
         if bridge.is_current():
@@ -139,34 +148,34 @@ class _Flag:
         self._sets.get()
 
 
-class _Call(Generic[T]):
-    """Unlike a `concurrent.futures.Future`, it has no lock that Ctrl-C could leave held for the
-    loop to wait on."""
+class _Call:
+    """A job on another thread's loop. Unlike a `concurrent.futures.Future`, it has no lock that
+    Ctrl-C could leave held for the loop to wait on."""
 
-    def __init__(self, job: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        self._job = job
-        self._task: list[asyncio.Task[T]] = []
-        self.over = threading.Lock()
-        self.over.acquire()
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._running: Started | None = None
+        self._over = False
 
-    def begin(self) -> None:
-        self._task.append(asyncio.create_task(self._job()))
-        self._task[0].add_done_callback(self._end)
+    def begin(self, there: LoopRunner, job: Job[T], ending: Ending[T]) -> None:
+        def end(task: asyncio.Task[T]) -> None:
+            self._running, self._over = None, True  # Kept, it would make a cycle with its error.
+            ending(task)
 
-    def _end(self, task: asyncio.Task[T]) -> None:
-        if not task.cancelled():
-            task.exception()  # The caller may have left.
-        self.over.release()
+        def start() -> None:
+            self._running = there.start(job, end)
+
+        self._loop.call_soon_threadsafe(start)
 
     def cancel(self) -> None:
-        for task in self._task:
-            task.cancel()
+        if not self._over:
+            self._loop.call_soon_threadsafe(lambda: self._running and self._running.cancel())
 
-    def result(self) -> T:
-        try:
-            return self._task.pop().result()  # Kept, it would make a cycle with its error.
-        except asyncio.CancelledError:
-            raise CacheError("This cache was closed during the call. Open a new one.") from None
+
+def _end(ending: Ending[T], task: asyncio.Task[T]) -> None:
+    if not task.cancelled():
+        task.exception()  # Or asyncio would log it, if the caller has left.
+    ending(task)
 
 
 def drive(operation: Coroutine[Any, Any, T]) -> T:

@@ -39,7 +39,7 @@ class _Seat:
     def __init__(self, url: Url) -> None:
         self.url = url
         self.began = 0.0
-        self.job: Started[bytes | None] | None = None
+        self.job: Started | None = None
         #: None once the job is over: the object was left in the cache.
         self.result: bytes | Exception | None = None
         self.size = 0
@@ -101,12 +101,13 @@ class Stream:
         self._return_exceptions = return_exceptions
         self._window = _Window()
         self._seats: dict[_Seat, None] = collections.OrderedDict()
-        self._landed: collections.deque[_Seat] = collections.deque()
+        self._landed: collections.deque[tuple[_Seat, asyncio.Task[Any]]] = collections.deque()
         self._ready: collections.deque[_Seat] = collections.deque()
         self._signal = self._runner.signal()
         # Their difference is the bytes held. The loop writes the first, the consumer the second.
         self._loaded = self._released = 0
-        self._tick: Started[float] | None = None
+        self._tick: Started | None = None
+        self._ticked: asyncio.Task[float] | None = None
         self._listing = True
         self._list_error: Exception | None = None
         self._urls: Iterator[Url] | None = None
@@ -129,8 +130,7 @@ class Stream:
                     raise self._list_error  # In its turn, after what came before it.
                 return None
             if self._listing and self._tick is None and self._window.pending:
-                self._tick = self._runner.start(_mean_size_later)
-                self._tick.add_done_callback(self._wake)
+                self._tick = self._runner.start(_mean_size_later, self._on_tick)
             await self._runner.wait(self._signal)
 
     def _next_seat(self) -> _Seat | None:
@@ -200,8 +200,9 @@ class Stream:
             return True
         seat.began = time.monotonic()
         self._window.pending.add(seat)
-        seat.job = self._runner.start(functools.partial(self._fetch, seat))
-        seat.job.add_done_callback(functools.partial(self._on_done, seat))
+        seat.job = self._runner.start(
+            functools.partial(self._fetch, seat), functools.partial(self._on_done, seat)
+        )
         return False
 
     async def _fetch(self, seat: _Seat, engine: Engine) -> bytes | None:
@@ -217,25 +218,23 @@ class Stream:
             self._loaded -= seat.size
             raise
 
-    def _on_done(self, seat: _Seat, job: Started[Any]) -> None:
-        self._landed.append(seat)
-        self._wake(job)
+    def _on_done(self, seat: _Seat, job: asyncio.Task[Any]) -> None:
+        self._landed.append((seat, job))
+        self._signal.set()
 
-    def _wake(self, job: Started[Any]) -> None:
-        if not job.cancelled():
-            job.exception()  # Or asyncio would log it, if the consumer has left.
+    def _on_tick(self, tick: asyncio.Task[float]) -> None:
+        self._ticked = tick
         self._signal.set()
 
     def _collect(self) -> None:
         while self._landed:
-            seat = self._landed.popleft()
-            job, seat.job = seat.job, None
-            assert job is not None
+            seat, job = self._landed.popleft()
+            seat.job = None
             self._window.pending.remove(seat)
             error = CacheError("This cache was closed.") if job.cancelled() else job.exception()
             self._settle(seat, error if isinstance(error, Exception) else job.result())
-        if self._tick is not None and self._tick.done():
-            tick, self._tick = self._tick, None
+        if (tick := self._ticked) is not None:
+            self._tick = self._ticked = None
             if not (tick.cancelled() or tick.exception()):
                 self._window.reconsider(tick.result(), ordered=self._ordered)
 
