@@ -1,11 +1,11 @@
 """A process's one background thread for the tiers. It starts when there is first work for it.
 
-It is woken through queues, since an `Event` has a lock that Ctrl-C can leave held.
+It is woken from the user's thread. Ctrl-C there can leave the lock of a `threading.Event` held for
+good, so it uses only locks and queues that are written in C.
 """
 
 from __future__ import annotations
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -19,46 +19,50 @@ class Janitor:
 
     def __init__(self, chores: Callable[[], bool]) -> None:
         self._chores = chores
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._stopping = False
+        #: Held until `stop`, so that waiting for it is a sleep which `stop` cuts short.
+        self._alive = threading.Lock()
+        self._alive.acquire()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
 
     def wake(self) -> None:
-        if self._thread is None:
-            self._start()
-        if self._wakes.empty():
-            self._wakes.put(None)
-
-    def _start(self) -> None:
+        if not self._calls.empty():
+            return
         with self._lock:
             if self._thread is None and not self._stopping:
                 thread = threading.Thread(target=self._run, name="aiocache-janitor", daemon=True)
-                # If the interpreter is exiting, `close` does the chores.
-                with contextlib.suppress(RuntimeError):
+                try:
                     thread.start()
-                    self._thread = thread
+                except RuntimeError:
+                    return  # The interpreter is exiting, and `close` does the chores.
+                self._thread = thread
+        self._calls.put(None)
 
     def is_stopping(self) -> bool:
         return self._stopping
 
     def _run(self) -> None:
-        while not self._stopping:
-            self._wakes.get()
-            with contextlib.suppress(queue.Empty):
-                return self._stops.get(timeout=PERIOD)
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get_nowait()
-            if self._chores():
-                self.wake()
-        return None
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return  # Its start was interrupted, so `stop` would not wait for it.
+        while True:
+            self._calls.get()
+            self._calls.put(None)  # Until the round begins, further calls need do nothing.
+            if self._alive.acquire(True, PERIOD):
+                return
+            while not self._calls.empty():
+                self._calls.get()
+            if self._chores() or self._stopping:
+                self._calls.put(None)
 
     def stop(self) -> None:
         with self._lock:
-            self._stopping = True
-            self._stops.put(None)
-            self._wakes.put(None)
+            if not self._stopping:
+                self._stopping = True
+                self._alive.release()
+            self._calls.put(None)
         if self._thread is not None:
             self._thread.join()
         self._chores = bool  # Its owner's files must not wait for the cycle collector.

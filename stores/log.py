@@ -17,6 +17,7 @@ import contextlib
 import os
 import platform
 import resource
+import time
 from collections.abc import Callable
 
 from aiocache.stores import media, records
@@ -29,6 +30,8 @@ from aiocache.stores.table import Table
 ORDERED_MEMORY = platform.machine() in ("x86_64", "i686")
 #: A lookup that races with a writer tries this often, then counts as a miss.
 READ_TRIES = 3
+#: Seconds by which the clock of another host that shares the folder may be ahead.
+_CLOCK_SKEW = 5.0
 # Every hit comes through `entry_at`. A named tuple's own constructor costs twice as much.
 _unpack_head, _HEAD_SIZE, _new_tuple = HEAD.unpack_from, HEAD.size, tuple.__new__
 
@@ -172,6 +175,8 @@ class Log:
             if live != records.LIVE or not agrees:
                 return None
             meta = head[_HEAD_SIZE : _HEAD_SIZE + meta_size]
+            if self.verifies and not 0 <= checked <= time.time() + _CLOCK_SKEW:
+                checked = 0.0  # No checksum covers it, and a future date would never grow stale.
             if not with_data:
                 whole = os.pread(file.fd, 1, offset + head_size + length - 1)
                 return Entry(found, b"", meta, checked, flags, checksum) if whole else None

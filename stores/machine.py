@@ -204,6 +204,9 @@ class Machine:
         word = next(self.unique).to_bytes(8, "little")
         self.memory[8 * _VERSIONS_AT : 8 * FINISHED_AT] = word * _VERSIONS
 
+    def has_warned(self, topic: int) -> bool:
+        return bool(self.words[_WARNED] & topic)
+
     def first_to_warn(self, topic: int) -> bool:
         warned = self.words[_WARNED]
         self.words[_WARNED] = warned | topic

@@ -44,10 +44,12 @@ class MemoryTier:
         with self._lock:
             self._remove(entry.key)
             if (cost := _cost(entry)) <= self.budget:
-                while self.used + cost > self.budget:
+                while self.entries and self.used + cost > self.budget:
                     key, held = self.entries.popitem(last=False)
                     self._release(key, held[0])
                     evicted.append(held)
+                if not self.entries:
+                    self.used = 0  # Ctrl-C can leave bytes counted that have gone.
                 self.evictions += len(evicted)
                 self.entries[entry.key] = entry, version
                 self.used += cost

@@ -49,12 +49,15 @@ class Replacer:
         self._on_retired = on_retired
         self._disk_was_bare = not session.words[DISK_BUDGET] and _is_bare(session.disk)
 
-    def replace(self, key: bytes, entry: Entry | None, *, owed: bool) -> tuple[int, bool]:
+    def replace(
+        self, key: bytes, entry: Entry | None, *, owed: bool, seen: int | None = None
+    ) -> tuple[int, bool]:
         """Remove `key`, and add `entry` to the shared tier if that takes no eviction.
 
-        Returns the key's new version, and whether `entry` was added.
+        Returns the key's new version, and whether `entry` was added. If someone else has changed
+        the version since it was `seen`, the version returned is an outdated one.
         """
-        version, added = 0, False
+        version, added = seen or 0, False
 
         def on_disk(writer: Writer) -> None:
             if writer.remove(key, lasting=True) and writer.header.retired:
@@ -64,8 +67,10 @@ class Replacer:
             nonlocal version, added
             if writer is not None and writer.remove(key) and writer.header.retired:
                 self._on_retired()
-            before, version = self._session.machine.bump(key)
-            self._memory.replaced(key, before, version)
+            before, after = self._session.machine.bump(key)
+            self._memory.replaced(key, before, after)
+            if seen is None or before == version:
+                version = after
             added = bool(entry and writer and self._add(writer, entry, owed))
 
         if self._shared_only() and (shared := self._session.shared) is not None:

@@ -117,6 +117,8 @@ class Session:
             if tier == "shared" and budget > budgets.shared_memory_size():
                 cause = f"shared={format_size(budget)} is more than it holds"
                 self._shrink_shared(_used(self.shared), cause)
+        elif tier == "shared" and self.machine.has_warned(_SHARED_TROUBLE):
+            pass  # The tier has had to shrink, whatever anyone asked for.
         elif wish not in (None, self.words[word], self.folder.settings.get(tier)):
             self._warn_here(
                 f"{tier}={format_size(wish or 0)} is ignored: other processes are using this cache"

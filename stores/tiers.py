@@ -274,9 +274,13 @@ class Tiers:
             if log is not None:
                 self.mover.in_tier(log, lambda writer, _: writer.confirm(key, checksum, now))
 
-    def forget(self, key: bytes) -> int:
-        """Remove `key` for every process, for good. Returns its new version."""
-        return self._replacer.replace(key, None, owed=False)[0]
+    def forget(self, key: bytes, seen: int | None = None) -> int:
+        """Remove `key` for every process, for good. Returns its new version.
+
+        A caller who already has bytes to store under that passes the version `seen` before they
+        were fetched. They then stay out if anyone else has removed the key meanwhile.
+        """
+        return self._replacer.replace(key, None, owed=False, seen=seen)[0]
 
     def replace(self, key: bytes, entry: Entry) -> None:
         """Make `entry` the value of `key`. If no tier can take it, the key has no value."""

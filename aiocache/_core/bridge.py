@@ -8,9 +8,10 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import queue
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, TypeVar
 
 from aiocache import _fork
 
@@ -23,7 +24,7 @@ _RESOLVERS = 32
 _lock = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
-_resume: list[threading.Event] = []
+_resume: list[queue.SimpleQueue[None]] = []
 
 
 def loop() -> asyncio.AbstractEventLoop:
@@ -41,6 +42,54 @@ def loop() -> asyncio.AbstractEventLoop:
                 _thread.start()
                 _loop = made
     return _loop
+
+
+class Call(Generic[T]):
+    """A coroutine run on a loop for another thread. Unlike a `concurrent.futures.Future`, it has no
+    lock that Ctrl-C in that thread could leave held for the loop to wait on.
+
+    The finished task goes to `done`, on the loop, or else is kept for `result`.
+    """
+
+    def __init__(
+        self,
+        on: asyncio.AbstractEventLoop,
+        job: Callable[[], Coroutine[Any, Any, T]],
+        done: Callable[[asyncio.Task[T]], object] | None = None,
+    ) -> None:
+        self._loop = on
+        self._job = job
+        self._done = done
+        self._task: list[asyncio.Task[T]] = []
+        self._over = threading.Lock()
+        self._over.acquire()
+
+    def start(self) -> None:
+        self._loop.call_soon_threadsafe(self._begin)
+
+    def _begin(self) -> None:
+        self._task.append(asyncio.create_task(self._job()))
+        self._task[0].add_done_callback(self._end)
+
+    def _end(self, task: asyncio.Task[T]) -> None:
+        if not task.cancelled():
+            task.exception()  # The caller may have left.
+        if self._done is not None:
+            self._done(self._task.pop())
+        self._over.release()
+
+    def wait(self, timeout: float = -1) -> None:
+        self._over.acquire(True, timeout)
+
+    def cancel(self) -> None:
+        self._loop.call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        for task in self._task:
+            task.cancel()
+
+    def result(self) -> T:
+        return self._task.pop().result()  # Kept, it would make a cycle with its error.
 
 
 def _run(made: asyncio.AbstractEventLoop) -> None:
@@ -86,20 +135,22 @@ def _park() -> None:
     locked, such as OpenSSL's."""
     _lock.acquire()
     if _loop is not None and not is_current():
-        parked, resume = threading.Event(), threading.Event()
+        parked, resume = queue.SimpleQueue[None](), queue.SimpleQueue[None]()
         _resume.append(resume)
 
         def wait() -> None:
-            parked.set()
-            resume.wait(5.0)
+            parked.put(None)
+            with contextlib.suppress(queue.Empty):
+                resume.get(timeout=5.0)
 
         _loop.call_soon_threadsafe(wait)
-        parked.wait(0.5)
+        with contextlib.suppress(queue.Empty):
+            parked.get(timeout=0.5)
 
 
 def _unpark() -> None:
     while _resume:
-        _resume.pop().set()
+        _resume.pop().put(None)
     _lock.release()
 
 

@@ -97,8 +97,8 @@ class Download:
         tiers, key = self._tiers, self._target.key
         self._replaces = False
         if tiers.version(key) == self._version:
-            tiers.forget(keys.derive(key, b""))
-            self._version = tiers.forget(key)
+            for each in (keys.derive(key, b""), key):
+                self._version = tiers.forget(each, self._version)
 
     async def keep(self, body: Body, size: int | None) -> Stored:
         """Read an open body of `size` bytes to its end, and store it under the target's key."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import _thread
 import asyncio
 import atexit
-import concurrent.futures
 import contextlib
 import multiprocessing
 import multiprocessing.util
@@ -84,9 +83,10 @@ class Handle:
             engines, self._engines = self._engines, {}
             for loop, engine in engines.items():
                 if loop.is_running():
-                    with contextlib.suppress(RuntimeError, concurrent.futures.CancelledError):
-                        closing = asyncio.run_coroutine_threadsafe(engine.close(), loop)
-                        concurrent.futures.wait([closing], 5.0)
+                    with contextlib.suppress(RuntimeError):
+                        closing = bridge.Call(loop, engine.close)
+                        closing.start()
+                        closing.wait(5.0)
             tiers, self.tiers = self.tiers, None
             try:
                 if tiers is not None:

@@ -74,8 +74,9 @@ class Prefetch:
         self._check = check
         self._checkers = concurrent.futures.ThreadPoolExecutor(_CHECKERS, "aiocache-check")
         self._unchecked = 0
-        #: Guards the counts, and tells of each check that ends.
-        self._counting = threading.Condition()
+        #: Guards the counts. Taken through the condition, Ctrl-C could leave it held.
+        self._counting = threading.RLock()
+        self._check_ended = threading.Condition(self._counting)
         self._partial: list[Blob] = []
         self.total = self.downloaded = self.downloaded_bytes = 0
         self.already_cached = self.failed = self.not_kept = 0
@@ -232,11 +233,11 @@ class Prefetch:
         finally:
             with self._counting:
                 self._unchecked -= 1
-                self._counting.notify_all()
+                self._check_ended.notify_all()
 
     def _await_checks(self, left: int) -> None:
         with self._counting:
-            self._counting.wait_for(lambda: self._unchecked <= left)
+            self._check_ended.wait_for(lambda: self._unchecked <= left)
 
     def _succeed(self, target: Target, size: int | None) -> None:
         if target.key:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import queue
 from collections.abc import Awaitable, Callable, Coroutine
@@ -22,8 +21,7 @@ from aiocache.errors import CacheError
 
 T = TypeVar("T")
 Job = Callable[[Engine], Awaitable[T]]
-#: Called on the loop with a job's task, once that is done.
-Ending = Callable[[asyncio.Task[T]], object]
+Done = Callable[[asyncio.Task[T]], object]
 
 
 class Started(Protocol):
@@ -44,7 +42,8 @@ class Runner(Protocol):
 
     async def on_loop(self, job: Job[T]) -> T: ...
 
-    def start(self, job: Job[T], ending: Ending[T]) -> Started: ...
+    def start(self, job: Job[T], done: Done[T]) -> Started:
+        """`done` gets the finished task, on the loop."""
 
     def post(self, action: Callable[[Engine], object]) -> None:
         """Run `action` on the loop, and wait for nothing."""
@@ -69,9 +68,9 @@ class LoopRunner:
     async def on_loop(self, job: Job[T]) -> T:
         return await job(self._handle.engine())
 
-    def start(self, job: Job[T], ending: Ending[T]) -> Started:
+    def start(self, job: Job[T], done: Done[T]) -> Started:
         task = asyncio.create_task(self.on_loop(job))
-        task.add_done_callback(functools.partial(_end, ending))
+        task.add_done_callback(done)
         return task
 
     def post(self, action: Callable[[Engine], object]) -> None:
@@ -97,20 +96,21 @@ class ThreadRunner:
         return function()
 
     async def on_loop(self, job: Job[T]) -> T:
-        ended: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
-        call = _Call(self._loop())
+        call = bridge.Call(self._loop(), lambda: self._there.on_loop(job))
         try:
-            call.begin(self._there, job, ended.put)
-            return ended.get().result()
-        except asyncio.CancelledError:
-            raise CacheError("This cache was closed during the call. Open a new one.") from None
-        except BaseException:  # Ctrl-C, if the job is still running.
+            call.start()
+            call.wait()
+        except BaseException:  # Ctrl-C.
             call.cancel()
             raise
+        try:
+            return call.result()
+        except asyncio.CancelledError:
+            raise CacheError("This cache was closed during the call. Open a new one.") from None
 
-    def start(self, job: Job[T], ending: Ending[T]) -> Started:
-        call = _Call(self._loop())
-        call.begin(self._there, job, ending)
+    def start(self, job: Job[T], done: Done[T]) -> Started:
+        call = bridge.Call(self._loop(), lambda: self._there.on_loop(job), done)
+        call.start()
         return call
 
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -146,36 +146,6 @@ class _Flag:
 
     def wait(self) -> None:
         self._sets.get()
-
-
-class _Call:
-    """A job on another thread's loop. Unlike a `concurrent.futures.Future`, it has no lock that
-    Ctrl-C could leave held for the loop to wait on."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._running: Started | None = None
-        self._over = False
-
-    def begin(self, there: LoopRunner, job: Job[T], ending: Ending[T]) -> None:
-        def end(task: asyncio.Task[T]) -> None:
-            self._running, self._over = None, True  # Kept, it would make a cycle with its error.
-            ending(task)
-
-        def start() -> None:
-            self._running = there.start(job, end)
-
-        self._loop.call_soon_threadsafe(start)
-
-    def cancel(self) -> None:
-        if not self._over:
-            self._loop.call_soon_threadsafe(lambda: self._running and self._running.cancel())
-
-
-def _end(ending: Ending[T], task: asyncio.Task[T]) -> None:
-    if not task.cancelled():
-        task.exception()  # Or asyncio would log it, if the caller has left.
-    ending(task)
 
 
 def drive(operation: Coroutine[Any, Any, T]) -> T:

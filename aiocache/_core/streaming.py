@@ -107,7 +107,7 @@ class Stream:
         # Their difference is the bytes held. The loop writes the first, the consumer the second.
         self._loaded = self._released = 0
         self._tick: Started | None = None
-        self._ticked: asyncio.Task[float] | None = None
+        self._ticked: list[asyncio.Task[float]] = []
         self._listing = True
         self._list_error: Exception | None = None
         self._urls: Iterator[Url] | None = None
@@ -220,10 +220,15 @@ class Stream:
 
     def _on_done(self, seat: _Seat, job: asyncio.Task[Any]) -> None:
         self._landed.append((seat, job))
-        self._signal.set()
+        self._wake(job)
 
-    def _on_tick(self, tick: asyncio.Task[float]) -> None:
-        self._ticked = tick
+    def _on_tick(self, job: asyncio.Task[float]) -> None:
+        self._ticked.append(job)
+        self._wake(job)
+
+    def _wake(self, job: asyncio.Task[Any]) -> None:
+        if not job.cancelled():
+            job.exception()  # Or asyncio would log it, if the consumer has left.
         self._signal.set()
 
     def _collect(self) -> None:
@@ -233,8 +238,8 @@ class Stream:
             self._window.pending.remove(seat)
             error = CacheError("This cache was closed.") if job.cancelled() else job.exception()
             self._settle(seat, error if isinstance(error, Exception) else job.result())
-        if (tick := self._ticked) is not None:
-            self._tick = self._ticked = None
+        if self._ticked:
+            tick, self._tick = self._ticked.pop(), None
             if not (tick.cancelled() or tick.exception()):
                 self._window.reconsider(tick.result(), ordered=self._ordered)
 

@@ -1,17 +1,19 @@
 """Budgets: held by the bytes really allocated, stored with the cache, and shared with views."""
 
+import errno
 import gc
 import json
 import os
 import random
 import resource
+import shutil
 import signal
 
 import pytest
 
 from aiocache import CacheWarning
 from aiocache._core import keys
-from aiocache.stores import budgets, eviction, large, policy
+from aiocache.stores import budgets, eviction, large, machine, policy
 from tests.stores.helpers import (
     BLOB,
     SMALL,
@@ -205,3 +207,12 @@ def test_hundreds_of_segments_take_few_descriptors(open_cache):
         return len([cache.lookup(str(name)) for name in present(cache, range(800, 1000))])
 
     assert in_forks(1, work) == [200]
+
+
+def test_a_tier_that_had_to_shrink_costs_later_handles_no_second_warning(open_cache, directory):
+    session = tiers_of(open_cache(shared=64 * MB)).session
+    with pytest.warns(CacheWarning, match="too small"):
+        session.failed(session.shared, OSError(errno.ENOSPC, "full"))
+    session.words[machine.SHARED_BUDGET] = MB
+    shutil.rmtree(directory)  # With it goes the stored budget.
+    assert open_cache(shared=64 * MB).stats().shared.budget == MB
