@@ -22,7 +22,6 @@ from aiocache._core.pacing import SILENCE, TICK, Signs, Window, ceiling
 from aiocache._core.services import Services
 from aiocache._core.sorting import missing, to_fetch
 from aiocache.errors import CacheError
-from aiocache.fetchers import urls
 from aiocache.stores.tiers import Tiers
 
 #: Hints past this many are dropped, and a prefetch stops reading its list.
@@ -91,10 +90,10 @@ class Background:
         for item in items:
             if traced:
                 _trace.emit(_trace.HINT, 0, traced, item[0].key)
-            origin = _origin(item[0].url)
+            origin = self._services.gates.name_of(item[0].url)
             if (queue := self._queues.get(origin)) is None:
                 queue = self._queues[origin] = collections.deque()
-                self._tls |= origin.startswith("https:")
+                self._tls |= bool(origin) and not origin.startswith("http:")
             queue.append(item)
             self._ready[origin] = None
             self._waiting += 1
@@ -244,10 +243,3 @@ def _busy_seconds() -> float:
             return sum(map(int, file.read(64).split()[:2])) / 1e9
     except (OSError, ValueError):
         return time.thread_time()
-
-
-def _origin(url: str) -> str:
-    try:
-        return urls.origin(url) if url.startswith(urls.HTTP) else ""
-    except ValueError:
-        return ""

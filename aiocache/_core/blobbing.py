@@ -62,7 +62,7 @@ class BlobDownload:
 
     def _is_crowded(self) -> bool:
         flight, gates, url = self._flight, self._services.gates, self._target.url
-        if self._is_range or flight.followed or not urls.is_http(url):
+        if self._is_range or flight.followed or not urls.is_remote(url):
             return False
         background = not (flight.to_memory or flight.to_disk)
         return not gates.places.is_free(gates.host_of(url), background=background)

@@ -244,7 +244,9 @@ class Operations:
         if not target.key:
             await self.runner.blocking(local.size, target.url)
             return urls.local_path(target.url)
-        name = target.url.partition("?")[0].partition("#")[0]
+        name = target.url
+        if not urls.is_literal(name):
+            name = name.partition("?")[0].partition("#")[0]
         return await self.use(target, lambda content: Lease(tiers, content, name), to_disk=True)
 
     async def contains(self, url: Url) -> bool:

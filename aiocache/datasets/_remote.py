@@ -17,6 +17,7 @@ from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hasha
 from aiocache.datasets._shareable import is_starting_worker
 from aiocache.datasets._tracking import reading, track
 from aiocache.errors import CacheWarning
+from aiocache.fetchers._registry import Schemes
 from aiocache.stores import folder
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
@@ -24,14 +25,15 @@ _MOST_PLANS = 8
 #: What an object is taken to weigh until one has been downloaded.
 _SIZE_GUESS = 512 * KIB
 
-_defaults: dict[str, SyncCache] = {}
+_defaults: dict[tuple[str, ...], SyncCache] = {}
 
 
 def default_cache() -> SyncCache:
     directory = folder.resolve(None)
-    cache = _defaults.get(directory)
+    setting = directory, *Schemes().endpoints()  # A handle keeps those that it was made with.
+    cache = _defaults.get(setting)
     if cache is None or seam.is_closed(cache):
-        cache = _defaults[directory] = SyncCache(directory, policy="epoch")
+        cache = _defaults[setting] = SyncCache(directory, policy="epoch")
     return cache
 
 
