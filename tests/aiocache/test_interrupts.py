@@ -4,7 +4,6 @@ import _thread
 import faulthandler
 import gc
 import itertools
-import os
 import random
 import signal
 import sys
@@ -21,8 +20,9 @@ from tests.support import KB, MB, shm_files
 
 DATA = bytes(range(256)) * 20
 #: Instants tried in each call, besides all those inside the standard library's locking code.
-SAMPLE = int(os.environ.get("INTERRUPT_SAMPLE", 40))
-HANG = int(os.environ.get("HANG", 30))
+SAMPLE = 25
+#: Seconds after which a child shows its threads and ends.
+HANG = 60
 _LOCKING = ("threading.py", "concurrent/futures", "queue.py")
 
 

@@ -38,7 +38,7 @@ class Board:
         self.issued, self.floor, self.cleared = (
             _words(world.CHANGING + world.VALUES) for _ in range(3)
         )
-        self._flags = _words(2)
+        self._flags = _words(3)
 
     def count(self, row, name):
         self._counts[row * _NAMES + self._names[name]] += 1
@@ -77,6 +77,14 @@ class Board:
     @closing.setter
     def closing(self, value):
         self._flags[1] = value
+
+    @property
+    def strikes(self):
+        """How often the saboteur has set about a large object's files."""
+        return self._flags[2]
+
+    def note_strike(self):
+        self._flags[2] += 1
 
     def report(self, kind, detail):
         with open(self.findings_path, "ab", buffering=0) as file:

@@ -19,6 +19,8 @@ from tests.chaos.watch import Watch
 _VICTIMS = [1, 2, 4, 8, 8, 12, 12, 16]
 #: Seconds of a long stop: enough for its downloads to be taken over, not for a `put` to give up.
 _LONG_STOP = 4.5
+#: Of each so many kills, those during which a stranger's file fills the cramped medium.
+_HOG_PERIOD, _HOGGED = 100, range(10, 25)
 COUNTS = ["stops", "all killed at once", *saboteur.COUNTS, *origin.COUNTS, *worker.COUNTS]
 
 
@@ -38,6 +40,7 @@ class Campaign:
     def __init__(self, stage, options):
         self.stage, self.board, self._options = stage, stage.board, options
         self._chance = random.Random(f"campaign {stage.seed}")
+        self._naps = random.Random(f"naps {stage.seed}")  # How many there are depends on timing.
         self._crew = Crew(stage)
         self._saboteur = saboteur.Saboteur(stage)
         self.watch = Watch(stage, self._crew, options.patience)
@@ -68,7 +71,7 @@ class Campaign:
                 self.board.report("out of time", f"the targets took over {options.seconds:g} s")
                 return False
             self._crew.fill()
-            time.sleep(self._chance.uniform(0.002, 0.02))
+            time.sleep(self._naps.uniform(0.002, 0.02))
             self._crew.tend()
             due = self.kills * options.reads < options.kills * reads
             if not self.watch.suspects_a_hang() and due and len(self._crew.pids) == WORKERS:
@@ -83,11 +86,11 @@ class Campaign:
             self._saboteur.strike()
         if self._options.damage and chance.random() < 0.02:
             self._saboteur.remove_the_folder()
-        if hog and chance.random() < (0.2 if hog.exists() else 0.05):
+        if hog and hog.exists() != (self.kills % _HOG_PERIOD in _HOGGED):
             settings.toggle(hog)
-        if chance.random() < 0.2 and not crew.stopped:
-            seconds = _LONG_STOP if chance.random() < 0.01 else chance.uniform(0, 0.1)
-            crew.stop(chance.randrange(WORKERS), seconds)
+        seconds = _LONG_STOP if chance.random() < 0.01 else chance.uniform(0, 0.1)
+        if (number := chance.randrange(5 * WORKERS)) < WORKERS and not crew.stopped:
+            crew.stop(number, seconds)
         victims = chance.choices(range(WORKERS), _VICTIMS)
         # With /dev/shm full and nobody attached, each newcomer would be a machine of its own.
         if chance.random() < 0.01 and not (hog and hog.exists()):

@@ -27,6 +27,8 @@ class Saboteur:
         # The file may be gone or empty by now, or the truce may hold.
         with contextlib.suppress(OSError, IndexError, ValueError):
             path = self._chance.choice(sorted(self._folder.glob(pattern)))
+            if path.with_suffix(".bin").exists():
+                self._stage.board.note_strike()
             with self._unexposed() if pattern == "*.bin" else contextlib.nullcontext():
                 self._harm(path, harm)
             self._stage.board.count(SUPERVISOR, f"files {harm}")

@@ -9,7 +9,8 @@ from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aiocache.stores import blobs, locks, log
+from aiocache.stores import blobs, log
+from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
 
@@ -87,7 +88,16 @@ def toggle(hog):
 
 
 def _break_the_lock():
-    locks.LockFile.lock = lambda self, byte, timeout: None
+    """Only that of the two tiers. Claims, the door and the GOP store keep theirs."""
+    attach = log.Log.attach
+
+    def attach_unlocked(self):
+        file = attach(self)
+        if not isinstance(self, GopLog):
+            file.lock = lambda byte, timeout: None
+        return file
+
+    log.Log.attach = attach_unlocked
 
 
 def _break_the_checksum():

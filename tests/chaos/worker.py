@@ -15,6 +15,7 @@ import traceback
 import warnings
 
 from aiocache import CacheWarning, CorruptDataError, HttpOptions
+from aiocache._core.operations import MENDS
 from aiocache.fetchers import retry
 from aiocache.video import SharedGopStore
 from aiocache.video._attachment import StoreFull
@@ -26,6 +27,7 @@ from tests.support import KB, MB
 MEMORY = 256 * KB
 GOP_CAPACITY = 24
 COUNTS = ["failed look-ups", "changed under a reader", "warnings", "gop store full"]
+COUNTS += ["damaged faster than mended"]
 
 
 class Worker:
@@ -146,15 +148,18 @@ class Lane:
         while not self.board.closing:
             self.step = steps.choose(self.chance, self.worker)
             self.board.begin(self.row)
+            strikes = self.board.strikes
             try:
                 await self.step(self)
             except Exception as error:
-                self._judge(error)
+                self._judge(error, self.board.strikes - strikes)
             self.count(self.step.__name__)
             await asyncio.sleep(0)
         self.board.began[self.row] = 0
 
-    def _judge(self, error):
+    def _judge(self, error, strikes):
+        if "damaged each time" in str(error) and strikes >= MENDS - 1:
+            return self.count("damaged faster than mended")
         if isinstance(error, StoreFull) and self.worker.stage.setting.explains(str(error)):
             return self.count("gop store full")
         return self.report("unexpected exception", "".join(traceback.format_exception(error)))

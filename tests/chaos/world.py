@@ -65,7 +65,7 @@ def _shard(number, count, size, pack, manner):
 _sizes = random.Random(1)
 HOT = _things("hot", [0, *(_sizes.randrange(1, 2 * KB) for _ in range(23))])
 COLD = _things("cold", [int(2 ** _sizes.uniform(6, 17)) for _ in range(3000)])
-COLD += _things("secure", [5 * KB, 90 * KB], ["secure"])
+COLD += _things("secure", [5 * KB, 90 * KB] * 8, ["secure"])
 MEDIUM = _things("medium", [FOLLOWED + 30_001 * n for n in range(1, 13)], MANNERS[6:])
 LARGE = _things("large", [8 * MB + 1 + 99_991 * n for n in range(4)], MANNERS[6:])
 #: It comes over several connections, and no tier has room for it.
