@@ -67,7 +67,7 @@ def assert_only_real(found, made):
 
 
 def test_surface():
-    assert records.__all__[:2] == ["DamageError", "read_records"]
+    assert records.__all__ == ["CaptureReport", "DamageError", "capture_streams", "read_records"]
 
 
 @pytest.mark.usefixtures("_blocks")

@@ -1,0 +1,210 @@
+"""Writing CaptureStreamInfo and Mc2CommInfo, which other programs write too.
+
+Invariants:
+
+- Each database has a table of ours, its *ledger*, that lists the rows we added. A run removes
+  those rows, adds the new ones and rewrites the ledger, for both files in one transaction.
+- A ledger lies in the file that it describes, so each file is consistent alone. That matters in
+  WAL mode, where SQLite commits one file after the other.
+- Rows are recognised by their values. VACUUM renumbers rowids, and deleted ones are reused.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from aiocache.errors import CacheError, FormatError
+from aiocache.records._capture_rows import Rows, unpack
+
+STREAMS_FILE, MC2_FILE = "stream_info.db", "mc2_comm_info.db"
+_VERSION = 1
+#: Seconds to wait for another program's lock.
+_PATIENCE = 20.0
+#: Rows in one INSERT. More gain nothing, and old SQLite takes only 999 values.
+_AT_ONCE = 100
+
+_INTEGERS = ("device_id", "model_id", "original_stream_id", "stream_id", "batch_id")
+_COLUMNS = ", ".join([*_INTEGERS, "capture_status", "timestamp"])
+_DECLARED = " INTEGER, ".join([*_INTEGERS, "capture_status", "timestamp NUMERIC"])
+_MC2_STREAM = "aicpu_kfc_stream_id"
+_MC2_COLUMNS = f"group_name, rank_size, rank_id, usr_rank_id, {_MC2_STREAM}, comm_stream_ids"
+
+
+def store(folder: Path, source: bytes, rows: Rows) -> int:
+    """Replace the rows that came from `source`. Returns the number of Mc2 copies."""
+    streams, mc2 = folder / STREAMS_FILE, folder / MC2_FILE
+    folder.mkdir(parents=True, exist_ok=True)
+    with _explained(streams):
+        db = sqlite3.connect(streams, _PATIENCE, isolation_level=None)
+    with contextlib.closing(db):  # Closing rolls back what was not committed.
+        db.text_factory = functools.partial(bytes.decode, errors="surrogateescape")
+        with _explained(streams):
+            db.execute("SELECT count(*) FROM sqlite_master").fetchall()
+        with _explained(mc2):
+            has_mc2 = mc2.exists() and _attach_mc2(db, mc2)
+        both = f"{streams} or {MC2_FILE}" if has_mc2 else streams
+        with _explained(both):
+            db.execute("BEGIN IMMEDIATE")
+        with _explained(streams):
+            _replace_streams(db, streams, source, rows)
+            pairs = _stream_pairs(db) if has_mc2 else {}
+        with _explained(mc2):
+            copies = _replace_copies(db, mc2, pairs) if has_mc2 else 0
+        with _explained(both):
+            db.execute("COMMIT")
+    return copies
+
+
+@contextlib.contextmanager
+def _explained(file: object) -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.Error as error:
+        advice = "Mend or move the file, or free some space"
+        if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
+            advice = "Close the program that is using it"
+        raise CacheError(
+            f"{file} cannot be updated: {error}. No table was changed. {advice}, and run again."
+        ) from error
+
+
+def _check_version(db: sqlite3.Connection, ledger: str, file: Path) -> None:
+    if (found := db.execute(f"SELECT max(version) FROM {ledger}").fetchone()[0]) is not None:
+        if found != _VERSION:
+            raise FormatError(
+                f"Its table {ledger.partition('.')[2]} has version {found}, and this aiocache knows"
+                f" {_VERSION}. Upgrade aiocache. No table was changed.",
+                file=str(file),
+            )
+
+
+def _replace_streams(db: sqlite3.Connection, file: Path, source: bytes, rows: Rows) -> None:
+    ledger, table = "main.AiocacheCaptureRows", "main.CaptureStreamInfo"
+    db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({_DECLARED})")
+    db.execute(
+        f"CREATE TABLE IF NOT EXISTS {ledger}"
+        " (version INTEGER, source BLOB, first_row INTEGER, packed BLOB)"
+    )
+    _check_version(db, ledger, file)
+    noted = f"FROM {ledger} WHERE source = ?"
+    if (first := db.execute(f"SELECT min(first_row) {noted}", [source]).fetchone()[0]) is not None:
+        parts = db.execute(f"SELECT packed {noted} ORDER BY rowid", [source])
+        _remove(db, unpack(packed for (packed,) in parts), first)
+        db.execute(f"DELETE {noted}", [source])
+    (first,) = db.execute(f"SELECT coalesce(max(rowid), 0) + 1 FROM {table}").fetchone()
+    _insert(db, table, rows)
+    entries = ((_VERSION, source, first, packed) for packed in rows.pack())
+    db.executemany(f"INSERT INTO {ledger} VALUES (?, ?, ?, ?)", entries)
+
+
+def _insert(db: sqlite3.Connection, table: str, rows: Rows) -> None:
+    """Many rows to a statement: running one costs more than a row does."""
+    head, one = f"INSERT INTO {table} ({_COLUMNS}) VALUES ", "(?, ?, ?, ?, ?, 0, ?)"
+    for part in rows.tables():
+        whole = len(part) - len(part) % _AT_ONCE
+        groups = part[:whole].reshape(-1, _AT_ONCE * part.shape[1])
+        db.executemany(head + ", ".join([one] * _AT_ONCE), map(np.ndarray.tolist, groups))
+        db.executemany(head + one, part[whole:].tolist())
+
+
+def _remove(db: sqlite3.Connection, rows: Rows, first: int) -> None:
+    """One row of the table for each of `rows`, which all differ and were put at rowid `first`."""
+    last = first + len(rows.ids) - 1
+    place = f"FROM main.CaptureStreamInfo WHERE rowid BETWEEN {first} AND {last}"
+    if _are_still_at(db, rows, place):
+        db.execute(f"DELETE {place}")
+        return
+    key = ", ".join(["timestamp", *_INTEGERS, "capture_status"])  # The order that they are in.
+    db.execute(f"CREATE TEMP TABLE ours ({_DECLARED}, PRIMARY KEY ({key})) WITHOUT ROWID")
+    _insert(db, "temp.ours", rows)
+    db.execute(
+        "DELETE FROM main.CaptureStreamInfo WHERE rowid IN (SELECT max(stored.rowid) FROM"
+        f" main.CaptureStreamInfo stored CROSS JOIN temp.ours USING ({key}) GROUP BY {key})"
+    )
+
+
+def _are_still_at(db: sqlite3.Connection, rows: Rows, place: str) -> bool:
+    """By the count and the sum of each column, which is much faster than matching rows."""
+    expected = np.zeros(7, np.int64)
+    for part in rows.tables():
+        expected += np.column_stack([part[:, :5], *divmod(part[:, 5], 1 << 32)]).sum(axis=0)
+    terms = [*_INTEGERS, "timestamp >> 32", "timestamp & 0xFFFFFFFF", "capture_status IS 0"]
+    found = db.execute(f"SELECT {', '.join(f'sum({term})' for term in terms)} {place}").fetchone()
+    return list(found) == [*expected.tolist(), len(rows.ids)]
+
+
+def _stream_pairs(db: sqlite3.Connection) -> dict[int, list[int]]:
+    """The model streams of each original stream, over all the rows that we have stored."""
+    parts = db.execute("SELECT packed FROM main.AiocacheCaptureRows")
+    mapped = defaultdict(list)
+    for original, stream in sorted(set().union(*(unpack(part).stream_pairs() for part in parts))):
+        mapped[original].append(stream)
+    return dict(mapped)
+
+
+def _attach_mc2(db: sqlite3.Connection, file: Path) -> bool:
+    db.execute("ATTACH ? AS mc2", [bytes(file)])
+    if db.execute("PRAGMA mc2.table_info(Mc2CommInfo)").fetchall():
+        db.execute(f"SELECT rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo LIMIT 0")
+        return True
+    db.execute("DETACH mc2")
+    return False
+
+
+def _replace_copies(db: sqlite3.Connection, file: Path, mapped: dict[int, list[int]]) -> int:
+    ledger = "mc2.AiocacheMc2Copies"
+    db.execute(
+        f"CREATE TABLE IF NOT EXISTS {ledger} (version INTEGER, row INTEGER, {_MC2_COLUMNS})"
+    )
+    _check_version(db, ledger, file)
+    _remove_copies(db, ledger)
+    copy, count = _copying_statement(db), 0
+    note = (
+        f"INSERT INTO {ledger} SELECT ?, rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo WHERE rowid = ?"
+    )
+    originals = db.execute(
+        f"SELECT rowid, CAST({_MC2_STREAM} AS INTEGER) FROM mc2.Mc2CommInfo"
+        f" WHERE {_MC2_STREAM} = CAST({_MC2_STREAM} AS INTEGER) ORDER BY rowid"
+    )
+    for row, original in originals.fetchall():
+        for stream in mapped.get(original, ()):
+            db.execute(note, [_VERSION, db.execute(copy, [stream, row]).lastrowid])
+            count += 1
+    return count
+
+
+def _remove_copies(db: sqlite3.Connection, ledger: str) -> None:
+    """Of rows with equal values, ours is the one with the noted rowid, or else the latest."""
+    rows_with: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    noted_for: dict[tuple[object, ...], set[int]] = defaultdict(set)
+    for row, *values in db.execute(f"SELECT rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"):
+        rows_with[tuple(values)].append(row)
+    for row, *values in db.execute(f"SELECT row, {_MC2_COLUMNS} FROM {ledger}"):
+        noted_for[tuple(values)].add(row)
+    for key, noted in noted_for.items():
+        ranked = sorted((row in noted, row) for row in rows_with[key])
+        ours = [[row] for _, row in ranked[-len(noted) :]]
+        db.executemany("DELETE FROM mc2.Mc2CommInfo WHERE rowid = ?", ours)
+    db.execute(f"DELETE FROM {ledger}")
+
+
+def _copying_statement(db: sqlite3.Connection) -> str:
+    """Takes the new stream and a rowid. Further columns are copied too, but not a row's own id."""
+    columns = db.execute("PRAGMA mc2.table_info(Mc2CommInfo)").fetchall()
+    keys = [(name, kind.upper()) for _, name, kind, _, _, in_key in columns if in_key]
+    others = ", ".join(
+        '"{}"'.format(name.replace('"', '""'))
+        for _, name, *_ in columns
+        if name.lower() != _MC2_STREAM and keys != [(name, "INTEGER")]
+    )
+    return (
+        f"INSERT OR ABORT INTO mc2.Mc2CommInfo ({_MC2_STREAM}, {others})"
+        f" SELECT ?, {others} FROM mc2.Mc2CommInfo WHERE rowid = ?"
+    )
