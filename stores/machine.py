@@ -20,7 +20,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 
-from aiocache.errors import FormatError
+from aiocache.errors import CacheError, FormatError
 from aiocache.stores.files import File, memory_file
 from aiocache.stores.locks import LockFile, LockTimeout
 from aiocache.stores.media import SHM_FOLDER, SHM_PREFIX, SharedMedium
@@ -139,7 +139,11 @@ class Machine:
         words[_FOLDER_ID], words[0] = folder_id, _MAGIC
         number = next((n for n in range(MEMBERS) if self.locks.try_lock(FIRST_MEMBER + n)), None)
         if number is None:
-            raise OSError(f"more than {MEMBERS} handles are open on this cache")
+            # No `OSError`: a handle that went on alone would leave old values with the others.
+            raise CacheError(
+                f"{MEMBERS:,} handles are open on this cache already. Close some, and give a pool"
+                " its cache through the initializer, not with every task."
+            )
         self.counts = words[_MEMBERS_AT + number * _ROW :][:_ROW]
         self.token = self.counts[0] = (secrets.randbits(47) + 1) * MEMBERS + number
         #: Words that no process has used before.
