@@ -183,11 +183,13 @@ def _kill_descendants():
     """All but the cache's reapers, which free its shared memory and then end by themselves."""
     import psutil  # Ray brings it.
 
+    from aiocache.stores import reaper
+
     patience = time.monotonic() + 10
     while processes := psutil.Process().children(recursive=True):
         for process in processes:
             with contextlib.suppress(psutil.Error):
-                if "aiocache.stores.upkeep import reap" not in " ".join(process.cmdline()):
+                if (line := process.cmdline()) and reaper._WAIT not in line:
                     process.kill()
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
