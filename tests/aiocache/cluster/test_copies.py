@@ -1,0 +1,137 @@
+"""Objects from one cache to another, without Ray."""
+
+import hashlib
+import time
+
+import pytest
+
+from aiocache import SyncCache
+from aiocache._core import copies
+from aiocache._core.copies import PIECE, LargeCopy, Spoilt
+from aiocache.stores.large import NoRoom
+from tests.origin import Reply, content
+from tests.support import KB, MB
+
+LARGE = 2 * PIECE + 5
+
+
+class Side:
+    def __init__(self, cache, url, digest=None):
+        self.cache, self.tiers = cache, cache._handle.attach()
+        self.target = cache._operations.target(url, digest)
+
+    def held(self):
+        return copies.survey(self.tiers, [self.target])[0]
+
+    def piece(self, start=0):
+        return copies.read_piece(self.tiers, self.target.key, start)
+
+    def store(self, piece):
+        return copies.store_whole(self.tiers, [(self.target, piece)])[0]
+
+    def begin(self, source):
+        return LargeCopy(self.tiers, self.target, source.held())
+
+    def copy_from(self, source):
+        if source.held().size <= PIECE:
+            assert self.store(source.piece())
+            return
+        copy = self.begin(source)
+        for start in copy.starts:
+            copy.write(start, source.piece(start))
+        copy.finish()
+
+
+@pytest.fixture
+def source(origin, tmp_path):
+    with SyncCache(tmp_path / "source") as cache:
+
+        def holding(data, *script):
+            url = origin.add("/a", data, *script)
+            cache.invalidate(url)
+            cache.prefetch([url])
+            origin.log.clear()
+            return Side(cache, url)
+
+        yield holding
+
+
+@pytest.mark.parametrize("size", [0, KB, LARGE])
+def test_a_copy_has_the_version_and_the_age(source, open_cache, origin, monkeypatch, size):
+    theirs, now = source(content(size)), time.time
+    monkeypatch.setattr(time, "time", lambda: now() + 1000)
+    url = theirs.target.url
+    Side(open_cache(), url).copy_from(theirs)
+    assert open_cache(revalidate_after=2000).get(url) == content(size) and not origin.log
+    assert open_cache(revalidate_after=500).get(url) == content(size)
+    assert [seen.status for seen in origin.log] == [304]
+
+
+@pytest.mark.parametrize("old", [KB, LARGE])
+@pytest.mark.parametrize("new", [2 * KB, LARGE + 1])
+def test_a_copy_replaces_the_old_object_in_every_tier(source, cache, origin, old, new):
+    url = origin.add("/a", content(old))
+    assert cache.view(url) == content(old)
+    Side(cache, url).copy_from(source(content(new)))
+    assert cache.get(url) == content(new) and not origin.log
+
+
+def test_only_the_same_version_is_renewed(source, cache, origin, monkeypatch):
+    ours, now = Side(cache, origin.add("/a", b"one")), time.time
+    cache.prefetch([ours.target.url])
+    monkeypatch.setattr(time, "time", lambda: now() + 1000)
+    copies.renew(ours.tiers, ours.target.key, source(b"two").held())
+    assert ours.held().age >= 1000
+    copies.renew(ours.tiers, ours.target.key, source(b"one").held())
+    assert ours.held().age < 500
+
+
+def test_a_piece_that_changed_on_its_way_is_refused(source, cache):
+    theirs = source(b"small")
+    ours = Side(cache, theirs.target.url)
+    assert ours.store(theirs.piece()._replace(data=b"smell")) is None
+    theirs = source(content(LARGE))
+    assert ours.store(theirs.piece()) is None
+    with pytest.raises(Spoilt):
+        ours.begin(theirs).write(0, theirs.piece()._replace(data=bytes(PIECE)))
+    assert ours.held() is None
+
+
+def test_pieces_of_two_objects_never_mix_though_nothing_tells_versions(source, cache):
+    first = source(content(LARGE, 1), Reply(etag=False))
+    copy = Side(cache, first.target.url).begin(first)
+    copy.write(0, first.piece())
+    second = source(content(LARGE, 2), Reply(etag=False))
+    with pytest.raises(Spoilt):
+        copy.write(PIECE, second.piece(PIECE))
+    Side(cache, first.target.url).copy_from(second)
+    assert cache.get(first.target.url) == content(LARGE, 2)
+
+
+def test_an_interrupted_copy_is_continued_by_a_copy_or_a_download(source, cache, origin):
+    theirs = source(content(LARGE))
+    ours = Side(cache, theirs.target.url)
+    ours.begin(theirs).write(PIECE, theirs.piece(PIECE))
+    assert ours.held() is None and ours.piece(PIECE) is None
+    assert ours.begin(theirs).starts == [0, 2 * PIECE]
+    assert cache.get(theirs.target.url) == content(LARGE)
+    assert cache.stats().downloaded_bytes == LARGE - PIECE
+
+
+@pytest.mark.parametrize("size", [KB, LARGE])
+def test_a_digest_is_checked_before_a_copy_is_kept(source, cache, size):
+    theirs = source(content(size))
+    url, wrong = theirs.target.url, "0" * 64
+    with pytest.raises(Spoilt if size > PIECE else AssertionError):
+        Side(cache, url, wrong).copy_from(theirs)
+    assert not cache.contains(url)
+    Side(cache, url, hashlib.sha256(content(size)).hexdigest()).copy_from(theirs)
+    assert Side(cache, url).held().size == size and Side(cache, url, wrong).held() is None
+
+
+def test_a_copy_that_does_not_fit_says_so(source, open_cache):
+    theirs = source(content(6 * MB))
+    ours = Side(open_cache(disk="4MB"), theirs.target.url)
+    assert ours.store(theirs.piece()) is False
+    with pytest.raises(NoRoom):
+        ours.begin(source(content(LARGE)))
