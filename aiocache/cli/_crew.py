@@ -14,15 +14,17 @@ import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
+from aiocache._core import dedicated
 from aiocache._core.prefetching import Prefetch
 from aiocache._core.runners import drive
 from aiocache._lists.entries import Entry
 from aiocache._sync import SyncCache
-from aiocache.cli import _output, _process, _signals
+from aiocache.cli import _output, _signals
 from aiocache.cli._failures import Failure
 from aiocache.cli._progress import Counts
 from aiocache.errors import CacheError
@@ -35,9 +37,54 @@ _DRAIN, _FINISH = "drain", "finish"
 _REPORT_EVERY = 0.2
 
 
-class Solo:
+class Verdict(NamedTuple):
+    """What a crew adds to the result: as JSON, and as text."""
+
+    ok: bool
+    fields: dict[str, Any]
+    lines: list[str]
+
+
+class Crew(Protocol):
+    #: The smallest, if there are several caches.
+    room: dedicated.Room
+
+    def counts(self) -> Counts: ...
+    def is_overfull(self) -> bool: ...
+    def run(self, batches: Iterable[list[Entry]]) -> None: ...
+    def verdict(self) -> Verdict: ...
+    def close(self) -> None: ...
+
+
+class OnThisMachine:
+    def __init__(
+        self, cache: SyncCache, processes: int, check: Check | None, on_failure: OnFailure
+    ) -> None:
+        self.room = dedicated.room_to_keep(cache._handle.attach())
+        self._directory = str(cache.directory)
+        dedicated.tune_for_downloads()
+        arguments = cache, check, on_failure
+        self._hands = _Solo(*arguments) if processes == 1 else _Workers(processes, *arguments)
+
+    def counts(self) -> Counts:
+        return self._hands.counts()
+
+    def is_overfull(self) -> bool:
+        return self.counts().downloaded_bytes > self.room.budget
+
+    def run(self, batches: Iterable[list[Entry]]) -> None:
+        self._hands.run(batches)
+
+    def verdict(self) -> Verdict:
+        return Verdict(True, {"directory": self._directory}, [])
+
+    def close(self) -> None:
+        self._hands.close()
+
+
+class _Solo:
     def __init__(self, cache: SyncCache, check: Check | None, on_failure: OnFailure) -> None:
-        cache._operations.runner.post(_process.write_straight_to_disk)
+        cache._operations.runner.post(dedicated.write_straight_to_disk)
         self._prefetch = Prefetch(
             cache._operations,
             lambda url, digest, error: on_failure(Failure.of(url, digest, error)),
@@ -65,7 +112,7 @@ class Solo:
         self._prefetch.close()
 
 
-class Crew:
+class _Workers:
     """Make it before any thread starts, since it forks."""
 
     def __init__(
@@ -139,8 +186,9 @@ class Crew:
     def close(self) -> None:
         for worker in self._workers.values():
             worker.terminate()
+        deadline = time.monotonic() + 10.0
         for worker in self._workers.values():
-            worker.join(10.0)
+            worker.join(max(0.0, deadline - time.monotonic()))
             worker.kill()
         self._listener.join(1.0)
 
@@ -176,7 +224,7 @@ def _work(
     with contextlib.suppress(_signals.Stopped, EOFError, OSError), cache:
         try:
             _leave_signals_to_parent()
-            with contextlib.closing(Solo(cache, check, reporter.failures.append)) as solo:
+            with contextlib.closing(_Solo(cache, check, reporter.failures.append)) as solo:
                 reporter.counts = solo.counts
                 threading.Thread(target=reporter.keep_sending, args=[ended], daemon=True).start()
                 while True:

@@ -45,6 +45,8 @@ class Failures:
 
     def __init__(self, path: str | None, inputs: Iterable[str]) -> None:
         self.path = path
+        #: The file that holds those of a whole run. A stream cannot be read back.
+        self.kept_in: str | None = None
         #: The first few, without their secrets.
         self.first: list[dict[str, Any]] = []
         self.count = self.not_fitting = 0
@@ -104,8 +106,8 @@ class Failures:
             os.unlink(draft)
         elif complete:
             os.replace(draft, os.path.realpath(path))
+            self.kept_in = path
         else:
-            self.path = draft
             _output.remark(f"The run did not finish. Its failures so far are in {draft}.")
 
 

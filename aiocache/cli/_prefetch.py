@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from aiocache._lists import braces, text
 from aiocache._lists.layout import FORMATS, Layout, shown
 from aiocache._sync import SyncCache
 from aiocache.cli import _feed, _options, _output, _run
-from aiocache.cli._crew import Check
+from aiocache.cli._crew import Check, Crew, OnFailure, OnThisMachine
 
 _DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -81,40 +82,80 @@ _running = _options.together(
     ),
 )
 
+_cluster = _options.together(
+    click.option(
+        "--ray",
+        metavar="ADDRESS",
+        help="Fill the caches of this Ray cluster's nodes: auto, or the head's HOST:PORT.",
+    ),
+    click.option(
+        "--placement",
+        type=click.Choice(["replicate", "partition"]),
+        help="With --ray: every object on every node, or each on one. Default: replicate.",
+    ),
+    click.option(
+        "--resource",
+        metavar="NAME",
+        help="With --ray: the nodes that have this resource take part. Default: CPU.",
+    ),
+)
+
 
 @click.command()
 @click.argument("patterns", nargs=-1, metavar="[SOURCE]...")
 @_lists
 @_running
+@_cluster
 @_options.progress
 @_options.common
 @_options.fetching
 def prefetch(**flags: Any) -> int:
     """Download whatever is not cached yet.
 
-    A SOURCE is a URL, a quoted pattern such as 'https://host/{000..999}.jpg', or - for a list on
-    standard input. Exits with 0 only if everything is in the cache at the end.
+    A SOURCE is a URL, a quoted pattern such as 'https://host/{000..999}.jpg' or
+    's3://bucket/train/*.jpg', or - for a list on standard input. Exits with 0 only if everything
+    is in the cache at the end.
     """
     patterns = [pattern for pattern in flags["patterns"] if pattern != "-"]
     lists = [*flags["lists"], *(name for name in flags["patterns"] if name == "-")]
     arguments = _options.cache_arguments(flags)
     _refuse_bad_sources(flags, patterns, lists)
+    _refuse_mixed_flags(flags)
     layout = Layout(**{field.name: flags[field.name] for field in dataclasses.fields(Layout)})
-    with SyncCache(**arguments) as cache:
+    with _prepared(flags, arguments) as (cache, crew):
         sources = [
-            *(_feed.of_shards(p, cache) if flags["tar"] else _feed.of_pattern(p) for p in patterns),
-            *(_feed.of_list(name, layout, _uncached(arguments), _output.remark) for name in lists),
+            *((_feed.of_shards if flags["tar"] else _feed.of_pattern)(p, cache) for p in patterns),
+            *(
+                _feed.of_list(name, layout, _uncached(cache, arguments), _output.remark)
+                for name in lists
+            ),
             *(_feed.of_labels(name, cache, flags["data_dir"], layout) for name in flags["labels"]),
         ]
         job = _run.Job(
             sources=sources,
             inputs=[*lists, *flags["labels"]],
             failures=flags["failures"],
-            processes=flags["processes"],
+            crew=crew,
             log_interval=None if flags["quiet"] else flags["log_interval"],
-            check=_shard_check() if flags["tar"] else None,
         )
-        return _run.run(job, cache, flags["as_json"])
+        return _run.run(job, flags["as_json"])
+
+
+@contextlib.contextmanager
+def _prepared(
+    flags: dict[str, Any], arguments: dict[str, Any]
+) -> Iterator[tuple[SyncCache, Callable[[OnFailure], Crew]]]:
+    """The cache through which label files and manifests are read, and who will do the fetching."""
+    if flags["ray"] is None:
+        check = _shard_check() if flags["tar"] else None
+        with SyncCache(**arguments) as cache:
+            yield cache, functools.partial(OnThisMachine, cache, flags["processes"], check)
+    else:
+        from aiocache.cli import _nodes  # It loads Ray.
+
+        recipe = _nodes.Recipe(arguments)
+        with recipe.passing() as cache:
+            yield cache, functools.partial(_nodes.Nodes, flags, recipe)
 
 
 def _shard_check() -> Check:
@@ -123,10 +164,19 @@ def _shard_check() -> Check:
     return index_shard
 
 
-def _uncached(arguments: dict[str, Any]) -> Callable[[], SyncCache]:
+def _uncached(cache: SyncCache, arguments: dict[str, Any]) -> Callable[[], SyncCache]:
     """With every tier off, a list at a URL is read afresh each time and takes no room."""
     http = dataclasses.replace(arguments["http"], max_bytes=None)
-    return functools.partial(SyncCache, **{**arguments, "shared": 0, "disk": 0, "http": http})
+    changes = {"directory": cache.directory, "shared": 0, "disk": 0, "http": http}
+    return functools.partial(SyncCache, **{**arguments, **changes})
+
+
+def _refuse_mixed_flags(flags: dict[str, Any]) -> None:
+    for name in ("placement", "resource"):
+        if flags[name] is not None and flags["ray"] is None:
+            raise click.UsageError(f"--{name} goes with --ray.")
+    if flags["ray"] is not None and flags["processes"] > 1:
+        raise click.UsageError("With --ray each node fetches in one process. Drop --processes.")
 
 
 def _refuse_bad_sources(flags: dict[str, Any], patterns: list[str], lists: list[str]) -> None:

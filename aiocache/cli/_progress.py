@@ -46,7 +46,7 @@ class Meter:
         if counts.done > history[-1][1].done or counts.arriving:
             history.append((now, counts))
         seconds = max(now - then, 1e-9)
-        rate = (counts.done - old.done) / seconds
+        rate = max(0, counts.done - old.done) / seconds  # What a lost node had done is undone.
         size = counts.downloaded_bytes + counts.arriving
         flow = max(0, size - old.downloaded_bytes - old.arriving) / seconds
         parts = [

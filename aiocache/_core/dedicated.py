@@ -1,4 +1,7 @@
-"""Liberties that the library cannot take with its host, but the command can with itself."""
+"""For a process that does nothing but prefetch: the command, or a cluster's agent on a node.
+
+The library cannot take these liberties with its host.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,40 @@ import ctypes
 import gc
 import resource
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from aiocache._core.engine import Engine
 from aiocache._sizes import MIB
+from aiocache.errors import CacheError
+from aiocache.stores import upkeep
 from aiocache.stores.eviction import Arrival
 from aiocache.stores.mover import Item
+from aiocache.stores.tiers import Tiers
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class Room(NamedTuple):
+    """The tier that has to hold the set, and its budget."""
+
+    tier: str
+    budget: int
+
+
+def room_to_keep(tiers: Tiers) -> Room:
+    """Raises if nothing that is fetched would outlast this process."""
+    folder = tiers.session.folder
+    unwritable = folder.problem is not None and tiers.disk is not None
+    if unwritable and not upkeep.stats(tiers).disk.entries:
+        raise CacheError(f"Nothing can be kept in {folder.directory}. Name another directory.")
+    if tiers.disk is not None:
+        return Room("disk", tiers.disk.budget())
+    if tiers.shared is None or tiers.machine.members() == 1:
+        raise CacheError(
+            "The disk tier is off and no running job holds the shared tier, so nothing would"
+            " outlast this prefetch. Give disk= a size, in a directory of your own."
+        )
+    return Room("shared", tiers.shared.budget())
 
 
 def tune_for_downloads() -> None:

@@ -1,0 +1,117 @@
+"""The driver's account of a prefetch: what waits for which node, and what has been done.
+
+It takes values and returns values, and its caller holds the lock. Every entry that it has been
+given is in exactly one place: a node's queue, a batch that is out, or a node's tally.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aiocache._sizes import MIB
+from aiocache.cluster._messages import Outcome, Tally, Wanted
+from aiocache.cluster._placement import Placement
+
+#: An entry with its fingerprint.
+Routed = tuple[Wanted, int]
+
+#: Batches out at one node. Each ends with its slowest object, and the others keep the node busy.
+SLOTS = 8
+#: A batch has at most this many objects, and about this many bytes. It starts as one object.
+MOST_OBJECTS, _BYTES = 256, 32 * MIB
+#: Entries that may wait in the driver, for each node.
+_WAITING = 1024
+
+
+class Order(NamedTuple):
+    number: int
+    node: int
+    wanted: list[Wanted]
+
+
+class Ledger:
+    def __init__(self, names: list[str]) -> None:
+        self.lost: frozenset[int] = frozenset()
+        #: What each node has finished as an owner.
+        self.tallies = [Tally() for _ in names]
+        self._batch_size, self._adapts = 1, True
+        self._placement = Placement(names)
+        self._queues: list[collections.deque[Routed]] = [collections.deque() for _ in names]
+        self._out: dict[int, tuple[int, list[Routed]]] = {}
+        self._busy = [0] * len(names)
+        #: The nodes that may have both a free slot and a queue.
+        self._ready: set[int] = set()
+        self._waiting = self._orders = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self._waiting < _WAITING * len(self._queues)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self._out
+
+    @property
+    def has_nodes(self) -> bool:
+        return len(self.lost) < len(self._queues)
+
+    def total(self) -> Tally:
+        total = Tally()
+        for tally in self.tallies:
+            total.add(tally)
+        return total
+
+    def add(self, entries: list[Routed]) -> None:
+        if entries and self.has_nodes:
+            owners = self._placement.owners([each[1] for each in entries], self.lost)
+            for entry, node in zip(entries, owners, strict=True):
+                self._queues[node].append(entry)
+            self._ready.update(owners)
+            self._waiting += len(entries)
+
+    def orders(self) -> Iterator[Order]:
+        """The batches to send now."""
+        while self._ready:
+            queue = self._queues[node := self._ready.pop()]
+            while queue and self._busy[node] < SLOTS:
+                entries = [queue.popleft() for _ in range(min(len(queue), self._batch_size))]
+                self._waiting -= len(entries)
+                self._busy[node] += 1
+                self._orders += 1
+                self._out[self._orders] = node, entries
+                yield Order(self._orders, node, [wanted for wanted, _ in entries])
+
+    def settle(self, number: int, outcome: Outcome) -> bool:
+        """False if the batch has been given to other nodes meanwhile, and so does not count."""
+        if number not in self._out:
+            return False
+        node, _ = self._out.pop(number)
+        self._busy[node] -= 1
+        self._ready.add(node)
+        self.tallies[node].add(outcome.tally)
+        # Failures say nothing of sizes, and come back first.
+        if self._adapts and outcome.done:
+            mean = max(1, outcome.size // len(outcome.done))
+            self._batch_size = min(MOST_OBJECTS, max(1, _BYTES // mean))
+        return True
+
+    def fix_batch_size(self, size: int) -> None:
+        self._batch_size, self._adapts = size, False
+
+    def lose(self, node: int) -> None:
+        """Its unfinished entries go to those next in line."""
+        if node in self.lost:
+            return
+        self.lost |= {node}
+        entries = list(self._queues[node])
+        self._queues[node].clear()
+        self._waiting -= len(entries)
+        for number in [number for number, (owner, _) in self._out.items() if owner == node]:
+            entries += self._out.pop(number)[1]
+        self.add(entries)
+
+    def undo(self, node: int) -> None:
+        """What a lost node had fetched went with it, and is about to be added again."""
+        self.tallies[node] = Tally(failed=self.tallies[node].failed)

@@ -1,0 +1,74 @@
+"""What the driver and the nodes' agents tell each other. A node is its position in the roster."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aiocache._core.dedicated import Room
+from aiocache.cluster._placement import Identity
+
+#: A URL, and the SHA-256 that its object must have if one is given.
+Wanted = tuple[str, str | None]
+Failure = tuple[str, str | None, Exception]
+
+
+class Hello(NamedTuple):
+    identity: Identity
+    room: Room
+    is_empty: bool
+
+
+class Roster(NamedTuple):
+    agents: list[Any]
+    names: list[str]
+    labels: list[str]
+    #: Those whose caches held nothing at the start.
+    empty: frozenset[int]
+    replicate: bool
+    tar: bool
+
+
+@dataclass
+class Tally:
+    downloaded: int = 0
+    downloaded_bytes: int = 0
+    already_cached: int = 0
+    failed: int = 0
+    not_kept: int = 0
+    #: From one node to another. An object counts once for each node that it went to.
+    copied: int = 0
+    copied_bytes: int = 0
+
+    def add(self, other: Tally) -> None:
+        for name, count in vars(other).items():
+            setattr(self, name, getattr(self, name) + count)
+
+
+@dataclass
+class Outcome:
+    """Of one batch."""
+
+    tally: Tally = field(default_factory=Tally)
+    failures: list[Failure] = field(default_factory=list)
+    #: Those that did not fail.
+    done: list[Wanted] = field(default_factory=list)
+    #: The sum of their sizes.
+    size: int = 0
+    unreachable: set[int] = field(default_factory=set)
+
+
+class Taken(NamedTuple):
+    """Of one node's copying from another."""
+
+    copied: int
+    copied_bytes: int
+    #: What the source did not give.
+    absent: list[Wanted]
+    source_is_gone: bool
+
+
+class Pulse(NamedTuple):
+    #: Bytes that have come from the origin for batches that have not ended.
+    arriving: int
+    warnings: list[str]
