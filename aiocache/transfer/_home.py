@@ -1,0 +1,263 @@
+"""Where a local queue lives, and what becomes of it when its last process goes.
+
+A queue is a group of shared-memory files like a cache's, with the same control block and reaper,
+and a folder beside the cache's files. The cache knows of neither, so it cannot evict or clear them.
+
+The last member out deletes a queue, unless it is named and has rows. Then it *parks* it: it copies
+the blocks to disk, renames a dump into place, and zeroes the head. Shared memory is the truth while
+the head is not 0, and the dump is otherwise, so a kill at any step loses nothing. A named queue's
+memory has a name that `machine.leftovers` passes over. All this happens behind the door.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import time
+import warnings
+
+from aiocache.errors import CacheError, CacheWarning
+from aiocache.stores import budgets, machine, reaper
+from aiocache.stores.files import File
+from aiocache.stores.folder import Folder
+from aiocache.stores.locks import LockFile, LockTimeout
+from aiocache.stores.machine import DISK_BUDGET, SHARED_BUDGET, USES_SHARED, Machine
+from aiocache.stores.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
+from aiocache.transfer import _blocks, _journal
+from aiocache.transfer._backend import Address
+from aiocache.transfer._journal import Journal
+from aiocache.transfer._ledger import Ledger
+from aiocache.transfer._state import Settings
+from aiocache.transfer._stock import DISK, SHARED
+
+# A queue has no downloads, so the words of their claims are free.
+HEAD, _SITE = machine.CLAIMS_AT, machine.CLAIMS_AT + 1
+_NAMED, _PARKED, _DRAFT, _LOCK = "queue-", "ledger", "ledger-draft", "lock"
+_OURS = re.compile(r"(block|journal)-[0-9a-f]+|ledger|ledger-draft")
+_UNNAMED = re.compile(r"unnamed-([0-9a-f]{16})")
+_SITES = 1 << 60
+#: Seconds to wait for the door, which is held for as long as parking takes.
+_DOOR_WAIT = 120.0
+
+
+def memory_name(address: Address) -> str:
+    digest = hashlib.sha256(address.name.encode("utf-8", "surrogatepass")).hexdigest()
+    if address.named:
+        return f"{_NAMED}{Folder(address.directory).machine_name()}-{digest[:32]}"
+    return digest[:16]
+
+
+class Home:
+    def __init__(self, directory: str, name: str) -> None:
+        self._folder = Folder(directory)
+        self._name = name
+        self._named = name.startswith(_NAMED)
+        own = f"named-{name.rpartition('-')[2]}" if self._named else f"unnamed-{name}"
+        self.path = f"{self._folder.path}/queues/{own}"
+        self.media: list[Medium] = [SharedMedium(name), FolderMedium(self.path, self._make_folder)]
+        self._presence: LockFile | None = None
+        self.machine = self._enter()
+        self.words = self.machine.words
+        self.journal = Journal(self.media, self.words[HEAD:][:1])
+
+    def _enter(self) -> Machine:
+        deadline = time.monotonic() + _DOOR_WAIT
+        while time.monotonic() < deadline:
+            with contextlib.suppress(LockTimeout):
+                return Machine(self._name, 0)
+        raise stopped()
+
+    def _make_folder(self) -> None:
+        self._folder.restore()
+        for path in (os.path.dirname(self.path), self.path):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+
+    def open(self, settings: Settings) -> None:
+        """Join the queue, or make it with `settings`."""
+        try:
+            self._folder.open()
+            if self._folder.problem is not None:
+                raise self._folder.problem
+            with self.machine.door():
+                self._settle_in(settings)
+        except BaseException:
+            self._back_out()
+            raise
+        reaper.ensure(self.machine, self._folder.directory, f"{__name__}:reap")
+        if self.machine.first:
+            self._sweep()
+
+    def _back_out(self) -> None:
+        if self.words[HEAD]:
+            self.machine.locks.close()  # The rows stay where they are.
+        else:
+            self.machine.leave(lambda: None)
+        self._let_go()
+
+    def _settle_in(self, settings: Settings) -> None:
+        first = not self.machine.locks.held_by_others(USES_SHARED)
+        if first:
+            self.words[_SITE] = secrets.randbelow(_SITES - 2) + 1
+        self._be_present(first)
+        if self.words[HEAD] and first and not self._has_journal():
+            self.words[HEAD] = 0
+        if self.words[HEAD]:
+            self.journal.catch_up()
+        else:
+            self.journal.start(self._unpark() or Ledger(settings), 0)
+        if first:
+            self._remove_strays()
+        self._adopt_budgets(first)
+        self.machine.locks.try_lock(USES_SHARED, shared=True)
+
+    def _has_journal(self) -> bool:
+        tier, name = _journal.name_of(self.words[HEAD])
+        return os.path.exists(self.media[tier].path(name))
+
+    def _be_present(self, first: bool) -> None:
+        """Each member locks a byte that only this control block's members know, so a lock on any
+        other shows a process with the same folder and other shared memory."""
+        self._presence = lock = LockFile(lambda: self.media[DISK].open(_LOCK, os.O_CREAT))
+        lock.try_lock(site := self.words[_SITE], shared=True)
+        deadline = time.monotonic() + 2  # A member that has just left may not have let go yet.
+        while first and (lock.held_by_others(0, site) or lock.held_by_others(site + 1, _SITES)):
+            if time.monotonic() > deadline:
+                raise CacheError(
+                    f"The queue in {self.path} is in use by processes that have another"
+                    f" {SHM_FOLDER}: on another host, in another container, or from before its"
+                    ' files were deleted. Use another name, or backend="ray" to span machines.'
+                )
+            time.sleep(0.01)
+
+    def _unpark(self) -> Ledger | None:
+        disk = self.media[DISK]
+        try:
+            return _journal.read_dump(File(disk.open(_PARKED)), disk.path(_PARKED))
+        except FileNotFoundError:
+            return None
+
+    def _remove_strays(self) -> None:
+        """What a kill left between making a file and listing it, and the dump that is now stale."""
+        blocks = self.journal.ledger.stock.blocks
+        keep = {(block[0], _blocks.name_of(number)) for number, block in blocks.items()}
+        self._remove(keep | {_journal.name_of(self.words[HEAD])})
+
+    def _remove(self, keep: set[tuple[int, str]]) -> None:
+        for tier, medium in enumerate(self.media):
+            for name in medium.names():
+                if _OURS.fullmatch(name) and (tier, name) not in keep:
+                    medium.unlink(name)
+
+    def _adopt_budgets(self, first: bool) -> None:
+        stored, used = self._folder.settings, self.journal.ledger.stock.used
+        if first or "shared" in stored:
+            self.words[SHARED_BUDGET] = stored.get("shared") or budgets.default_shared(used[SHARED])
+        if first or "disk" in stored:
+            default = budgets.default_disk(self.path, used[DISK])
+            self.words[DISK_BUDGET] = stored.get("disk") or default
+
+    def budget(self, tier: int) -> int:
+        return self.words[DISK_BUDGET if tier == DISK else SHARED_BUDGET]
+
+    def _sweep(self) -> None:
+        """Remove the folders of unnamed queues whose reaper was killed with them."""
+        queues = os.path.dirname(self.path)
+        for match in filter(None, map(_UNNAMED.fullmatch, os.listdir(queues))):
+            medium = FolderMedium(f"{queues}/{match[0]}", lambda: None)
+            with contextlib.suppress(OSError):
+                if machine.abandoned(match[1], remove=True) and not _is_in_use(medium):
+                    _remove_folder(medium)
+
+    def leave(self) -> None:
+        try:
+            self.machine.leave(self._finish)
+        except (OSError, CacheError) as error:
+            warnings.warn(
+                f"The queue's rows could not be moved to {self.path} ({error}). They stay in"
+                f" {SHM_FOLDER} until it is next opened, or the machine restarts.",
+                CacheWarning,
+                stacklevel=2,
+            )
+        finally:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self.journal.close()
+        if self._presence is not None:
+            self._presence.close()
+
+    def _finish(self) -> None:
+        if self._named and not self.words[HEAD]:
+            return  # It is parked already.
+        if self._named and os.path.isdir(self._folder.path):
+            self.journal.catch_up()
+            if not self.journal.ledger.is_empty():
+                self._park()
+                return
+        _remove_folder(self.media[DISK])
+        self.words[HEAD] = 0
+
+    def _park(self) -> None:
+        ledger, disk = self.journal.ledger, self.media[DISK]
+        self.journal.seen = 0
+        ledger.bury(lambda owner: False)
+        stock = ledger.stock
+        for block in stock.open:
+            stock.seal(block)
+        for block in list(stock.garbage):
+            stock.deleted(block)
+        pieces: dict[int, list[int]] = {}
+        for number, piece in stock.pieces.items():
+            if stock.blocks[piece.block][0] == SHARED:
+                pieces.setdefault(piece.block, []).append(number)
+        for block, numbers in pieces.items():
+            self._move_to_disk(ledger, block, numbers)
+        stock.used = [0, sum(stock.used)]
+        _journal.write_dump(File(disk.open(_DRAFT, os.O_CREAT | os.O_TRUNC)), ledger)
+        os.replace(disk.path(_DRAFT), disk.path(_PARKED))
+        self.words[HEAD] = 0
+        self._remove({(DISK, _PARKED), *((DISK, _blocks.name_of(block)) for block in stock.blocks)})
+
+    def _move_to_disk(self, ledger: Ledger, block: int, numbers: list[int]) -> None:
+        name, pieces = _blocks.name_of(block), ledger.stock.pieces
+        ledger.stock.blocks[block][0] = DISK
+        try:
+            source = File(self.media[SHARED].open(name))
+        except FileNotFoundError:
+            return  # Reading these rows says so. The others are still worth keeping.
+        _blocks.copy(source, File(self.media[DISK].open(name, os.O_CREAT | os.O_TRUNC)))
+        for n in numbers:
+            pieces[n] = pieces[n]._replace(checksum=_blocks.checksum_of(source, pieces[n]))
+
+
+def _is_in_use(medium: Medium) -> bool:
+    with contextlib.closing(LockFile(lambda: medium.open(_LOCK))) as lock:
+        return lock.held_by_others(0, _SITES)
+
+
+def _remove_folder(medium: Medium) -> None:
+    for name in filter(_OURS.fullmatch, medium.names()):
+        medium.unlink(name)
+    medium.unlink(_LOCK)
+    with contextlib.suppress(OSError):
+        os.rmdir(medium.path(""))
+
+
+def stopped() -> CacheError:
+    return CacheError(
+        "A process that is stopped, or paused in a debugger, holds the queue's lock. Resume it or"
+        " end it."
+    )
+
+
+def reap(directory: str, name: str) -> None:
+    """Leave for a last member that was killed. If that fails, the rows stay where they are."""
+    home = Home(directory, name)
+    try:
+        home.machine.leave(home._finish)
+    finally:
+        home._let_go()

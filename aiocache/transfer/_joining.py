@@ -1,0 +1,152 @@
+"""Which queue this process is in, and how its descendants find the same one."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from aiocache import _fork
+from aiocache.errors import CacheError
+from aiocache.stores import folder
+from aiocache.transfer import _member, _samplers
+from aiocache.transfer._backend import LOCAL, RAY, Address
+from aiocache.transfer._client import TransferQueueClient
+from aiocache.transfer._operations import text
+
+_HANDED_DOWN = "_AIOCACHE_QUEUE_ADDRESS"
+_ancestors = os.environ.get(_HANDED_DOWN)
+_client: TransferQueueClient | None = None
+
+
+def init(
+    conf: Any = None,
+    *,
+    name: str | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    backend: str = LOCAL,
+    sampler: Any = None,
+    polling_mode: bool = False,
+) -> dict[str, Any]:
+    """Create a queue or join it. Returns a picklable `conf` with which any process can join."""
+    global _client
+    with _fork.no_fork():  # Also keeps two threads from each making a queue.
+        address = _address(conf, name, directory, backend)
+        _client = client = _client_for(address, conf, sampler, polling_mode)
+        os.environ[_HANDED_DOWN] = json.dumps(address)
+    try:
+        client._backend()
+    except BaseException:
+        _forget()
+        raise
+    atexit.unregister(close)
+    atexit.register(close)  # Afresh, so that it runs before Ray's own.
+    controller = {"sampler": client._sampler, "polling_mode": client._polling_mode}
+    return {"controller": controller, "aiocache": address._asdict()}
+
+
+def get_client() -> TransferQueueClient:
+    """The client of the queue that this process, or else an ancestor, last joined."""
+    if _client is None:
+        if not (os.environ.get("AIOCACHE_QUEUE") or _inherited()):
+            raise CacheError("This process is in no queue. Call aiocache.transfer.init() first.")
+        init()
+    assert _client is not None
+    return _client
+
+
+def close() -> None:
+    """Leave every queue that this process has joined. Other processes go on."""
+    _forget()
+    _member.leave_all()
+
+
+def client_from(conf: Any) -> TransferQueueClient:
+    """A client for what `init` returned. Any other `conf` means this process's queue."""
+    if isinstance(conf, TransferQueueClient):
+        return conf
+    address = _address_in(conf) or get_client()._member.address
+    return _client_for(address, conf, None, False)
+
+
+def _forget() -> None:
+    global _client
+    _client = None
+    os.environ.pop(_HANDED_DOWN, None)
+    if _ancestors is not None:
+        os.environ[_HANDED_DOWN] = _ancestors
+
+
+def _client_for(address: Address, conf: Any, sampler: Any, polling: bool) -> TransferQueueClient:
+    controller = _part(conf, "controller")
+    sampler = _part(controller, "sampler") if sampler is None else sampler
+    sampler = None if sampler is None else _samplers.resolve(sampler)
+    polling = bool(polling or _part(controller, "polling_mode"))
+    if _client is not None and _client._member.address == address:
+        sampler = _client._sampler if sampler is None else sampler
+        polling |= _client._polling_mode
+        if sampler is _client._sampler and polling == _client._polling_mode:
+            return _client
+    return TransferQueueClient(address, sampler, polling)
+
+
+def _part(conf: Any, key: str) -> Any:
+    if isinstance(conf, str | bytes):
+        raise TypeError(f"conf must be a mapping. For a queue's name, write name={conf!r}.")
+    return conf.get(key) if isinstance(conf, Mapping) else getattr(conf, key, None)
+
+
+def _address_in(conf: Any) -> Address | None:
+    given = _part(conf, "aiocache")
+    return None if given is None else Address(*(_part(given, key) for key in Address._fields))
+
+
+def _address(conf: Any, name: str | None, directory: Any, backend: str) -> Address:
+    if backend not in (LOCAL, RAY):
+        raise ValueError(f'backend={backend!r} must be "local" or "ray".')
+    if name is not None and not text(name, "name"):
+        raise ValueError("name must not be empty. Leave it out for a queue of this job's own.")
+    known, place = _address_in(conf), "" if backend == RAY else folder.resolve(directory)
+    if name is None and known is not None:
+        return known
+    if name := name or os.environ.get("AIOCACHE_QUEUE"):
+        inherited = _inherited()
+        if inherited and inherited.name == name and directory is None and backend == LOCAL:
+            return inherited
+        return Address(backend, name, True, place)
+    if (known := _inherited()) and backend in (LOCAL, known.backend):
+        if directory is None or known.directory == place:
+            return known
+    return _job_queue() if backend == RAY else Address(LOCAL, secrets.token_hex(16), False, place)
+
+
+def _inherited() -> Address | None:
+    """An ancestor's queue. A Ray job's tasks and actors count as its driver's descendants."""
+    if handed := os.environ.get(_HANDED_DOWN):
+        return Address(*json.loads(handed))
+    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+        from aiocache.transfer import _ray
+
+        return address if _ray.exists(address := _job_queue()) else None
+    return None
+
+
+def _job_queue() -> Address:
+    try:
+        from aiocache.transfer import _ray
+    except ImportError as error:
+        raise ImportError('backend="ray" needs Ray. Install the "ray" extra.') from error
+    return Address(RAY, _ray.job_name(), False, "")
+
+
+def _adopt() -> None:
+    """A forked child that closes and opens again must find its parent's queue."""
+    global _ancestors
+    _ancestors = os.environ.get(_HANDED_DOWN)
+
+
+_fork.in_child(_adopt)

@@ -1,0 +1,244 @@
+"""The back end for one machine: no server, only files and a lock.
+
+Data is written before the event that lists it, so a row is never ready before it is whole. A small
+put goes into its tier's open block, under the lock. A large one reserves a block, fills it without
+the lock, then lists it; if its writer dies, the next process to look takes the block back.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from aiocache._sizes import KIB, MIB, format_size
+from aiocache.errors import CacheError, EvictedError
+from aiocache.stores import budgets
+from aiocache.stores.files import File
+from aiocache.stores.locks import LockTimeout, Mutex
+from aiocache.stores.machine import CLAIMS_LOCK
+from aiocache.stores.media import SHM_FOLDER
+from aiocache.transfer import _backend, _blocks, _home
+from aiocache.transfer._backend import Address, Put, QueueFullError
+from aiocache.transfer._blocks import BlockReader
+from aiocache.transfer._home import HEAD, Home
+from aiocache.transfer._layout import Run, aligned
+from aiocache.transfer._ledger import Ledger
+from aiocache.transfer._state import Rows, Settings
+from aiocache.transfer._stock import DISK, SHARED
+
+T = TypeVar("T")
+
+LOCK_WAIT = 30.0
+_SMALL, _OPEN_BLOCK = 128 * KIB, 2 * MIB
+#: Each member locks the byte at this offset plus its token, which no other will ever have.
+_OWNERS = 1 << 16
+_READING = frozenset(
+    {"names", "everything", "production", "consumption", "is_produced", "is_consumed"}
+)
+
+
+class LocalBackend:
+    def __init__(self, address: Address, settings: Settings) -> None:
+        try:
+            self._home = home = Home(address.directory, _home.memory_name(address))
+            home.open(settings)
+        except OSError as error:
+            raise CacheError(
+                f"The queue cannot be opened ({error}). It needs 2 MB in {SHM_FOLDER} (in Docker:"
+                f" --shm-size) and to write to {address.directory} (pass another as directory=)."
+            ) from error
+        self._journal, self._locks = home.journal, home.machine.locks
+        self.settings, self.owner = self._journal.ledger.settings, home.machine.token
+        self._locks.try_lock(_OWNERS + self.owner)
+        # In the order of taking: this process's writers, all writers, this process's ledger.
+        self._turn, self._writers = Mutex(None), Mutex(self._locks, CLAIMS_LOCK)
+        self._threads = Mutex(None)
+        self._verified: set[tuple[int, ...]] = set()
+        self._closed = False
+
+    def _locked(self, mutex: Mutex, action: Callable[[], T]) -> T:
+        try:
+            return mutex.run(action, LOCK_WAIT, patient=True)
+        except LockTimeout:
+            raise (_backend.closed() if self._closed else _home.stopped()) from None
+
+    def _read(self, action: Callable[[Ledger], T]) -> T:
+        def current() -> T:
+            if self._closed:
+                raise _backend.closed()
+            self._journal.catch_up()
+            return action(self._journal.ledger)
+
+        return self._locked(self._threads, current)
+
+    def _change(self, action: Callable[[Ledger], T]) -> tuple[T, int]:
+        """What `action` emits is published all together, or not at all."""
+        journal = self._journal
+
+        def publish(ledger: Ledger) -> tuple[T, int]:
+            head, journal.seen = journal.seen, 0
+            try:
+                ledger.bury(self._is_alive)
+                result = action(ledger)
+            except (EvictedError, ValueError, OSError):
+                journal.commit(head)  # These come between events, so the ledger is whole.
+                raise
+            journal.commit(head)
+            return result, journal.seen
+
+        def in_turn() -> tuple[T, int]:
+            if self._closed or self._home.words[HEAD] != journal.seen:
+                self._read(id)  # Others need not wait while we catch up.
+            return self._locked(self._writers, lambda: self._read(publish))
+
+        return self._locked(self._turn, in_turn)
+
+    def _is_alive(self, owner: int) -> bool:
+        return owner == self.owner or self._locks.held_by_others(_OWNERS + owner)
+
+    def call(self, command: str, *arguments: Any) -> tuple[Any, int]:
+        method = getattr(Ledger, command)
+        if command in _READING:
+            return self._read(lambda ledger: (method(ledger, *arguments), self._journal.seen))
+        answer = self._change(lambda ledger: method(ledger, *arguments))
+        self._collect()
+        return answer
+
+    def _collect(self) -> bool:
+        """Delete garbage, without the lock. Returns whether there was any."""
+        if not self._journal.ledger.stock.garbage:
+            return False
+        found = self._read(lambda it: {b: it.stock.blocks[b][0] for b in it.stock.garbage})
+        for block, tier in found.items():
+            self._home.media[tier].unlink(_blocks.name_of(block))
+        self._change(lambda ledger: ledger.emit("deleted", list(found)))
+        return True
+
+    def store(self, put: Put) -> tuple[int | None, int]:
+        size = sum(aligned(column.size) for column in put.columns)
+        self._check_size(size)
+        write = self._append if size <= _SMALL else self._fill
+        version = self._home.words[HEAD]
+        for tier in (SHARED, DISK):
+            try:
+                first = write(put, tier, size)
+                if first is None and self._collect():
+                    first = write(put, tier, size)
+            except OSError as error:
+                if not _blocks.is_full(error):
+                    raise
+                first, version = None, 0  # Not the budget, so no event will tell when it is over.
+            finally:
+                self._collect()
+            if first is not None:
+                break
+        return first, version or self._home.words[HEAD]
+
+    def _check_size(self, size: int) -> None:
+        shared, disk = self._home.budget(SHARED), self._home.budget(DISK)
+        if size > max(shared, disk):
+            raise QueueFullError(
+                f"This put of {format_size(size)} is larger than both the shared budget"
+                f" ({format_size(shared)}) and the disk budget ({format_size(disk)}). Put fewer"
+                " rows at a time, or raise a budget with SyncCache(directory, shared=, disk=)."
+            )
+
+    def _room(self, ledger: Ledger, tier: int, size: int) -> int:
+        """Bytes that the tier may still take. An empty open block is not left in the way."""
+        stock, budget = ledger.stock, self._home.budget(tier)
+        room = budget - stock.used[tier]
+        if room < size and (block := stock.open[tier]) and not stock.blocks[block][3]:
+            ledger.emit("seal", block)
+        if tier == DISK:
+            return min(room, budgets.free_space(self._home.path) or room)
+        # A full /dev/shm would kill a DataLoader's workers with SIGBUS.
+        spared = min(budgets.shared_memory_size() // 4, budget)
+        return min(room, (budgets.free_space(SHM_FOLDER) or room + spared) - spared)
+
+    def _append(self, put: Put, tier: int, size: int) -> int | None:
+        def append(ledger: Ledger) -> int | None:
+            _check(ledger, put)
+            stock, flags = ledger.stock, os.O_CREAT
+            block = stock.blocks.get(stock.open[tier])
+            if block is None or block[2] + size > block[1]:
+                if (room := self._room(ledger, tier, size)) < size:
+                    return None
+                usual = min(_OPEN_BLOCK, self._home.budget(tier) // 16, room)
+                ledger.emit("reserve", tier, max(size, usual), 0)
+                flags |= os.O_TRUNC
+            number = stock.open[tier]
+            file = File(self._home.media[tier].open(_blocks.name_of(number), flags))
+            pieces = _blocks.write(file, tier, number, stock.blocks[number][2], put.columns)
+            return ledger.put(put.rows, put.length, put.custom, pieces)
+
+        return self._change(append)[0]
+
+    def _fill(self, put: Put, tier: int, size: int) -> int | None:
+        block = 0
+
+        def reserve(ledger: Ledger) -> None:
+            nonlocal block
+            _check(ledger, put)
+            if self._room(ledger, tier, size) >= size:
+                block = ledger.stock.next_block
+                ledger.emit("reserve", tier, size, self.owner)
+
+        def abandon(ledger: Ledger) -> None:
+            if ledger.stock.reserved.get(block) == self.owner:
+                ledger.emit("seal", block)
+
+        try:
+            self._change(reserve)
+            if not block:
+                return None
+            flags = os.O_CREAT | os.O_TRUNC
+            file = File(self._home.media[tier].open(_blocks.name_of(block), flags))
+            pieces = _blocks.write(file, tier, block, 0, put.columns)
+            return self._change(lambda it: it.put(put.rows, put.length, put.custom, pieces))[0]
+        except BaseException:
+            if block:
+                with contextlib.suppress(CacheError, OSError):
+                    self._change(abandon)
+            raise
+
+    def locate(self, rows: Rows, fields: list[str]) -> tuple[Mapping[str, list[Run]], BlockReader]:
+        return self._read(functools.partial(self._locate, rows, fields))
+
+    def _locate(
+        self, rows: Rows, fields: list[str], ledger: Ledger
+    ) -> tuple[Mapping[str, list[Run]], BlockReader]:
+        found, blocks = ledger.locate(rows, fields), ledger.stock.blocks
+        tiers = {r.piece.block: blocks[r.piece.block][0] for runs in found.values() for r in runs}
+        return found, BlockReader(self._home.media, tiers, self._verified)
+
+    def _pauses(self, version: int, seconds: float) -> Iterator[float]:
+        deadline, pause = time.monotonic() + seconds, 0.00005
+        while self._home.words[HEAD] == version and not self._closed:
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            yield min(pause, left)
+            pause = min(pause * 1.25, 0.004)
+
+    def wait(self, version: int, seconds: float) -> None:
+        for pause in self._pauses(version, seconds):
+            time.sleep(pause)
+
+    async def async_wait(self, version: int, seconds: float) -> None:
+        for pause in self._pauses(version, seconds):
+            await asyncio.sleep(pause)
+
+    def close(self) -> None:
+        self._closed = True
+        for mutex in (self._turn, self._threads):  # Leaving frees the lock, so calls finish first.
+            with contextlib.suppress(LockTimeout):
+                mutex.run(lambda: None, LOCK_WAIT, patient=True)
+        self._home.leave()
+
+
+def _check(ledger: Ledger, put: Put) -> None:
+    ledger.check_put(put.rows, {column.name: column.layout for column in put.columns})

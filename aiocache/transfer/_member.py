@@ -1,0 +1,72 @@
+"""A process's membership of a queue, renewed after a fork."""
+
+from __future__ import annotations
+
+import secrets
+import threading
+from typing import Any
+
+from aiocache import _fork
+from aiocache.transfer import _backend, _samplers
+from aiocache.transfer._backend import RAY, Address, Backend
+from aiocache.transfer._local import LocalBackend
+from aiocache.transfer._state import Settings
+
+_members: dict[Address, Member] = {}
+
+
+class Member:
+    """It joins when first used. A process has one for each queue, whatever its clients."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._backend: Backend | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def backend(self, sampler: Any, polling_mode: bool) -> Backend:
+        """The arguments count only if there is no such queue yet."""
+        if (backend := self._backend) is not None:
+            return backend
+        with self._lock:
+            if self._closed:
+                raise _backend.closed()
+            if self._backend is None:
+                chosen = _samplers.SequentialSampler() if sampler is None else sampler
+                settings = Settings(secrets.randbits(63), _samplers.describe(chosen), polling_mode)
+                self._backend = _open(self.address, settings)
+            return self._backend
+
+    def close(self) -> None:
+        with self._lock:
+            backend, self._backend, self._closed = self._backend, None, True
+        if backend is not None:
+            backend.close()
+
+
+def _open(address: Address, settings: Settings) -> Backend:
+    if address.backend == RAY:
+        from aiocache.transfer._ray import RayBackend
+
+        return RayBackend(address, settings)
+    return LocalBackend(address, settings)
+
+
+def member_of(address: Address) -> Member:
+    return _members.setdefault(address, Member(address))
+
+
+def leave_all() -> None:
+    while _members:
+        _members.popitem()[1].close()
+
+
+def _disown_all() -> None:
+    for member in _members.values():
+        if member.address.backend == RAY:
+            _fork.abandon(member._backend)  # Its finalizers would speak for the parent.
+            member._closed = True
+        member._backend, member._lock = None, threading.Lock()
+
+
+_fork.in_child(_disown_all)

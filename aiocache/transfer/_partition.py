@@ -1,0 +1,230 @@
+"""The rows of one partition, in columns. No I/O.
+
+A row has a *slot* in every column. Slots are in the order of the global indexes, so bisection finds
+them. A cleared row keeps its slot until half of them are dead. For each field a row has a *cell*: 0
+if it lacks the field, else the number of a piece and its position there.
+
+No call's cost depends on the number of rows, other than amortized, unless it returns them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers = NDArray[np.int64]
+
+#: What a row is to a task.
+FREE, CONSUMED, LEASED = 0, 1, 2
+_SMALLEST, _WATCHES = 256, 64
+
+
+class _Watch:
+    """The slots that one task could fetch with one set of fields. It is derived, never stored."""
+
+    def __init__(self, ready: NDArray[np.bool_]) -> None:
+        self._bytes = bytearray(ready.data)
+        self._mask = np.frombuffer(self._bytes, np.bool_)
+        self.count = int(np.count_nonzero(ready))
+        self._lowest = 0
+
+    def update(self, slots: Numbers, ready: NDArray[np.bool_]) -> None:
+        now = int(np.count_nonzero(ready))
+        others = self.count - int(np.count_nonzero(self._mask[slots]))
+        self._mask[slots] = ready
+        self.count = others + now
+        if now:
+            lowest = int(slots[ready].min())
+            self._lowest = min(self._lowest, lowest) if others else lowest
+
+    def first(self, limit: int) -> Numbers:
+        parts, missing = [np.empty(0, np.int64)], min(limit, self.count)
+        at = self._lowest
+        while missing:
+            at = self._bytes.find(1, at)
+            if len(parts) == 1:
+                self._lowest = at
+            width = max(missing, _SMALLEST)
+            parts.append(self._mask[at : at + width].nonzero()[0][:missing] + at)
+            missing -= len(parts[-1])
+            at += width
+        return np.concatenate(parts)
+
+
+class Partition:
+    def __init__(self) -> None:
+        #: Slots in use, rows that are not cleared, and rows ever added.
+        self.used = self.live = self.added = 0
+        self.index: Numbers = np.zeros(_SMALLEST, np.int64)
+        self.ordinal: Numbers = np.zeros(_SMALLEST, np.int64)
+        self.alive = np.zeros(_SMALLEST, np.bool_)
+        self.cells: dict[str, Numbers] = {}
+        self.states: dict[str, NDArray[np.int8]] = {}
+        #: Living rows that have each field, and that each task has consumed.
+        self.filled: dict[str, int] = {}
+        self.consumed: dict[str, int] = {}
+        #: The layout that each field was last put with.
+        self.layouts: dict[str, str] = {}
+        self.custom: dict[int, dict[str, str]] = {}
+        #: By task, then by rank: each numbered batch's rows, and the last number that is forgotten.
+        self.batches: dict[str, dict[int, dict[int, list[int]]]] = {}
+        self.forgotten: dict[str, dict[int, int]] = {}
+        self._watches: dict[tuple[str, tuple[str, ...]], _Watch] = {}
+
+    def find(self, rows: Sequence[int]) -> tuple[Numbers, NDArray[np.bool_]]:
+        """The rows' slots, and which of them are still here."""
+        wanted = np.array(rows, np.int64)
+        slots = np.minimum(self.index[: self.used].searchsorted(wanted), len(self.index) - 1)
+        return slots, (self.index[slots] == wanted) & self.alive[slots]
+
+    def slots_left(self, rows: Sequence[int]) -> Numbers:
+        slots, here = self.find(rows)
+        return slots[here]
+
+    def all_slots(self) -> Numbers:
+        return self.alive.nonzero()[0]
+
+    def has(self, field: str, slots: Numbers) -> NDArray[np.bool_]:
+        cells = self.cells.get(field)
+        return np.zeros(len(slots), np.bool_) if cells is None else cells[slots] != 0
+
+    def state(self, task: str, slots: Numbers) -> NDArray[np.int8]:
+        states = self.states.get(task)
+        return np.zeros(len(slots), np.int8) if states is None else states[slots]
+
+    def watch(self, task: str, fields: tuple[str, ...]) -> _Watch:
+        if (watch := self._watches.get((task, fields))) is None:
+            if len(self._watches) >= _WATCHES:
+                del self._watches[next(iter(self._watches))]
+            ready = self._are_ready(task, fields, np.arange(len(self.alive)))
+            watch = self._watches[task, fields] = _Watch(ready)
+        return watch
+
+    def _are_ready(self, task: str, fields: Iterable[str], slots: Numbers) -> NDArray[np.bool_]:
+        ready: NDArray[np.bool_] = self.alive[slots] & (self.state(task, slots) == FREE)
+        for field in fields:
+            ready &= self.has(field, slots)
+        return ready
+
+    def changed(self, slots: Numbers, task: str | None = None) -> None:
+        for key, watch in self._watches.items():
+            if task is None or task == key[0]:
+                watch.update(slots, self._are_ready(*key, slots))
+
+    def add(self, first: int, count: int) -> Numbers:
+        if self.used + count > len(self.index):
+            self._repack(count)
+        steps, new = np.arange(count), slice(self.used, self.used + count)
+        self.index[new], self.ordinal[new] = steps + first, steps + self.added
+        self.alive[new] = True
+        self.used, self.live, self.added = new.stop, self.live + count, self.added + count
+        return np.arange(new.start, new.stop)
+
+    def fill(self, field: str, slots: Numbers, cells: Numbers) -> Numbers:
+        """Returns the cells that were there before."""
+        if field not in self.cells:
+            self.cells[field], self.filled[field] = np.zeros(len(self.index), np.int64), 0
+        before = self.cells[field][slots]
+        before = before[before != 0]
+        self.cells[field][slots] = cells
+        self.filled[field] += len(slots) - len(before)
+        return before
+
+    def mark(self, task: str, slots: Numbers, state: int) -> None:
+        if task not in self.states:
+            self.states[task], self.consumed[task] = np.zeros(len(self.index), np.int8), 0
+        before = int(np.count_nonzero(self.states[task][slots] == CONSUMED))
+        self.states[task][slots] = state
+        self.consumed[task] += len(slots) * (state == CONSUMED) - before
+        self.changed(slots, task)
+
+    def reset(self, task: str | None) -> None:
+        for by_task in (self.states, self.consumed, self.batches, self.forgotten):
+            for name in [name for name in by_task if task in (None, name)]:
+                del by_task[name]
+        self._watches.clear()
+
+    def remove(self, slots: Numbers) -> list[Numbers]:
+        """Returns the rows' cells."""
+        self.alive[slots] = False
+        self.live -= len(slots)
+        released = []
+        for field, cells in self.cells.items():
+            released.append((held := cells[slots])[held != 0])
+            self.filled[field] -= len(released[-1])
+        for task, states in self.states.items():
+            self.consumed[task] -= int(np.count_nonzero(states[slots] == CONSUMED))
+        for row in self.index[slots].tolist() if self.custom else ():
+            self.custom.pop(row, None)
+        self.changed(slots)
+        if self.used > max(2 * self.live, _SMALLEST):
+            self._repack(0)
+        return released
+
+    def _repack(self, extra: int) -> None:
+        keep = self.all_slots()
+        size = max(_SMALLEST, 2 * len(keep) + extra)
+
+        def moved(column: NDArray[Any]) -> NDArray[Any]:
+            return _padded(column[keep], size)
+
+        any_dead, self.used = len(keep) < self.used, len(keep)
+        self.index, self.ordinal, self.alive = map(moved, (self.index, self.ordinal, self.alive))
+        self.cells = {name: moved(each) for name, each in self.cells.items() if self.filled[name]}
+        self.filled = {name: self.filled[name] for name in self.cells}
+        self.layouts = {name: self.layouts[name] for name in self.cells}
+        tasks = {name: moved(each) for name, each in self.states.items()}
+        self.states = {name: each for name, each in tasks.items() if each.any()}
+        self.consumed = {name: self.consumed[name] for name in self.states}
+        self._watches.clear()
+        if any_dead:
+            self._forget_batches()
+
+    def _forget_batches(self) -> None:
+        for task, ranks in self.batches.items():
+            for rank, batches in ranks.items():
+                for number in [n for n, rows in batches.items() if not len(self.slots_left(rows))]:
+                    del batches[number]
+                    forgotten = self.forgotten.setdefault(task, {})
+                    forgotten[rank] = max(number, forgotten.get(rank, number))
+
+    def dump(self) -> tuple[list[Any], list[bytes]]:
+        """Plain values and raw columns. A loaded copy repacks at the same moments as this one."""
+        batches = [
+            [task, rank, list(numbered.items())]
+            for task, ranks in self.batches.items()
+            for rank, numbered in ranks.items()
+        ]
+        forgotten = {task: list(ranks.items()) for task, ranks in self.forgotten.items()}
+        counts = [len(self.index), self.used, self.live, self.added]
+        named = [self.filled, self.consumed, self.layouts, list(self.custom.items())]
+        columns: list[NDArray[Any]] = [self.index, self.ordinal, self.alive]
+        columns += [*self.cells.values(), *self.states.values()]
+        return [counts, *named, batches, forgotten], [c[: self.used].tobytes() for c in columns]
+
+    @classmethod
+    def load(cls, values: list[Any], raw: Iterable[memoryview]) -> Partition:
+        self, buffers = cls(), iter(raw)
+        counts, self.filled, self.consumed, self.layouts, custom, batches, forgotten = values
+        size, self.used, self.live, self.added = counts
+
+        def column(dtype: type) -> NDArray[Any]:
+            return _padded(np.frombuffer(next(buffers), dtype), size)
+
+        self.index, self.ordinal, self.alive = column(np.int64), column(np.int64), column(np.bool_)
+        self.cells = {name: column(np.int64) for name in self.filled}
+        self.states = {name: column(np.int8) for name in self.consumed}
+        self.custom = dict(custom)
+        for task, rank, numbered in batches:
+            self.batches.setdefault(task, {})[rank] = dict(numbered)
+        self.forgotten = {task: dict(ranks) for task, ranks in forgotten.items()}
+        return self
+
+
+def _padded(values: NDArray[Any], size: int) -> NDArray[Any]:
+    column = np.zeros(size, values.dtype)
+    column[: len(values)] = values
+    return column

@@ -1,0 +1,143 @@
+"""The entries of a `BatchMeta`'s `field_schema`, and the view of one sample."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+from aiocache.transfer import _arrays
+from aiocache.transfer._layout import Layout
+
+if TYPE_CHECKING:
+    from aiocache.transfer.metadata import BatchMeta
+
+Entry = dict[str, Any]
+SHAPES = "per_sample_shapes"
+
+
+def entry_for(layout: Layout, shapes: Iterable[Sequence[int] | None] | None) -> Entry:
+    if not layout.library:
+        return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": True}
+    try:
+        dtype = _arrays.dtype_of(layout.library, layout.dtype)
+    except ImportError:
+        dtype = layout.dtype  # A stage that only passes metadata on needs no torch.
+    entry = {"dtype": dtype, "shape": layout.shape, "is_nested": False, "is_non_tensor": False}
+    if shapes is not None:
+        listed = [None if shape is None else tuple(shape) for shape in shapes]
+        entry |= {"shape": None, "is_nested": True, SHAPES: listed}
+    return entry
+
+
+def copied(name: str, entry: Mapping[str, Any], size: int) -> Entry:
+    result = {key: list(item) if isinstance(item, list) else item for key, item in entry.items()}
+    if (shapes := entry.get(SHAPES)) is not None:
+        check_length(f"{SHAPES} of field {name!r}", shapes, size)
+        result[SHAPES] = list(shapes)
+    return result
+
+
+def check_length(what: str, items: Any, size: int) -> None:
+    if len(items) != size:
+        raise ValueError(f"Length mismatch: {what} has {len(items)} items for {size} samples.")
+
+
+def selected(entry: Entry, positions: Sequence[int]) -> Entry:
+    shapes = entry.get(SHAPES)
+    return entry if shapes is None else {**entry, SHAPES: [shapes[n] for n in positions]}
+
+
+def shapes_of(entry: Entry, size: int) -> list[Any]:
+    shapes = entry.get(SHAPES)
+    return [entry.get("shape")] * size if shapes is None else list(shapes)
+
+
+def joined(name: str, batches: Sequence[BatchMeta]) -> Entry:
+    entries = [batch.field_schema[name] for batch in batches]
+    if len({str(entry.get("dtype")) for entry in entries}) > 1:
+        raise _differs(name, "dtype", entries)
+    nested = any(entry.get("is_nested") for entry in entries)
+    if not nested and all(entry.get(SHAPES) is None for entry in entries):
+        shapes = {None if (shape := e.get("shape")) is None else tuple(shape) for e in entries}
+        if len(shapes) > 1:
+            raise _differs(name, "shape", entries)
+        return entries[0]
+    listed = [shape for batch in batches for shape in batch.get_shapes(name)]
+    return {**entries[0], "shape": None, "is_nested": nested, SHAPES: listed}
+
+
+def _differs(name: str, key: str, entries: list[Entry]) -> ValueError:
+    found = " and ".join(dict.fromkeys(str(entry.get(key)) for entry in entries))
+    return ValueError(f"The batches cannot be joined: field {name!r} has {key} {found}.")
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality that also answers for arrays, and for containers of them."""
+    if one is other:
+        return True
+    if (library := _arrays.library_of(one)) != _arrays.library_of(other):
+        return False
+    if library:
+        return bool(np.array_equal(one, other) if library == _arrays.NUMPY else one.equal(other))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return set(one) == set(other) and all(same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and type(one) is type(other):
+        return len(one) == len(other) and all(map(same, one, other))
+    return bool(one == other)
+
+
+class Sample:
+    __slots__ = ("_batch", "_position")
+
+    def __init__(self, batch: BatchMeta, position: int) -> None:
+        self._batch = batch
+        self._position = position
+
+    @property
+    def global_index(self) -> int:
+        return self._batch.global_indexes[self._position]
+
+    @property
+    def partition_id(self) -> str:
+        return self._batch.partition_ids[self._position]
+
+    @property
+    def production_status(self) -> int:
+        return int(self._batch.production_status[self._position])
+
+    @property
+    def custom_meta(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._batch.custom_meta[self._position])
+
+    @property
+    def fields(self) -> Mapping[str, Mapping[str, Any]]:
+        schema = self._batch.field_schema
+        return MappingProxyType({name: self._own(entry) for name, entry in schema.items()})
+
+    def _own(self, entry: Entry) -> Mapping[str, Any]:
+        own = dict(entry)
+        if (shapes := own.pop(SHAPES, None)) is not None:
+            own["shape"] = shapes[self._position]
+        return MappingProxyType(own)
+
+    def __repr__(self) -> str:
+        return f"<sample {self.global_index} of partition {self.partition_id!r}>"
+
+
+class Samples(Sequence[Sample]):
+    def __init__(self, batch: BatchMeta) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    @overload
+    def __getitem__(self, at: int) -> Sample: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Sample]: ...
+    def __getitem__(self, at: int | slice) -> Sample | list[Sample]:
+        found = range(len(self))[at]
+        return Sample(self._batch, found) if isinstance(found, int) else [self[n] for n in found]

@@ -1,0 +1,113 @@
+"""Which bytes a queue holds, and which it can let go. No I/O.
+
+A *block* is a file, or an object in Ray's store. It holds *pieces*, and cells point into those. A
+block is *garbage* once it has no piece, is not reserved for a writer and is not open for more. It
+counts against its tier until someone reports it deleted, so a kill in between leaks nothing.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import Any
+
+import numpy as np
+
+from aiocache.transfer._layout import Piece, Run, aligned
+from aiocache.transfer._partition import Numbers
+
+SHARED, DISK = 0, 1
+_POSITION_BITS = 24
+MOST_ROWS = 1 << _POSITION_BITS
+
+
+class Stock:
+    def __init__(self) -> None:
+        self.next_block = self.next_piece = 1
+        #: Tier, size, bytes filled and pieces held.
+        self.blocks: dict[int, list[int]] = {}
+        self.pieces: dict[int, Piece] = {}
+        #: How many cells point into each piece.
+        self.cells: dict[int, int] = {}
+        #: The member that is writing each unfinished block.
+        self.reserved: dict[int, int] = {}
+        #: By tier: the block that takes small puts, or 0, and the bytes of all blocks.
+        self.open = [0, 0]
+        self.used = [0, 0]
+        self.garbage: set[int] = set()
+
+    def reserve(self, tier: int, size: int, owner: int) -> None:
+        """Without an owner, the block becomes the tier's open one."""
+        block, self.next_block = self.next_block, self.next_block + 1
+        self.blocks[block] = [tier, size, 0, 0]
+        self.used[tier] += size
+        if owner:
+            self.reserved[block] = owner
+        else:
+            self.seal(self.open[tier])
+            self.open[tier] = block
+
+    def seal(self, block: int) -> None:
+        if block in self.blocks:
+            self.reserved.pop(block, None)
+            self.open = [0 if each == block else each for each in self.open]
+            self._check(block)
+
+    def _check(self, block: int) -> None:
+        if not (self.blocks[block][3] or block in self.reserved or block in self.open):
+            self.garbage.add(block)
+
+    def deleted(self, block: int) -> None:
+        if block in self.garbage:
+            self.garbage.remove(block)
+            tier, size, _, _ = self.blocks.pop(block)
+            self.used[tier] -= size
+
+    def add(self, piece: Piece, count: int) -> Numbers:
+        """Returns a cell for each of its rows."""
+        number, self.next_piece = self.next_piece, self.next_piece + 1
+        self.pieces[number], self.cells[number] = piece, count
+        block = self.blocks[piece.block]
+        block[2] = max(block[2], aligned(piece.offset + piece.size))
+        block[3] += 1
+        self.reserved.pop(piece.block, None)
+        first = number << _POSITION_BITS
+        return np.arange(first, first + count)
+
+    def release(self, cells: Numbers) -> None:
+        if not len(cells):
+            return
+        for number, count in collections.Counter((cells >> _POSITION_BITS).tolist()).items():
+            self.cells[number] -= count
+            if not self.cells[number]:
+                del self.cells[number]
+                block = self.pieces.pop(number).block
+                self.blocks[block][3] -= 1
+                self._check(block)
+
+    def runs(self, cells: Numbers) -> list[Run]:
+        runs = []
+        breaks = [0, *((cells[1:] - cells[:-1] != 1).nonzero()[0] + 1).tolist(), len(cells)]
+        for at, end in itertools.pairwise(breaks):
+            number, start = divmod(int(cells[at]), MOST_ROWS)
+            piece, stop = self.pieces[number], start + end - at
+            if piece.shapes is not None:
+                piece = piece._replace(shapes=piece.shapes[start:stop])
+            runs.append(Run(piece, start, stop))
+        return runs
+
+    def dump(self) -> list[Any]:
+        tables = (self.blocks, self.pieces, self.cells, self.reserved)
+        counters = [self.next_block, self.next_piece, self.open, self.used, sorted(self.garbage)]
+        return [counters, *([list(table), list(table.values())] for table in tables)]
+
+    @classmethod
+    def load(cls, values: list[Any]) -> Stock:
+        self = cls()
+        (self.next_block, self.next_piece, self.open, self.used, garbage), *tables = values
+        self.blocks, pieces, self.cells, self.reserved = (
+            dict(zip(*t, strict=True)) for t in tables
+        )
+        self.pieces = {number: Piece(*piece) for number, piece in pieces.items()}
+        self.garbage = set(garbage)
+        return self
