@@ -12,7 +12,7 @@ from __future__ import annotations
 import mmap
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from isal.isal_zlib import adler32
@@ -42,6 +42,12 @@ _ONLY_TIMES = re.compile(b"(?:%b)+" % _TIMES)
 _DENSE = 8 * KIB
 #: Headers are read in bulk from windows of this many bytes: with small members, and with large.
 _BULK, _BULK_WIDE = 64 * KIB, 8 * MIB
+
+#: One read takes in a label or two, and the header of the large member after them.
+_GLANCE = 2 * KIB
+
+#: From a size and an offset, like `os.pread`.
+Read = Callable[[int, int], bytes]
 
 _AGAIN = "Copy or write the shard again"
 
@@ -74,8 +80,8 @@ class TarParser:
     def __init__(self, shown: str, offset: int = 0) -> None:
         self.offset = offset
         self.need = BLOCK
-        #: Whether the members of the last window were small.
-        self.is_dense = True
+        #: The mean distance between the latest members.
+        self.spacing = 0
         self._shown = shown
         self._head = offset
         #: The kind of the extension whose body is awaited, and what extensions have said so far.
@@ -83,6 +89,10 @@ class TarParser:
         self._said: dict[bytes, bytes] = {}
         self._marker_at: int | None = None
         self._failure: FormatError | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        return self.spacing <= _DENSE
 
     def feed(self, window: Window) -> Members:
         found = Members([], [], [], [], {})
@@ -104,8 +114,18 @@ class TarParser:
             self._failure = error
             if not found.names:
                 raise
+        return self._spaced(found, began)
+
+    def skim(self, read: Read, until: int) -> Members:
+        """The ordinary members from here to about `until`, with little read but their headers."""
+        found, began = Members([], [], [], [], {}), self.offset
+        if self._marker_at is None and self._awaited is None and not self._said:
+            self._run(Window(b"", began, began), found, read, until)
+        return self._spaced(found, began)
+
+    def _spaced(self, found: Members, began: int) -> Members:
         if found.names:
-            self.is_dense = self.offset - began <= _DENSE * len(found.names)
+            self.spacing = (self.offset - began) // len(found.names)
         return found
 
     def raise_failure(self) -> None:
@@ -132,33 +152,45 @@ class TarParser:
             found.sizes.extend(run.sizes)
             self.offset = self._head = run.end
 
-    def _run(self, window: Window, found: Members) -> bool:
+    def _run(
+        self, window: Window, found: Members, read: Read | None = None, until: int = 0
+    ) -> bool:
         """Take the headers of the commonest kinds, fast. It stops at any that it doubts."""
         data, base, stop = window
         at, last, head = self.offset - base, stop - base - BLOCK, self._head
-        unpack, expected, only_times = _COMMON.unpack, _sums.get, _ONLY_TIMES.fullmatch
+        unpack, expected = _COMMON.unpack, _sums.get
         names: list[bytes] = []
         _, heads, starts, sizes, _ = found
-        while at <= last:
-            header = data[at : at + BLOCK]
+        while True:
+            if at > last:
+                base, at = base + at, 0
+                if (
+                    not read
+                    or base >= until
+                    or (last := len(data := read(_GLANCE, base)) - 512) < 0
+                ):
+                    break
+            header = data[at : at + 512]
             name, digits, ending, checksum, kind, prefix = unpack(header)
-            if expected(checksum) != adler32(header) & 0xFFFF or prefix or ending & 0xDF:
+            if expected(checksum) != adler32(header) & 0xFFFF and not is_header(header):
                 break
-            if digits.strip(b"01234567"):
+            if prefix or ending & 0xDF or digits.strip(b"01234567"):
                 break
             size = int(digits, 8)
             if kind == 48:
-                at += BLOCK
+                at += 512
                 names.append(name.partition(b"\0")[0])
                 heads.append(head)
                 starts.append(at + base)
                 sizes.append(size)
                 at += (size + 511) & -512
                 head = at + base
-            elif kind == 120 and 0 < size < BLOCK and at + BLOCK <= last and at + base == head:
-                if not only_times(data[at + BLOCK : at + BLOCK + size]):
-                    break
-                at += 2 * BLOCK
+            elif kind != 120 or not 0 < size < 512 or at + base != head:
+                break
+            elif at + 512 > last and at:
+                last = -1  # Its record lies past these bytes.
+            elif _ONLY_TIMES.fullmatch(data, at + 512, at + 512 + size) and at + 512 <= last:
+                at += 1024
             else:
                 break
         if names:

@@ -19,8 +19,6 @@ _DOT, _EXTENSION = operator.itemgetter(1), operator.itemgetter(2)
 _META = re.compile(r"__[^/]*__(?:/|$)")
 #: A stream remembers its first keys and its latest, this many of each, to notice one coming back.
 _REMEMBERED = 1 << 14
-
-
 #: How many members are looked at to learn a pattern, which is twice as many as a sample may have.
 _GLANCE = 24
 
@@ -162,18 +160,17 @@ class Grouper:
         self._shown = shown
         self._open: Sample = {}
         self._fault: FormatError | None = None
-        #: The latest sample's first extension, and whether any sample has had another.
+        #: The latest sample's first extension.
         self._lead: str | None = None
-        self._leads_differ = False
-        self._first: dict[str, str] = {}
-        self._latest: dict[str, str] = {}
+        #: The keys so far, while all samples have had the same one. From then on, each key's own.
+        self._keys: list[str] = []
+        self._leads: dict[str, str] | None = None
 
     def feed(self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]) -> Batch:
         """The samples that are now whole."""
         samples: list[Any] = []
         ends: list[int] = []
         current, sample, has_errors = self.key, self._open, False
-        first, remember = self._first, self._latest.setdefault
         for (key, _, extension), head, value in zip(parts, heads, values, strict=True):
             if key != current:
                 if sample:
@@ -182,15 +179,16 @@ class Grouper:
                     ends.append(head)
                 if extension != self._lead:
                     self._note_lead(extension)
-                if remember(key, extension) != extension or first.get(key, extension) != extension:
+                if self._leads is None:
+                    self._keys.append(key)
+                elif self._leads.setdefault(key, extension) != extension:
                     raise scattered(self._shown, key, head)
                 current, sample, self._fault = key, {"__key__": key, "__url__": self._url}, None
             if extension in sample:
                 self._fault = repeated(self._shown, key, extension, head)
             sample[extension] = value
         self.key, self._open = current, sample
-        if len(self._latest) > _REMEMBERED:
-            self._first, self._latest = first or self._latest, {}
+        self._forget()
         return Batch(samples, ends, has_errors)
 
     def flush(self, end: int) -> Batch:
@@ -205,15 +203,25 @@ class Grouper:
         if any(map(operator.eq, keys, keys[1:])):
             return False
         self._note_lead(lead)
-        known = (self._first, self._latest) if self._leads_differ else ()
-        if not all(each.keys().isdisjoint(keys) for each in known):
+        if self._leads is None:
+            self._keys += keys
+        elif self._leads.keys().isdisjoint(keys):
+            self._leads.update(zip(keys, itertools.repeat(lead)))
+        else:
             return False
-        self._latest.update(zip(keys, itertools.repeat(lead)))
         return True
 
     def _note_lead(self, extension: str) -> None:
-        self._leads_differ |= self._lead not in (None, extension)
+        if self._leads is None and self._lead is not None and self._lead != extension:
+            self._leads, self._keys = dict.fromkeys(self._keys, self._lead), []
         self._lead = extension
+
+    def _forget(self) -> None:
+        if len(self._leads or self._keys) > 3 * _REMEMBERED:
+            del self._keys[_REMEMBERED:-_REMEMBERED]
+            if self._leads is not None:
+                for key in list(self._leads)[_REMEMBERED:-_REMEMBERED]:
+                    del self._leads[key]
 
 
 def repeated(shown: str, key: str, extension: str, offset: int) -> FormatError:

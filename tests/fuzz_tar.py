@@ -30,11 +30,11 @@ def mended(data):
     return b"".join(rewritten(b, 0, b"") if b[257:262] == b"ustar" else b for b in blocks)
 
 
-def outcome(data, steps, bulk_from, dense=True):
+def outcome(data, steps, bulk_from, **how):
     tar._BULK = tar._BULK_WIDE = bulk_from
     members = []
     try:
-        members.extend(parse(data, steps, dense))
+        members.extend(parse(data, steps, **how))
     except FormatError as error:
         return members, error.offset
     return members, None
@@ -72,6 +72,7 @@ def check(data):
     data = mended(data) if choice % 8 else data
     whole = outcome(data, None, 512)
     assert whole == outcome(data, None, 512, dense=False)
+    assert whole == outcome(data, itertools.repeat(700), 512, skim=True)
     assert whole == outcome(data, itertools.repeat(37 + 5 * choice), 1 << 60)
     return check_grouping([name for name, *_ in whole[0]])
 

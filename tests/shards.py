@@ -85,15 +85,21 @@ def rewritten(header, at, data):
     return bytes(block)
 
 
-def parse(data, steps=None, dense=True):
+def rows(members):
+    names, _, starts, sizes, links = members
+    return zip(names, starts, sizes, map(links.get, range(len(names))), strict=True)
+
+
+def parse(data, steps=None, dense=True, skim=False):
     """Yields each member's name, start, size and link. `steps` says how the bytes arrive."""
     parser, arrived = TarParser("shard"), 0
-    parser.is_dense = dense
+    parser.spacing = 0 if dense else 1 << 20
     while arrived < len(data):
         arrived = min(len(data), arrived + (next(steps) if steps else len(data)))
         base = min(parser.offset, arrived)
-        names, _, starts, sizes, links = parser.feed(Window(data[base:arrived], base, arrived))
-        yield from zip(names, starts, sizes, map(links.get, range(len(names))), strict=True)
+        if skim:
+            yield from rows(parser.skim(lambda size, at: data[at : at + size], arrived))
+        yield from rows(parser.feed(Window(data[base:arrived], base, arrived)))
     parser.finish(data[parser.offset :])
 
 

@@ -3,7 +3,6 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
-import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._shard_specs import ShardList, Shards
+from aiocache.datasets._shareable import position
 from aiocache.datasets._tar_access import Access, Place
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.fetchers.tar_samples import Naming, Sample
@@ -72,13 +72,8 @@ class IndexedShardDataset(RemoteDataset):
 
     def __getitem__(self, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
-            index = self._position(index)
+            index = position(index, self._length)
         return self._errors.load(self._load, index, self._length, self._indexer.cache)
-
-    def _position(self, index: int) -> int:
-        if not -self._length <= (index := operator.index(index)) < self._length:
-            raise IndexError(f"Index {index} is out of range for {self._length} samples.")
-        return index % self._length
 
     def _load(self, index: int) -> Any:
         number = bisect.bisect_right(self._firsts, index) - 1
@@ -97,7 +92,7 @@ class IndexedShardDataset(RemoteDataset):
     def _places(self, indices: Iterable[Any]) -> Iterator[Place]:
         for index in indices:
             try:
-                index = self._position(index)
+                index = position(index, self._length)
             except (IndexError, TypeError):
                 continue  # `__getitem__` will report it.
             number = bisect.bisect_right(self._firsts, index) - 1

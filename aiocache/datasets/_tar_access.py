@@ -24,8 +24,8 @@ from aiocache._sizes import GIB, MIB
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import Layout, Member
 from aiocache.datasets._tar_indexer import Indexer, each_of, outdated
+from aiocache.datasets._tar_local import LocalFile
 from aiocache.datasets._tar_shard import Shard
-from aiocache.datasets._tar_sources import LocalFile
 from aiocache.datasets._tar_unpacked import Unpacked
 from aiocache.fetchers.tar_samples import Sample
 from aiocache.stores.blobs import Blob
@@ -149,23 +149,20 @@ class Access:
         return None if found is None else self._hold(number, self._opened(layout, found))
 
     def _opened(self, layout: Layout, found: Any) -> _Open:
+        take: Callable[[int, int], Any]
         if isinstance(found, LocalFile):
-            mapped = found.map() if self._views else None
-            read = (
-                _slicer(memoryview(mapped), found)
-                if mapped
-                else functools.partial(os.pread, found.fd)
-            )
-            return _Open(layout, read, found if layout.unread_version else None, found, 0)
-        size = found.size or 0 if isinstance(found, Blob) else layout.size
+            if self._views and found.mapping is not None:
+                take = _slicer(memoryview(found.mapping), found)
+            else:
+                take = _converted(found.pread, memoryview) if self._views else found.pread
+            return _Open(layout, take, found if layout.unread_version else None, found, 0)
         if isinstance(found, Blob):
-            take: Callable[[int, int], Any] = functools.partial(os.pread, found.content.fd)
-            convert = memoryview if self._views else None
-        else:
-            take = _slicer(found if isinstance(found, memoryview) else memoryview(found.data))
-            convert = None if self._views else bytes  # type: ignore[assignment]
-        converted = take if convert is None else lambda *span: convert(take(*span))
-        return _Open(layout, converted, None, found, size)
+            take = functools.partial(os.pread, found.content.fd)
+            take = _converted(take, memoryview) if self._views else take
+            return _Open(layout, take, None, found, found.size or 0)
+        take = _slicer(found if isinstance(found, memoryview) else memoryview(found.data))
+        take = take if self._views else _converted(take, bytes)
+        return _Open(layout, take, None, found, layout.size)
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
@@ -216,6 +213,10 @@ class Access:
             return parts if keep else None
 
         return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))
+
+
+def _converted(take: Callable[[int, int], Any], kind: Any) -> Callable[[int, int], Any]:
+    return lambda size, start: kind(take(size, start))
 
 
 def _slicer(view: memoryview, file: LocalFile | None = None) -> Callable[[int, int], Any]:

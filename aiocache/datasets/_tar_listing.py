@@ -10,7 +10,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache.datasets._tar_index import ListingWriter
-from aiocache.datasets._tar_shard import Links, Shard, Walk
+from aiocache.datasets._tar_shard import SPARE, Links, Shard, Walk
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar
 from aiocache.fetchers.tar import Members, Window
@@ -28,8 +28,9 @@ async def list_members(operations: Operations, target: Target, *, portable: bool
 
 
 async def _list(shard: Shard, portable: bool) -> bytes:
-    writer, walk, links = ListingWriter(), Walk(shard, shard.source), Links(shard)
+    writer, links = ListingWriter(), Links(shard)
     unread = None if portable else shard.file
+    walk = Walk(shard, shard.source, skim_from=SPARE if unread else 0)
     while found := await walk.next():
         members = found[0]
         sums = [0] * len(members.names) if unread else await _checksums(shard, *found)
@@ -64,7 +65,7 @@ async def _checksums(shard: Shard, members: Members, window: Window) -> list[int
 
 
 def _within(members: Members, window: Window) -> list[int]:
-    data, base, stop = window
+    data, base, stop = memoryview(window.data), window.base, window.stop
     return [
         xxh3_64_intdigest(data[start - base : start - base + size])
         for start, size in zip(members.starts, members.sizes, strict=True)

@@ -6,7 +6,9 @@ import collections
 
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache.datasets._tar_sources import Inflated, Local, LocalFile, Source, open_source
+from aiocache._sizes import KIB, MIB
+from aiocache.datasets._tar_local import InPlace, LocalFile
+from aiocache.datasets._tar_sources import WINDOW, Inflated, Local, Source, open_source
 from aiocache.datasets._tar_unpacked import Unpacked
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar, urls
@@ -14,6 +16,16 @@ from aiocache.fetchers.compression import Inflater
 from aiocache.fetchers.tar import Members, TarParser, Window
 from aiocache.fetchers.tar_kinds import packing_of
 from aiocache.fetchers.tar_samples import bare
+
+IN_FILE = Window(b"", 0, 0)
+#: With headers this far apart, a read for each costs less than a window: if the members' bytes
+#: may not be needed, and if they are, when it saves copying them twice.
+SPARE, WIDE = 16 * KIB, 128 * KIB
+#: How far to go at a time in a local file: at first, while nothing is known of how far apart its
+#: headers are; then by skimming or over small members; and over large ones that are mapped.
+_FIRST, _NEAR, _FAR = MIB, 8 * MIB, 64 * MIB
+#: Read for a header that ends a skim.
+_UNUSUAL = 8 * KIB
 
 
 class Shard:
@@ -78,23 +90,60 @@ class Shard:
 
 
 class Walk:
-    """The members from `start`, a window at a time, up to `stop` or the checked end of the tar."""
+    """The members from `start`, a window at a time, up to `stop` or the checked end of the tar.
+
+    Given `skim_from`, a local file's members may be left where they lie: their window is `IN_FILE`.
+    That is so if it can be mapped, or its headers are that many bytes apart or more.
+    """
 
     def __init__(
-        self, shard: Shard, source: Source, start: int = 0, stop: int | None = None
+        self,
+        shard: Shard,
+        source: Source,
+        start: int = 0,
+        stop: int | None = None,
+        *,
+        skim_from: int = 0,
     ) -> None:
-        self.parser = TarParser(shard.shown, start)
+        self._parser = TarParser(shard.shown, start)
         self._source = source
         self._stop = stop
         self._blocking = shard.operations.runner.blocking
+        self._skim_from = skim_from
+        self._in_place = InPlace(source.file) if skim_from and isinstance(source, Local) else None
 
     async def next(self) -> tuple[Members, Window] | None:
-        parser, source = self.parser, self._source
+        parser = self._parser
         parser.raise_failure()
+        if self._stop is not None:
+            left = self._stop - parser.offset
+            return await self._in_window(min(left, WINDOW)) if left > 0 else None
+        if self._in_place is None:
+            return await self._in_window(WINDOW)
+        if (members := await self._blocking(self._in_file, self._in_place)) is not None:
+            return members, IN_FILE
+        if parser.spacing >= self._skim_from:
+            return await self._in_window(_UNUSUAL)
+        return await self._in_window(WINDOW if parser.spacing else _FIRST)
+
+    def _in_file(self, in_place: InPlace) -> Members | None:
+        parser, file = self._parser, in_place.file
+        offset = parser.offset
+        with in_place:
+            if in_place.mapped is not None and offset + parser.need <= file.size:
+                in_place.shed(offset)
+                reach = _FIRST if not parser.spacing else _NEAR if parser.is_dense else _FAR
+                stop = min(offset + max(reach, parser.need), file.size)
+                return parser.feed(Window(in_place.mapped, 0, stop))
+            if parser.spacing < self._skim_from:
+                return None
+            members = parser.skim(file.pread, offset + _NEAR)
+            return members if members.names else None
+
+    async def _in_window(self, count: int) -> tuple[Members, Window] | None:
+        parser, source = self._parser, self._source
         offset, need = parser.offset, parser.need
-        if self._stop is not None and offset >= self._stop:
-            return None
-        window = await source.window(offset, dense=parser.is_dense)
+        window = await source.window(offset, count)
         if window.stop < offset + need:
             rest = await source.read(offset, need) if window.stop > offset else b""
             if len(rest) < need:
@@ -112,7 +161,7 @@ class Links:
 
     def __init__(self, shard: Shard) -> None:
         self._shown = shard.shown
-        self._walk = Walk(shard, shard.anywhere)
+        self._walk = Walk(shard, shard.anywhere, skim_from=SPARE)
         self._waiting: collections.deque[tuple[str, int, int, int, str | None]]
         self._waiting = collections.deque()
         self._places: dict[str, tuple[int, int]] = {}

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import mmap
-import os
 from typing import Any
 
 from aiocache import _fork
@@ -12,17 +10,13 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
 from aiocache._sizes import MIB
-from aiocache.errors import CorruptDataError
-from aiocache.fetchers import local, urls
+from aiocache.datasets._tar_local import LocalFile
 from aiocache.fetchers.compression import Inflater
 from aiocache.fetchers.tar import Window
 from aiocache.stores.blobs import BLOCK
-from aiocache.stores.files import File
 
 #: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.
 WINDOW = 4 * MIB
-#: Windows on a mapped file, where members are small and where they are large. They cost no copy.
-_MAPPED, _MAPPED_WIDE = 8 * MIB, 64 * MIB
 #: Fed to a decompressor at a time. It copies what is left over at the end of each of its streams.
 _BITE = MIB // 4
 _NOTHING = Window(b"", 0, 0)
@@ -41,7 +35,7 @@ class Source:
     def may_reach(self, stop: int) -> bool:
         return True
 
-    async def window(self, offset: int, count: int = 0, *, dense: bool = True) -> Window:
+    async def window(self, offset: int, count: int = 0) -> Window:
         """It ends at or before `offset` only if the source does."""
         if not self._held.base <= offset < self._held.stop:
             self._held = _NOTHING
@@ -70,54 +64,11 @@ class Source:
         self._held = _NOTHING
 
 
-class LocalFile:
-    """Touching a mapped file past its end kills the process, so `check` comes before each use."""
-
-    def __init__(self, url: str) -> None:
-        with local.open_file(url) as opened:
-            self._file = File(os.dup(opened.fileno()))
-        self._url = url
-        self.fd = self._file.fd
-        status = os.fstat(self.fd)
-        self.size, self._modified = status.st_size, status.st_mtime_ns
-        self.stamp = f"{self.size} {self._modified} {status.st_ino}"
-
-    def read(self, start: int, count: int) -> bytes:
-        data = os.pread(self.fd, count, start)
-        # One call stops short of 2 GiB.
-        while len(data) < count and (
-            more := os.pread(self.fd, count - len(data), start + len(data))
-        ):
-            data += more
-        self.check()
-        return data
-
-    def map(self) -> mmap.mmap | None:
-        """None where the file system has no mappings."""
-        with contextlib.suppress(OSError, ValueError):
-            return mmap.mmap(self.fd, self.size, prot=mmap.PROT_READ)
-        return None
-
-    def is_unchanged(self) -> bool:
-        status = os.fstat(self.fd)
-        return status.st_mtime_ns == self._modified and status.st_size == self.size
-
-    def check(self) -> None:
-        if not self.is_unchanged():
-            raise self.changed()
-
-    def changed(self) -> CorruptDataError:
-        shown = urls.redact(self._url)
-        return CorruptDataError(f"{shown} changed while it was being read. Read it again.")
-
-
 class Local(Source):
     def __init__(self, operations: Operations, file: LocalFile) -> None:
         super().__init__()
         self.file = file
         self.known_size = file.size
-        self._map = file.map()
-        self._passed = 0
         self._runner = operations.runner
 
     def may_reach(self, stop: int) -> bool:
@@ -126,28 +77,13 @@ class Local(Source):
     async def size(self) -> int:
         return self.file.size
 
-    async def window(self, offset: int, count: int = 0, *, dense: bool = True) -> Window:
-        if self._map is None or offset >= self.file.size:
-            return await super().window(offset, count, dense=dense)
-        await self._runner.blocking(self._move_to, self._map, offset)
-        # The first window is short, as nothing is known yet of how far apart headers are.
-        stop = offset + (MIB if not offset else _MAPPED if dense else _MAPPED_WIDE)
-        return Window(self._map, 0, min(stop, self.file.size))
-
-    def _move_to(self, mapped: mmap.mmap, offset: int) -> None:
-        """Pages that have been passed stay in the page cache, but leave this process's count."""
-        self.file.check()
-        passed, self._passed = self._passed, offset // _MAPPED * _MAPPED
-        if passed < self._passed:
-            mapped.madvise(mmap.MADV_DONTNEED, passed, self._passed - passed)
-
     async def _piece(self, offset: int, count: int) -> Window:
         data = await self.read(offset, count)
         return Window(data, offset, offset + len(data))
 
     async def read(self, offset: int, count: int, *, ahead: bool = True) -> bytes:
-        count = max(0, min(count, self.file.size - offset))
-        return await self._runner.blocking(self.file.read, offset, count)
+        stop = max(offset, min(offset + count, self.file.size))
+        return await self._runner.blocking(self.file.read, offset, stop)
 
 
 class Cached(Source):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from aiocache._sizes import MIB
-from aiocache.datasets._tar_shard import Links, Shard, Walk
-from aiocache.datasets._tar_sources import LocalFile
+from aiocache.datasets._tar_local import InPlace, LocalFile, Views
+from aiocache.datasets._tar_shard import IN_FILE, SPARE, WIDE, Links, Shard, Walk
 from aiocache.errors import FormatError
 from aiocache.fetchers import tar
 from aiocache.fetchers.tar import Members, Window
@@ -22,7 +23,7 @@ Batches = Iterator[Batch]
 _Column = tuple[str, Iterator[int], Iterator[int]]
 
 #: Copied out at a time: so little that one batch's memory, still warm, serves the next.
-_BATCH_BYTES, _BATCH_COUNT = MIB, 128
+_BATCH_BYTES, _BATCH_COUNT = 2 * MIB, 256
 
 # glibc returns freed memory to the kernel, to be faulted in again for the next batch, until it has
 # seen one block this large freed. Most programs free one soon, but a bare reading loop never does.
@@ -42,7 +43,7 @@ class SampleStream:
         self._span = start, stop
         self._walk: Walk | None = None
         self._links: Links | None = None
-        self._waiting: collections.deque[tuple[Members, Window]] = collections.deque()
+        self._waiting: collections.deque[tuple[Members, _Cutter]] = collections.deque()
         self._end = start
         #: True from when the last sample is about to be given.
         self.has_ended = False
@@ -62,18 +63,19 @@ class SampleStream:
     async def _has_more(self) -> bool:
         if self._walk is None:
             await self._shard.open()
-            self._walk = Walk(self._shard, self._shard.source, *self._span)
+            is_sparing = self._views or self._naming.select is not None
+            wide = SPARE if is_sparing else WIDE
+            self._walk = Walk(self._shard, self._shard.source, *self._span, skim_from=wide)
         while not self._waiting and (found := await self._walk.next()):
-            self._waiting.extend((some, found[1]) for some in _pieces(*found))
+            cutter = _cutter(found[1], self._shard.file, self._views)
+            self._waiting.extend((some, cutter) for some in _pieces(found[0], cutter))
         return bool(self._waiting)
 
-    async def _batches(self, members: Members, window: Window) -> Batches:
+    async def _batches(self, members: Members, cutter: _Cutter) -> Batches:
         is_first = self._end == self._span[0]
         self._end = members.starts[-1] + tar.padded(members.sizes[-1])
-        if members.links or not _holds(window, members):
-            return await self._apart(members, window)
-        data: Any = memoryview(window.data) if self._views else window.data
-        cutter = _Cutter(data, window.base, self._shard.file)
+        if members.links or not _holds(cutter, members):
+            return await self._apart(members, cutter)
         if pattern := self._naming.pattern(members.names):
             return self._in_bulk(cutter, members, pattern)
         if is_first:
@@ -93,39 +95,38 @@ class SampleStream:
             yield from self._one_by_one(cutter, _between(members, row, None))
             return
         ends = heads[row + width : stop + 1 : width]
-        data, base, file = cutter
+        opened, base, _ = cutter
         starts = [start - base for start in members.starts] if base else members.starts
         columns = [
             (name, iter(starts[at:stop:width]), iter(members.sizes[at:stop:width]))
             for at, name in enumerate(extensions, row)
         ]
         for low, high in _spans(ends):
-            if file:
-                file.check()
-            yield Batch(_cut(data, url, keys[low:high], columns), ends[low:high])
+            with opened as data:
+                samples = _cut(data, url, keys[low:high], columns)
+            yield Batch(samples, ends[low:high])
         yield from self._one_by_one(cutter, _between(members, stop, None))
 
     def _one_by_one(self, cutter: _Cutter, members: Members) -> Batches:
-        data, base, file = cutter
+        opened, base, _ = cutter
         parts, rows = self._naming.split_all(members.names, self._grouper.key)
         heads, starts, sizes = (
             column if rows is None else [column[row] for row in rows] for column in members[1:4]
         )
         for low, high in _spans(heads):
-            if file:
-                file.check()
             places = zip(starts[low:high], sizes[low:high], strict=True)
-            values = [data[start - base : start - base + size] for start, size in places]
+            with opened as data:
+                values = [data[start - base : start - base + size] for start, size in places]
             yield self._grouper.feed(parts[low:high], values, heads[low:high])
 
-    async def _apart(self, member: Members, window: Window) -> Batches:
+    async def _apart(self, member: Members, cutter: _Cutter) -> Batches:
         """One member whose bytes are elsewhere. The sample before it does not wait for them."""
         grouper = self._grouper
         parts, _ = self._naming.split_all(member.names, grouper.key)
         if not parts:
             return iter(())
         if grouper.key not in ("", parts[0][0]):
-            self._waiting.appendleft((member, window))
+            self._waiting.appendleft((member, cutter))
             return iter([grouper.flush(member.heads[0])])
         try:
             data = await self._fetch(member)
@@ -146,10 +147,18 @@ class SampleStream:
 
 
 class _Cutter(NamedTuple):
-    data: Any
+    #: Entered for each batch, it gives what to slice. That has the bytes from `base` to `reach`.
+    opened: contextlib.AbstractContextManager[Any]
     base: int
-    #: To be checked before `data`, which may be mapped from it, is touched.
-    file: LocalFile | None
+    reach: int
+
+
+def _cutter(window: Window, file: LocalFile | None, views: bool) -> _Cutter:
+    if window is not IN_FILE:
+        data = memoryview(window.data) if views else window.data
+        return _Cutter(contextlib.nullcontext(data), window.base, window.base + len(data))
+    assert file is not None
+    return _Cutter(Views(file) if views else InPlace(file), 0, file.size)
 
 
 def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[Sample]:
@@ -179,14 +188,14 @@ def _spans(offsets: list[int]) -> Iterator[tuple[int, int]]:
         low = high
 
 
-def _holds(window: Window, members: Members) -> bool:
-    return members.starts[-1] + members.sizes[-1] <= window.base + len(window.data)
+def _holds(cutter: _Cutter, members: Members) -> bool:
+    return members.starts[-1] + members.sizes[-1] <= cutter.reach
 
 
-def _pieces(members: Members, window: Window) -> Iterator[Members]:
+def _pieces(members: Members, cutter: _Cutter) -> Iterator[Members]:
     """Runs of members whose bytes are in the window, and each of the others alone."""
     if count := len(members.names):
-        alone = [*members.links] if _holds(window, members) else [*members.links, count - 1]
+        alone = [*members.links] if _holds(cutter, members) else [*members.links, count - 1]
         bounds = sorted({0, count, *alone, *(row + 1 for row in alone)})
         yield from (_between(members, *pair) for pair in itertools.pairwise(bounds))
 

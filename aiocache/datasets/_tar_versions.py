@@ -5,7 +5,7 @@ from __future__ import annotations
 from aiocache._core import ranges
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache.datasets._tar_sources import LocalFile
+from aiocache.datasets._tar_local import LocalFile
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Version
 from aiocache.stores.records import Entry

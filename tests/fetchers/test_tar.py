@@ -50,6 +50,7 @@ def test_reads_as_tarfile_does_whole_and_in_pieces(some, format, mtime, ordinary
         data = tar_of([*filler, *some], tarfile.GNU_FORMAT, mtime)
     expected = by_tarfile(data)
     assert list(parse(data)) == expected
+    assert list(parse(data, itertools.cycle([*steps, 700]), skim=True)) == expected
     assert list(parse(data, itertools.cycle([*steps, 700]))) == expected
 
 

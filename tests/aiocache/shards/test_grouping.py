@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from aiocache import FormatError
 from aiocache.datasets import IndexedShardDataset, ShardDataset, iter_samples
+from aiocache.fetchers import tar_samples
 from tests.shards import COMPRESSORS, hard_link, plain, samples_of, shard_of, special, tar_of
 
 READERS = [iter_samples, IndexedShardDataset, ShardDataset]
@@ -165,6 +166,16 @@ def test_scattered_members_are_joined_by_the_index_and_refused_by_a_stream(cache
     assert plain([joined[1]]) == [{"__key__": "1", "jpg": b"1.jpg", "cls": b"1.cls"}]
     with pytest.raises(FormatError, match="not next to each other"):
         next(iter(ShardDataset(path, cache=cache)))
+
+
+@pytest.mark.parametrize("other", ["jpg", "png"])
+def test_a_stream_remembers_its_first_keys_and_its_latest(cache, save, monkeypatch, other):
+    monkeypatch.setattr(tar_samples, "_REMEMBERED", 8)
+    names = [f"{n}.{other if n % 2 else 'jpg'}" for n in range(60)]
+    for back in (0, 7, 52, 58):
+        data = tar_of([*((name, bytes(20_000)) for name in names), (f"{back}.cls", b"")])
+        with pytest.raises(FormatError, match=f"'{back}' are not next to each other"):
+            list(iter_samples(save(data), cache=cache))
 
 
 @pytest.mark.parametrize("format", ["v7", "ustar", "gnu", "posix"])

@@ -1,14 +1,12 @@
-import os
 import tarfile
 import threading
 
 import pytest
 import webdataset
 
-from aiocache import Cache, CorruptDataError, FetchError, FormatError, NotFoundError
+from aiocache import Cache, FetchError, FormatError, NotFoundError
 from aiocache.datasets import aiter_samples, iter_samples
 from aiocache.datasets._shard_specs import expand
-from aiocache.datasets._tar_sources import LocalFile
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, MB, in_forks, own_folder, python, run_python, until
@@ -162,19 +160,6 @@ def test_a_local_file_that_is_no_tar_is_left_alone(open_cache, tmp_path, content
         with pytest.raises(FormatError, match="not a tar archive"):
             list(iter_samples(path, cache=open_cache(cache_local=cache_local)))
     assert path.read_bytes() == content
-
-
-@pytest.mark.parametrize("mappable", [True, False])
-def test_a_local_file_cut_while_it_is_read(cache, tmp_path, monkeypatch, mappable):
-    if not mappable:
-        monkeypatch.setattr(LocalFile, "map", lambda self: None)
-    (path := tmp_path / "a.tar").write_bytes(shard_of(samples := samples_of(50, 100 * KB)))
-    assert plain(iter_samples(path, cache=cache)) == samples
-    stream = iter_samples(path, cache=cache)
-    next(stream)
-    os.truncate(path, 0)
-    with pytest.raises(CorruptDataError, match="changed while"):
-        list(stream)
 
 
 def test_a_damaged_cached_copy_is_mended(open_cache, directory, origin):

@@ -1,0 +1,142 @@
+"""A local shard, which its owner may change or cut at any instant.
+
+Copying from a mapping is the fastest way to read, but touching a page that is gone kills the
+process. So we touch a mapping only while we hold a read lease (`man 2 fcntl`), under which the
+kernel makes any writer wait. It is held for one batch at a time, never while a user's code runs.
+Where there is no lease to be had, `pread` gives the same bytes, and they count only if the file is
+unchanged afterwards.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import functools
+import mmap
+import os
+import signal
+from typing import Any
+
+from aiocache._sizes import MIB
+from aiocache.errors import CorruptDataError
+from aiocache.fetchers import local, urls
+from aiocache.stores.files import File
+
+#: Pages that have been passed leave this process's count so many bytes at a time.
+_SHED = 8 * MIB
+
+
+class LocalFile:
+    def __init__(self, url: str) -> None:
+        with local.open_file(url) as opened:
+            self._file = File(os.dup(opened.fileno()))
+        self._url = url
+        self.fd = self._file.fd
+        self.pread = functools.partial(os.pread, self.fd)
+        status = os.fstat(self.fd)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.stamp = f"{self.size} {self._modified} {status.st_ino}"
+
+    def __getitem__(self, span: slice) -> bytes:
+        """Unchecked."""
+        start, count = span.start, span.stop - span.start
+        data = self.pread(count, start)
+        # One call stops short of 2 GiB.
+        while len(data) < count and (more := self.pread(count - len(data), start + len(data))):
+            data += more
+        return data
+
+    def read(self, start: int, stop: int) -> bytes:
+        data = self[start:stop]
+        self.check()
+        return data
+
+    @functools.cached_property
+    def mapping(self) -> mmap.mmap | None:
+        """None where the file system has none. Slicing a view of it touches no page."""
+        with contextlib.suppress(OSError, ValueError):
+            return mmap.mmap(self.fd, self.size, prot=mmap.PROT_READ)
+        return None
+
+    def is_in_memory(self) -> bool:
+        """By a sample. False also where the file system cannot tell, as FUSE cannot."""
+        try:
+            return os.preadv(self.fd, [bytearray(1)], self.size // 2, os.RWF_NOWAIT) > 0
+        except (OSError, NotImplementedError, AttributeError):
+            return False
+
+    def is_unchanged(self) -> bool:
+        status = os.fstat(self.fd)
+        return status.st_mtime_ns == self._modified and status.st_size == self.size
+
+    def check(self) -> None:
+        if not self.is_unchanged():
+            shown = urls.redact(self._url)
+            raise CorruptDataError(f"{shown} changed while it was being read. Read it again.")
+
+
+class InPlace:
+    """Entering it gives what to slice the file's bytes from, until it is left."""
+
+    def __init__(self, file: LocalFile) -> None:
+        self.file = file
+        #: The mapping, while it is entered and has the lease.
+        self.mapped: mmap.mmap | None = None
+        self._may_map: bool | None = None
+        self._shed = 0
+
+    def __enter__(self) -> Any:
+        file = self.file
+        if self._may_map is None:
+            # A disk serves long reads better than page faults, and its errors are then not fatal.
+            self._may_map = file.is_in_memory() and file.mapping is not None
+        if self._may_map and _lease(file.fd):
+            if file.is_unchanged():
+                self.mapped = file.mapping
+                return self.mapped
+            fcntl.fcntl(file.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        self._may_map = False
+        return file
+
+    def __exit__(self, *_: object) -> None:
+        if self.mapped is None:
+            self.file.check()
+        else:
+            self.mapped = None
+            try:
+                fcntl.fcntl(self.file.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            except OSError:  # We were stopped for so long that the kernel took it away.
+                self.file.check()
+
+    def shed(self, offset: int) -> None:
+        """The mapping's pages before `offset` stay in the page cache."""
+        start, self._shed = self._shed, offset // _SHED * _SHED
+        if start < self._shed and self.mapped is not None:
+            self.mapped.madvise(mmap.MADV_DONTNEED, start, self._shed - start)
+
+
+class Views:
+    """The same for views. They outlast any lease, which is the risk of those who ask for them."""
+
+    def __init__(self, file: LocalFile) -> None:
+        self._file = file
+
+    def __getitem__(self, span: slice) -> memoryview:
+        return memoryview(self._file[span])
+
+    def __enter__(self) -> Any:
+        return self if self._file.mapping is None else memoryview(self._file.mapping)
+
+    def __exit__(self, *_: object) -> None:
+        self._file.check()
+
+
+def _lease(fd: int) -> bool:
+    """Refused for another user's file, and for one that anybody has open for writing."""
+    try:
+        # A waiting writer signals the holder, by default fatally. Each release resets the choice.
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError:
+        return False
+    return True
