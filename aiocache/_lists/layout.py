@@ -20,7 +20,7 @@ FAILURE_MARK, FAILURE_FORMAT = "aiocache_failure", 1
 
 #: Lines that are no entries: comments, and the fences around a pasted list.
 COMMENT = ("#", "// ", "```")
-URL_START = re.compile(r"(?i)(https?|file|s3|gs|ftp)://|pipe:")
+URL_START = re.compile(r"(?i)[a-z][a-z0-9+.-]{0,31}://|pipe:")
 _URL_NAMES = ("url", "urls", "uri", "link", "links", "imageurl", "href", "path", "filename", "file")
 
 

@@ -51,3 +51,8 @@ def test_the_most_columns():
     with pytest.raises(FormatError, match="over 16,384 columns"):
         read(f"url{more},x\n{A}{more},x\n")
     assert read(f"url\tvector\n{A}\t{more * 2}\n") == [A]
+
+
+@pytest.mark.parametrize("url", ["az://box/a.jpg", "hf://datasets/a.jpg", "my-store://a.jpg"])
+def test_the_column_of_urls_is_found_for_any_scheme(url):
+    assert read(f"n,picture\n1,{url}\n") == [url]
