@@ -74,8 +74,17 @@ class ErrorPolicy:
             if not self.passes_over(error, cache):
                 raise
             first = error
+        try:
+            others = substitutes(index, length) if others is None else others
+            return self._substitute(load, first, cache, others)
+        finally:
+            del first  # Its traceback holds this frame, and with it the failed sample's data.
+
+    def _substitute(
+        self, load: Callable[[int], T], first: Exception, cache: SyncCache, others: Iterable[int]
+    ) -> T:
         tried, deadline = 0, time.monotonic() + LONGEST_SEARCH
-        for other in substitutes(index, length) if others is None else others:
+        for other in others:
             tried += 1
             try:
                 return load(other)

@@ -1,8 +1,11 @@
 import copy
+import gc
 import io
+import logging
 import pickle
 import random
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -166,3 +169,22 @@ def test_reading_many_urls_copies_no_pages_in_a_worker(directory):
         os.wait()
     """
     assert int(run_python(code, directory)) < 8_000_000  # As a list, the URLs would cost 50 MB.
+
+
+def test_a_failed_samples_data_is_freed_without_the_collector(origin, cache, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("aiocache"), "disabled", True)
+    decoded = []
+
+    def transform(data):
+        image = np.frombuffer(data, np.uint8)
+        decoded.append(weakref.ref(image))
+        return 1 / len(image)
+
+    urls = [origin.add("/empty", b""), origin.add("/good", b"x")]
+    dataset = UrlDataset(urls, cache=cache, transform=transform, on_error="substitute")
+    gc.disable()
+    try:
+        assert dataset[0] == 1
+        assert [image() for image in decoded] == [None, None]
+    finally:
+        gc.enable()
