@@ -94,6 +94,13 @@ class Epochs:
             np.asarray(own_ranked)[:] = ranked
         self._changes[0] = changes
 
+    def redraw(self) -> None:
+        """Keep the number and the lines, and change all that is drawn."""
+        changes = self._changes[0]
+        head = self._slot(changes)[0]
+        head[1] = key_of(head[1], head[0])
+        self._changes[0] = changes + 2  # The same slot.
+
 
 def key_of(seed: int, epoch: int) -> int:
     return xxh3_64_intdigest(b"%d %d" % (seed, epoch)) >> 1

@@ -115,6 +115,13 @@ class SimpleDataSet(LabelFileDataset):
         seed = secrets.randbits(64) if seed is None else operator.index(seed)
         lines = paddleocr_order(self._shares, self.mode == "train", self._shuffle, seed)
         self._epochs.publish(number, key_of(seed, number), lines, self._rank(lines))
+        self._has_had_pass = False
+
+    def _pass_begins(self) -> None:
+        """PaddleOCR's loop announces an epoch only if `need_reset`, yet its draws always differ."""
+        if self._has_had_pass and self.mode == "train":
+            self._epochs.redraw()
+        self._has_had_pass = True
 
     def _rank(self, lines: Numbers) -> Numbers | None:
         return None

@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 
 from aiocache import CacheError, CacheWarning, HttpOptions, NotFoundError
 from aiocache.datasets import Lookahead
@@ -135,6 +136,26 @@ def test_extra_samples_are_random_yet_reproducible(build, numbered):
 
     assert drawn(1) == drawn(1) != drawn(2)
     assert len(set(drawn(1))) > 8
+
+
+@pytest.mark.parametrize(("mode", "distinct"), [("Train", 3), ("Eval", 1)])
+def test_each_pass_of_training_draws_anew_though_no_epoch_is_announced(
+    build, numbered, mode, distinct
+):
+    def three_passes():
+        dataset = build(SimpleDataSet, files, mode, transforms=[Mix(1)], ext_op_transform_idx=0)
+        batches = Lookahead([range(10), range(10, 20)], dataset)
+        loader = DataLoader(
+            dataset, batch_sampler=batches, collate_fn=list, num_workers=1, persistent_workers=True
+        )
+        passes = [[item for batch in loader for item in batch] for _ in range(3)]
+        assert [numbers(items) for items in passes] == [numbers(dataset)] * 3
+        return [tuple(item["ext_data"][0]["label"] for item in items) for items in passes]
+
+    files = numbered(20)
+    drawn = three_passes()
+    assert len(set(drawn)) == distinct
+    assert three_passes() == drawn
 
 
 def test_unusable_extra_samples_are_skipped(build, numbered, origin):
