@@ -45,7 +45,7 @@ class Shape(NamedTuple):
     holding_urls: list[int]
 
 
-def shape_of(sample: list[Line], layout: Layout, file: str | None = None) -> Shape:
+def shape_of(sample: list[Line], layout: Layout, file: str) -> Shape:
     """The reading of `sample` that makes most sense as a table. It may have a single column."""
     given = layout.delimiter or ("\t" if layout.format == "tsv" else None)
     shapes = [_shape(sample, delimiter, layout) for delimiter in given or DELIMITERS]
