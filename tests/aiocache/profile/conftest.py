@@ -1,6 +1,10 @@
+import contextlib
+import sqlite3
+
 import pytest
 
 from aiocache import _trace
+from aiocache.profile import _build
 
 
 @pytest.fixture
@@ -12,3 +16,19 @@ def trace(tmp_path, monkeypatch):
     yield folder
     monkeypatch.delenv("AIOCACHE_TRACE", raising=False)
     _trace.start()
+
+
+class Profiled:
+    def __init__(self, folder):
+        self.facts, self.findings, self.paths = _build.build(str(folder), folder)
+        self.main = self.findings[0] if self.findings else None
+
+    def rows(self, query):
+        with contextlib.closing(sqlite3.connect(self.paths["database"])) as database:
+            return database.execute(query).fetchall()
+
+
+@pytest.fixture
+def profiled(trace):
+    """Profiles the trace so far, or that in another folder."""
+    return lambda folder=trace: Profiled(folder)
