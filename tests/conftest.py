@@ -17,6 +17,8 @@ hypothesis.settings.load_profile("quick")
 def _own_environment(monkeypatch, tmp_path):
     """No test reaches the user's cache, or a proxy."""
     monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default-cache"))
+    for name in ("AIOCACHE_TRACE", "AIOCACHE_QUEUE"):
+        monkeypatch.delenv(name, raising=False)
     for name in list(os.environ):
         if name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)

@@ -10,7 +10,7 @@ from typing import NoReturn
 import click
 
 from aiocache import __version__
-from aiocache.cli import _capture, _doctor, _index, _output, _prefetch, _signals, _upkeep
+from aiocache.cli import _capture, _doctor, _index, _output, _prefetch, _profile, _signals, _upkeep
 from aiocache.errors import CacheError
 
 __all__ = ["main"]
@@ -24,6 +24,7 @@ __all__ = ["main"]
         _upkeep.verify,
         _upkeep.clear,
         _doctor.doctor,
+        _profile.profile,
         _capture.capture_streams,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
