@@ -90,6 +90,8 @@ class Mutex:
     def __init__(self, file: LockFile | None, byte: int = 0) -> None:
         self.file = file
         self._byte = byte
+        #: A second file and byte, locked before the first and freed after it.
+        self.outer: tuple[LockFile, int] | None = None
         # Never taken twice. It is an RLock only because that knows its owner.
         self._threads = threading.RLock()
         self._is_ours: Callable[[], bool] = operator.attrgetter("_is_owned")(self._threads)
@@ -115,6 +117,8 @@ class Mutex:
         if not self._threads.acquire(True, timeout):
             raise LockTimeout
         try:
+            if self.outer is not None:
+                self.outer[0].lock(self.outer[1], timeout)
             if self.file is not None:
                 self.file.lock(self._byte, timeout)
         except LockTimeout:
@@ -127,7 +131,14 @@ class Mutex:
         if self._is_ours():
             if self.file is not None:
                 self.file.unlock(self._byte)
+            if self.outer is not None:
+                self.outer[0].unlock(self.outer[1])
             self._threads.release()
+
+    def held_by_others(self) -> bool:
+        if self.outer is not None and self.outer[0].held_by_others(self.outer[1]):
+            return True
+        return self.file is not None and self.file.held_by_others(self._byte)
 
 
 def _close_inherited() -> None:

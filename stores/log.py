@@ -82,7 +82,7 @@ class Log:
 
     def is_locked(self) -> bool:
         """Whether another handle is writing."""
-        return self.mutex.file is not None and self.mutex.file.held_by_others(0)
+        return self.mutex.held_by_others()
 
     def _make_index(self, file: File) -> Index:
         return Index(file)

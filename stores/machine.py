@@ -31,6 +31,7 @@ _NAME = re.compile(rf"{SHM_PREFIX}([0-9a-f]{{16}})-")
 
 # Locked bytes.
 DOOR, CLAIMS_LOCK, HOSTS_LOCK, REAPER, USES_SHARED, USES_DISK, FIRST_MEMBER = 0, 2, 4, 6, 8, 10, 16
+DISK_LOCK = 12
 MEMBERS = 1024
 
 # The block, in 8-byte words.

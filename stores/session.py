@@ -47,6 +47,9 @@ class Session:
         if folder.trusted:
             medium = FolderMedium(folder.path, folder.restore)
             self.disk = Log(medium, lambda: words[DISK_BUDGET], wishes.created)
+            # The lock in the folder is for other machines. It fails if its file is deleted, and
+            # on some mounts, so this machine's writers also keep each other out in shared memory.
+            self.disk.mutex.outer = self.machine.locks, machine.DISK_LOCK
         try:
             self._open(wishes)
         except BaseException:

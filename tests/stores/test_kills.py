@@ -12,7 +12,7 @@ import pytest
 
 from aiocache import CacheError, SyncCache
 from aiocache._core import keys
-from aiocache.stores import index, large, transaction
+from aiocache.stores import index, large, locks, transaction
 from tests.stores.helpers import (
     Child,
     fill,
@@ -166,6 +166,32 @@ def test_a_stop_at_each_step(tmp_path, no_janitor, short_waits, path, change):
         if refused:
             getattr(cache, change)(*arguments)
         assert read(cache, "k") != OLD and after_rebuild(cache, BOTH) != OLD
+
+
+@pytest.mark.parametrize("trouble", ["index deleted", "locks do nothing"])
+def test_a_stopped_writer_is_waited_for_though_the_folder_s_lock_is_of_no_use(
+    tmp_path, no_janitor, short_waits, monkeypatch, trouble
+):
+    """It is writing the old value to disk, where a rebuild would find it."""
+    real = locks.LockFile.try_lock
+
+    def unless_in_folder(file, byte, **options):
+        in_folder = os.readlink(f"/proc/self/fd/{file.fd}").startswith(str(tmp_path))
+        return in_folder or real(file, byte, **options)
+
+    if trouble == "locks do nothing":
+        monkeypatch.setattr(locks.LockFile, "try_lock", unless_in_folder)
+    for cache, child in at_each_step(tmp_path, BOTH, *STOPS["writing behind"], signal.SIGSTOP):
+        if trouble == "index deleted":
+            (own_folder(cache.directory) / "index").unlink()
+        try:
+            with SyncCache(cache.directory, **BOTH) as newcomer:
+                newcomer.discard("k")
+            assert child.send(signal.SIGCONT) == "done"
+        except CacheError:
+            assert child.send(signal.SIGCONT) == "done"
+            cache.discard("k")
+        assert read(cache, "k") is None and after_rebuild(cache, BOTH) is None
 
 
 def test_downloads_and_hits_go_on_past_a_stopped_holder_of_both_locks(
