@@ -67,7 +67,8 @@ def main():
         settings.BREAKAGES[options.breakage]()
     with tempfile.TemporaryDirectory(prefix="aiocache-chaos-") as folder:
         try:
-            campaign = Campaign(Stage(Path(folder), options.seed, setting), options)
+            stage = Stage(Path(folder), options.seed, setting, options.damage)
+            campaign = Campaign(stage, options)
             began = time.monotonic()
             campaign.run()
             return summarize(campaign, options, time.monotonic() - began)

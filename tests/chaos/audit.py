@@ -6,7 +6,7 @@ from tests.chaos.worker import Lane, Worker
 from tests.support import own_folder
 
 
-def audit(stage, life, damaged):
+def audit(stage, life):
     worker = Worker(stage, 0, life)
     worker.confine()
     lane = Lane(worker, 0)
@@ -16,7 +16,7 @@ def audit(stage, life, damaged):
     with SyncCache(stage.directory, **options) as cache:
         first, second = cache.verify(), cache.verify()
     leases = list(own_folder(stage.directory).glob("leases/*"))
-    if not second.ok or leases or (first.damaged and not damaged):
+    if not second.ok or leases or (first.damaged and not stage.damage):
         lane.report("failed audit", f"{first}, then {second}; leases: {leases}")
 
     # A rebuild lists every record that is still live, so an old value that lay hidden shows now.

@@ -27,8 +27,8 @@ COUNTS = ["stops", "all killed at once", *saboteur.COUNTS, *origin.COUNTS, *work
 class Stage:
     """What every process of the campaign inherits."""
 
-    def __init__(self, folder, seed, setting):
-        self.seed, self.setting = seed, setting
+    def __init__(self, folder, seed, setting, damage):
+        self.seed, self.setting, self.damage = seed, setting, damage
         self.directory, self.hog = setting.prepare(folder)
         self.board = Board(folder, dict.fromkeys([*COUNTS, *(s.__name__ for s in steps.STEPS)]))
         self.addresses = origin.Addresses(folder)
@@ -82,9 +82,9 @@ class Campaign:
         chance, crew, hog = self._chance, self._crew, self.stage.hog
         if chance.random() < 0.5:
             self.watch.check_budgets()
-        for _ in range(self._options.damage):
+        for _ in range(self.stage.damage):
             self._saboteur.strike()
-        if self._options.damage and chance.random() < 0.02:
+        if self.stage.damage and chance.random() < 0.02:
             self._saboteur.remove_the_folder()
         if hog and hog.exists() != (self.kills % _HOG_PERIOD in _HOGGED):
             settings.toggle(hog)
@@ -115,7 +115,7 @@ class Campaign:
             self.watch.suspects_a_hang()
 
     def _audit(self):
-        self._crew.start(0, lambda life: audit(self.stage, life, bool(self._options.damage)))
+        self._crew.start(0, lambda life: audit(self.stage, life))
         self._wait_for_the_crew()
 
     def _end_by_force(self):

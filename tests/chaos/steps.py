@@ -227,9 +227,12 @@ async def verify(lane):
 
 @step(5)
 async def stats(lane):
-    memory = (await lane.cache.stats()).memory
-    if memory.used > memory.budget:
-        lane.report("budget overrun", f"the memory tier: {memory}")
+    found = await lane.cache.stats()
+    if found.memory.used > found.memory.budget:
+        lane.report("budget overrun", f"the memory tier: {found.memory}")
+    # The checks on reading turn most harm that writers do each other into a mere miss.
+    if found.damaged and not lane.worker.stage.damage:
+        lane.report("damage of its own making", f"{found.damaged} entries")
 
 
 @step(6)
