@@ -1,7 +1,7 @@
 """The last look at the cache, once every worker has closed it."""
 
 from aiocache import SyncCache
-from tests.chaos import world
+from tests.chaos import queueing, world
 from tests.chaos.worker import Lane, Worker
 from tests.support import own_folder
 
@@ -12,6 +12,7 @@ def audit(stage, life):
     lane = Lane(worker, 0)
     lane.step = audit
     stage.board.begin(lane.row)
+    queueing.audit(lane)
     options = {**stage.setting.budgets, "http": worker.http()}
     with SyncCache(stage.directory, **options) as cache:
         first, second = cache.verify(), cache.verify()

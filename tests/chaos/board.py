@@ -19,6 +19,9 @@ LANES = 3
 #: Rows of counters: one per lane, then these.
 ORIGIN, SUPERVISOR = WORKERS * LANES, WORKERS * LANES + 1
 _NAMES = 128
+#: What has happened to a row of the queue.
+ACCEPTED, READ, CLEARED = range(3)
+_ROWS = 1 << 24
 
 
 def _words(count):
@@ -39,6 +42,8 @@ class Board:
             _words(world.CHANGING + world.VALUES) for _ in range(3)
         )
         self._flags = _words(3)
+        self.rows = [mmap.mmap(-1, _ROWS) for _ in (ACCEPTED, READ, CLEARED)]
+        self._rows_made = _words(WORKERS * LANES)
 
     def count(self, row, name):
         self._counts[row * _NAMES + self._names[name]] += 1
@@ -54,6 +59,10 @@ class Board:
 
     def newest(self, thing):
         return 0 if thing.number is None else self.issued[thing.number]
+
+    def new_row(self, lane):
+        self._rows_made[lane] += 1
+        return self._rows_made[lane] * WORKERS * LANES + lane
 
     def begin(self, row):
         self.began[row] = time.monotonic_ns()

@@ -32,6 +32,7 @@ class Stage:
         self.directory, self.hog = setting.prepare(folder)
         self.board = Board(folder, dict.fromkeys([*COUNTS, *(s.__name__ for s in steps.STEPS)]))
         self.addresses = origin.Addresses(folder)
+        self.queue_directory = folder / "queue"
         self.truce = folder / "truce"
         self.truce.touch()
 

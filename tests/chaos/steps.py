@@ -7,11 +7,11 @@ import pickle
 
 from aiocache import EvictedError, FetchError, FormatError
 from aiocache.datasets import IndexedShardDataset
-from tests.chaos import world
+from tests.chaos import queueing, world
 from tests.chaos.board import WORKERS
 from tests.support import KB
 
-STEPS = {}
+STEPS = {queueing.produce_rows: 10, queueing.consume_rows: 14}
 _KINDS = [world.COLD, world.MUTABLE[:-2], world.MEDIUM, world.MUTABLE[-2:], world.LARGE]
 _KIND_WEIGHTS = list(itertools.accumulate([640, 320, 30, 4, 6]))
 
@@ -225,7 +225,7 @@ async def verify(lane):
     await lane.cache.verify()
 
 
-@step(5)
+@step(20)
 async def stats(lane):
     found = await lane.cache.stats()
     if found.memory.used > found.memory.budget:

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from aiocache.stores import machine
+from aiocache.stores.folder import Folder, resolve
 from aiocache.video._attachment import name_of
 from tests.chaos.board import WORKERS
 from tests.stores.helpers import margin
@@ -57,7 +58,9 @@ class Watch:
 
     def leftovers(self):
         gops = Path("/dev/shm").glob(f"aiocache-{name_of(str(self._stage.directory))}-*")
-        return [*shm_files(self._stage.directory), *gops]
+        queue = Folder(resolve(self._stage.queue_directory)).machine_name()
+        queues = Path("/dev/shm").glob(f"aiocache-*{queue}-*")
+        return [*shm_files(self._stage.directory), *gops, *queues]
 
     def check_leftovers(self, when):
         deadline = time.monotonic() + self._patience

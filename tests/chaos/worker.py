@@ -14,12 +14,12 @@ import threading
 import traceback
 import warnings
 
-from aiocache import CacheWarning, CorruptDataError, HttpOptions
+from aiocache import CacheWarning, CorruptDataError, HttpOptions, transfer
 from aiocache._core.operations import MENDS
 from aiocache.fetchers import retry
 from aiocache.video import SharedGopStore
 from aiocache.video._attachment import StoreFull
-from tests.chaos import steps, world
+from tests.chaos import queueing, steps, world
 from tests.chaos.board import LANES
 from tests.chaos.handles import Awaited, Blocking
 from tests.support import KB, MB
@@ -41,7 +41,7 @@ class Worker:
         )[0]
         self._token = stage.board.token - self.chance.choice((0, 0, 2))
         self._guard = threading.Lock()
-        self._handles, self._gops = {}, None
+        self._handles, self._gops, self._queue = {}, None, None
 
     def run(self):
         self.confine()
@@ -64,6 +64,7 @@ class Worker:
             await handle.close()
         if self._gops is not None:
             self._gops.close()
+        transfer.close()
 
     def confine(self):
         """No name reaches a real resolver, and the only proxy is the campaign's own server."""
@@ -116,6 +117,11 @@ class Worker:
             auth=self._authorize,
             verify=self.stage.addresses.authority,
         )
+
+    def queue(self):
+        with self._guard:
+            self._queue = self._queue or queueing.join(self.stage.queue_directory)
+            return self._queue
 
     def gops(self):
         name = str(self.stage.directory)

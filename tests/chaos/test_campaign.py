@@ -1,0 +1,50 @@
+"""Short campaigns: the cache passes on every machine, and fails once a safeguard is broken."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.chaos.settings import SETTINGS
+from tests.stores.test_mounts import may_mount
+from tests.support import ROOT
+
+
+def campaign(*arguments):
+    command = [sys.executable, "-m", "tests.chaos", "--seconds=90", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=115)
+    assert not done.stderr, done.stderr
+    return done.returncode, done.stdout
+
+
+def count(summary, name):
+    return int(re.search(rf"\b{name}: ([\d,]+)", summary)[1].replace(",", ""))
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_a_short_campaign_finds_nothing(setting):
+    if (SETTINGS[setting].needs_mounts or SETTINGS[setting].drops_root) and not may_mount():
+        pytest.skip("this user may not make a private namespace")
+    code, summary = campaign(f"--setting={setting}", "--kills=40", "--reads=60000")
+    assert code == 0, summary
+    assert all(count(summary, name) for name in ("stops", "files flipped", "requests"))
+    assert bool(count(summary, "warnings")) == SETTINGS[setting].needs_mounts
+
+
+@pytest.mark.parametrize(
+    ("breakage", "damage", "findings"),
+    [
+        ("lock", 0, "wrong bytes|old value|budget overrun|damage of its own making"),
+        ("checksum", 30, "wrong bytes"),
+        ("block-checksum", 30, "wrong bytes"),
+    ],
+)
+def test_a_broken_safeguard_is_caught(breakage, damage, findings):
+    code, summary = campaign(f"--break={breakage}", f"--damage={damage}")
+    assert code == 1 and re.search(f"FOUND ({findings})", summary), summary
+
+
+def test_targets_that_are_missed_are_a_failure():
+    code, summary = campaign("--seconds=0")
+    assert code == 1 and "FOUND out of time" in summary
