@@ -92,7 +92,9 @@ class Campaign:
         seconds = _LONG_STOP if chance.random() < 0.01 else chance.uniform(0, 0.1)
         if (number := chance.randrange(5 * WORKERS)) < WORKERS and not crew.stopped:
             crew.stop(number, seconds)
-        victims = chance.choices(range(WORKERS), _VICTIMS)
+        # The first in a weighted shuffle who is not spared.
+        order = sorted(range(WORKERS), key=lambda n: chance.expovariate(_VICTIMS[n]))
+        victims = [number for number in order if not self.watch.spares(number)][:1]
         # With /dev/shm full and nobody attached, each newcomer would be a machine of its own.
         if chance.random() < 0.01 and not (hog and hog.exists()):
             victims = range(WORKERS)

@@ -9,7 +9,8 @@ from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aiocache.stores import blobs, log
+from aiocache._core import runners
+from aiocache.stores import blobs, log, machine, policy, reaper, tiers
 from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
@@ -110,8 +111,28 @@ def _break_the_block_checksum():
     )
 
 
+def _break_the_removal():
+    tiers.Tiers.forget = lambda self, key, seen=None: self.version(key)
+
+
+def _break_the_budget():
+    policy.room = lambda budget, index_bytes: 2 * budget
+
+
+def _break_the_wake_up():
+    runners._Flag.set = lambda self: None
+
+
+def _break_the_clean_up():
+    machine.Machine._remove_all = reaper.ensure = lambda *arguments, **options: None
+
+
 BREAKAGES = {
     "lock": _break_the_lock,
     "checksum": _break_the_checksum,
     "block-checksum": _break_the_block_checksum,
+    "removal": _break_the_removal,
+    "budget": _break_the_budget,
+    "wake-up": _break_the_wake_up,
+    "clean-up": _break_the_clean_up,
 }

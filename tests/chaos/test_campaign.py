@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.chaos.settings import SETTINGS
+from tests.chaos.settings import BREAKAGES, SETTINGS
 from tests.stores.test_mounts import may_mount
 from tests.support import ROOT
 
@@ -32,16 +32,21 @@ def test_a_short_campaign_finds_nothing(setting):
     assert bool(count(summary, "warnings")) == SETTINGS[setting].needs_mounts
 
 
-@pytest.mark.parametrize(
-    ("breakage", "damage", "findings"),
-    [
-        ("lock", 0, "wrong bytes|old value|budget overrun|damage of its own making"),
-        ("checksum", 30, "wrong bytes"),
-        ("block-checksum", 30, "wrong bytes"),
-    ],
-)
-def test_a_broken_safeguard_is_caught(breakage, damage, findings):
-    code, summary = campaign(f"--break={breakage}", f"--damage={damage}")
+CAUGHT = {
+    "lock": ("--damage=0", "wrong bytes|old value|budget overrun|damage of its own making"),
+    "checksum": ("--damage=30", "wrong bytes"),
+    "block-checksum": ("--damage=30", "wrong bytes"),
+    "removal": ("", "old value"),
+    "budget": ("", "budget overrun"),
+    "wake-up": ("--patience=6 --kills=0", "hang"),
+    "clean-up": ("--patience=3 --kills=0 --reads=1", "left in /dev/shm"),
+}
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_a_broken_safeguard_is_caught(breakage):
+    options, findings = CAUGHT[breakage]
+    code, summary = campaign(f"--break={breakage}", *options.split())
     assert code == 1 and re.search(f"FOUND ({findings})", summary), summary
 
 

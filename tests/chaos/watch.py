@@ -11,9 +11,9 @@ from tests.chaos.board import WORKERS
 from tests.stores.helpers import margin
 from tests.support import allocated, own_folder, shm_files
 
-#: Once a step has taken this many seconds, nobody is killed until it ends. Else the next kill
-#: would end a hang, or free what it waits for, long before it could be told from a slow step.
-SUSPICIOUS = 3.0
+#: A kill would end a hang, or free what it waits for, long before it could be told from a slow
+#: step. So a worker is spared once its step has taken so many seconds, and later everyone is.
+_SLOW, _SUSPICIOUS = 0.75, 5.0
 
 
 class Watch:
@@ -31,7 +31,10 @@ class Watch:
             self._board.report("hang", f"a step of worker {number} has taken {taken:.0f} s")
             self._crew.show_stacks(number)
             self._crew.kill([number])
-        return taken > SUSPICIOUS
+        return taken > _SUSPICIOUS
+
+    def spares(self, number):
+        return self._board.busy_for(number) > _SLOW and number not in self._crew.stopped
 
     def check_budgets(self):
         for tier, budget in self._stage.setting.budgets.items():
@@ -68,3 +71,5 @@ class Watch:
             time.sleep(0.02)
         if left:
             self._board.report("left in /dev/shm", f"{when}: {[path.name for path in left]}")
+        for path in left:
+            path.unlink(missing_ok=True)
