@@ -54,16 +54,18 @@ class Layout(NamedTuple):
     def candidates(self, data: bytearray, limit: int) -> Offsets:
         """Those that begin before `limit`. `data` has a record and a magic more, or is the end."""
         size, found = self.dtype.itemsize, self.find_magic(data)
-        begins = np.zeros(len(data) + size, bool)
-        begins[found] = True
-        for kept in range(min(len(self.magic), len(data) + 1)):
-            begins[len(data) - kept] = data.endswith(self.magic[:kept])
-        found = found[found < limit]
-        found = found[begins[found + size]]
+        cut = [len(data) - n for n in range(len(self.magic)) if data.endswith(self.magic[:n])]
+        begins = np.concatenate([found, cut[::-1]])
+        found = found[: np.searchsorted(found, limit)]
+        if not _are_adjacent(begins[: len(found) + 1], size):
+            due = found + size
+            found = found[begins.take(np.searchsorted(begins, due), mode="clip") == due]
         if self.check is None or not len(found):
             return found
         at_every_byte = np.ndarray(len(data) - size + 1, f"V{size}", data, strides=(1,))
-        passed = np.asarray(self.check(at_every_byte[found].view(self.dtype)))
+        # Picking records out copies them, and sound ones need no picking.
+        picked = slice(found[0], found[-1] + 1, size) if _are_adjacent(found, size) else found
+        passed = np.asarray(self.check(at_every_byte[picked].view(self.dtype)))
         if passed.dtype != bool or passed.shape != found.shape:
             raise TypeError("check must return an array with one bool for each record it is given.")
         return np.compress(passed, found)
@@ -152,12 +154,18 @@ class Aligner:
         return len(found) > count // self._size
 
 
+def _are_adjacent(found: Offsets, size: int) -> bool:
+    return bool((found[1:] - found[:-1] == size).all())
+
+
 def _runs(found: Offsets, size: int, continued: set[int]) -> Iterator[tuple[int, int]]:
     """Runs of adjacent candidates, less the short ones deep inside another, which never matter."""
     if not len(found):
         return
-    if (np.diff(found) != size).any():
-        found = found[np.argsort(found % size, kind="stable")]
+    if _are_adjacent(found, size):
+        yield int(found[0]), int(found[-1]) + size
+        return
+    found = found[np.argsort(found % size, kind="stable")]
     breaks = np.flatnonzero(np.diff(found) != size)
     starts, stops = found[np.r_[0, breaks + 1]], found[np.r_[breaks, -1]] + size
     order = np.argsort(starts)

@@ -46,6 +46,7 @@ def store(folder: Path, source: bytes, rows: Rows) -> int:
     with contextlib.closing(db):  # Closing rolls back what was not committed.
         db.text_factory = functools.partial(bytes.decode, errors="surrogateescape")
         with _explained(streams):
+            db.execute("PRAGMA page_size = 32768")  # For a new file only. It saves system calls.
             db.execute("SELECT count(*) FROM sqlite_master").fetchall()
         with _explained(mc2):
             has_mc2 = mc2.exists() and _attach_mc2(db, mc2)

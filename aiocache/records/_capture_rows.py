@@ -21,10 +21,11 @@ class Rows(NamedTuple):
     def tables(self) -> Iterator[NDArray[np.int64]]:
         """Parts of the table, with every column but the status, which is always 0."""
         fields = self.ids.view("<u2").reshape(-1, 4)
-        batches = _count_within(fields[:, 3], fields[:, 0])
+        seen: dict[int, int] = {}
         for start in range(0, len(fields), _PART):
             part = slice(start, start + _PART)
-            yield np.column_stack([fields[part, ::-1], batches[part], self.timestamps[part]])
+            batches = _count_within(fields[part, 3], fields[part, 0], seen)
+            yield np.column_stack([*fields[part, ::-1].T, batches, self.timestamps[part]])
 
     def stream_pairs(self) -> set[tuple[int, int]]:
         """Each original stream with each model stream that is mapped from it."""
@@ -41,11 +42,17 @@ def unpack(packed: Iterable[bytes]) -> Rows:
     return Rows(ids.view("<u8"), timestamps)
 
 
-def _count_within(devices: NDArray[Any], streams: NDArray[Any]) -> NDArray[np.int64]:
-    """For each row, how many before it have the same device and stream."""
-    keys = devices.astype(np.uint32) << 16 | streams
+def _count_within(
+    devices: NDArray[Any], streams: NDArray[Any], seen: dict[int, int]
+) -> NDArray[np.int64]:
+    """For each row, how many before it have the same device and stream. `seen` has the counts of
+    earlier parts, and is brought up to date."""
     order = np.lexsort((streams, devices))  # On 16-bit keys this is a radix sort.
-    firsts = np.r_[0, np.flatnonzero(np.diff(keys[order])) + 1]
+    keys = (devices.astype(np.uint32) << 16 | streams)[order]
+    firsts = np.r_[0, np.flatnonzero(np.diff(keys)) + 1]
+    sizes, groups = np.diff(np.r_[firsts, len(order)]), keys[firsts].tolist()
+    before = [seen.get(key, 0) for key in groups]
+    seen.update(zip(groups, (sizes + before).tolist(), strict=True))
     counts = np.empty(len(order), np.int64)
-    counts[order] = np.arange(len(order)) - np.repeat(firsts, np.diff(np.r_[firsts, len(order)]))
+    counts[order] = np.arange(len(order)) - np.repeat(firsts - before, sizes)
     return counts
