@@ -11,7 +11,7 @@ import click
 
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
-from aiocache.cli import _options, _output
+from aiocache.cli import _options, _output, _prometheus
 from aiocache.cli._output import plural
 from aiocache.stores import budgets
 from aiocache.stores.folder import Folder, resolve
@@ -30,9 +30,18 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
     metavar="SECONDS",
     help="Time between the updates of --watch. Default: 1.",
 )
-def stats(directory: str | None, as_json: bool, watch: bool, interval: float) -> None:
+@click.option("--prometheus", is_flag=True, help="Print in Prometheus's text format.")
+def stats(
+    directory: str | None, as_json: bool, watch: bool, interval: float, prometheus: bool
+) -> None:
     """Show what the cache holds, and what its processes are doing."""
     folder = Folder(resolve(directory))
+    if prometheus:
+        if as_json or watch:
+            raise click.UsageError("--prometheus prints once, so it takes no --json or --watch.")
+        found = look(folder) if folder.exists() else None
+        _output.say(_prometheus.exposition(folder.directory, found))
+        return
     before: tuple[float, Stats] | None = None
     while True:
         if folder.exists():

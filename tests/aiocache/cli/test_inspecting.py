@@ -4,6 +4,7 @@ import resource
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from aiocache import SyncCache
 from aiocache.cli import _doctor
@@ -131,3 +132,37 @@ def test_the_eta_forgets_the_quick_start_of_a_rerun():
         counts = Counts(10 * second, 10**7 * second, already_cached=9000)
         line = meter.describe(second, counts, 9900)
     assert line == "9,300/9,900, 10/s, 300.0 MB at 10.0 MB/s, ETA 0:01:00"
+
+
+def scrape(command):
+    """Each sample's value by its name and tier, and each family's type."""
+    families = list(text_string_to_metric_families(command("stats", "--prometheus")[0]))
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels["directory"] for sample in samples} == {str(command.directory)}
+    assert all(family.documentation for family in families)
+    values = {(s.name.removeprefix("aiocache_"), s.labels.get("tier")): s.value for s in samples}
+    assert len(values) == len(samples)
+    return values, {family.name: family.type for family in families}
+
+
+def test_prometheus_has_every_figure(command, origin, cache):
+    objects = origin.add_many(5, KB)
+    cache.prefetch(objects)
+    cache.get_many(objects)
+    values, types = scrape(command)
+    report = command.json("stats")
+    assert (values["downloads_total", None], values["handles", None]) == (5, 1)
+    assert (types["aiocache_downloads"], types["aiocache_tier_used_bytes"]) == ("counter", "gauge")
+    assert sum(values["tier_hits_total", tier] for tier in ("memory", "shared", "disk")) == 5
+    figures = {(name, None): value for name, value in report.items() if isinstance(value, int)}
+    figures |= {(f"tier_{k}", t): v for t in ("shared", "disk") for k, v in report[t].items()}
+    for (name, tier), value in figures.items():
+        spellings = [(name + unit, tier) for unit in ("", "_total", "_bytes")]
+        assert [values[each] for each in spellings if each in values] == [value]
+
+
+def test_prometheus_without_a_cache_and_with_an_odd_name(command, tmp_path):
+    command.directory = tmp_path / 'a"} 1\nb\\n é'
+    assert scrape(command)[0] == {("exists", None): 0}
+    assert not command.directory.exists()
+    assert "takes no --json" in command("stats", "--prometheus", "--watch", status=2)[1]
