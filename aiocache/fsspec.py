@@ -1,0 +1,307 @@
+"""A read-only fsspec file system: `fsspec.open("aiocache::https://...")` reads through the cache.
+
+In a chain, fsspec strips the scheme from a bucket's path and passes it as `target_protocol`. So a
+path here is a whole URL or such a remainder, and listings name things the way they were asked for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import importlib.util
+import io
+import os
+from collections import deque
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+try:
+    import fsspec
+    from fsspec.implementations.chained import ChainedFileSystem
+    from fsspec.registry import known_implementations
+except ImportError as error:
+    raise ImportError(
+        "aiocache.fsspec needs fsspec 2025.10 or later. Install aiocache-loader's fsspec extra."
+    ) from error
+
+from aiocache._core import browsing, seam
+from aiocache._core.files import BUFFER, RawFile
+from aiocache._core.operations import Operations
+from aiocache._core.reading import Reader
+from aiocache._core.runners import drive
+from aiocache._sync import SyncCache
+from aiocache.errors import FetchError, NotFoundError
+from aiocache.fetchers import urls
+from aiocache.fetchers._registry import Schemes
+from aiocache.fetchers.options import HttpOptions
+from aiocache.stores import folder
+
+__all__ = ["AiocacheFileSystem"]
+
+_ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "local": "file"}
+#: What fsspec and its users pass to any file system, and what means nothing to this one.
+_GENERIC = {"fo", "asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"}
+_RENAMED = {
+    "cache_storage": "directory",
+    "check_files": "revalidate_after",
+    "expiry_time": "revalidate_after",
+    "cache_mapper": "key",
+}
+
+#: fsspec makes a file system for every URL. Those with equal options share a handle.
+_shared: deque[tuple[object, SyncCache]] = deque(maxlen=8)
+
+
+def _cache_for(options: dict[str, Any]) -> SyncCache:
+    for old in sorted(options.keys() & _RENAMED):
+        raise TypeError(f"{old} is an option of fsspec's own caches. Here, use {_RENAMED[old]}.")
+    if isinstance(options.get("http"), Mapping):
+        options["http"] = HttpOptions(**options["http"])
+    identity = options, folder.resolve(options.get("directory")), Schemes().endpoints()
+    for known, cache in _shared.copy():
+        if known == identity and not seam.is_closed(cache):
+            return cache
+    _shared.append((identity, cache := SyncCache(**options)))
+    return cache
+
+
+class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
+    """Takes the arguments of `SyncCache`, or one that is already open as `cache`."""
+
+    protocol = "aiocache"
+    # fsspec tells instances apart by the repr of their options, which leaves out credentials.
+    cachable = False
+
+    def __init__(
+        self,
+        *,
+        cache: SyncCache | None = None,
+        target_protocol: str | None = None,
+        target_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if target_options:
+            raise ValueError(
+                f"The options for {target_protocol} ({', '.join(target_options)}) would have no"
+                " effect, as aiocache sends the requests itself. Put `aiocache::` right before the"
+                " URL, and pass aiocache={'http': {...}}. Buckets are set up in the environment."
+            )
+        options = {name: value for name, value in options.items() if name not in _GENERIC}
+        if cache is not None and (options or not isinstance(cache, SyncCache)):
+            raise TypeError("cache must be a SyncCache, and then no other option can be given.")
+        self.cache = _cache_for(options) if cache is None else cache
+        self._scheme = _ALIASES.get(target_protocol or "local", target_protocol)
+        self._operations = seam.operations(self.cache)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        path = os.fspath(path).removeprefix("aiocache::").removeprefix("aiocache://")
+        return path if urls.is_http(path) else path.rstrip("/") or path
+
+    def unstrip_protocol(self, name: str) -> str:
+        return f"aiocache://{self._url(name)}"
+
+    def _url(self, path: Any) -> str:
+        name: str = self._strip_protocol(path)
+        if not urls.split(name)[0]:
+            return name if self._scheme == "file" else f"{self._scheme}://{name}"
+        scheme, _, rest = name.partition("://")
+        return f"{_ALIASES.get(scheme, scheme)}://{rest}"
+
+    def _kind(self, path: Any) -> str:
+        """ "file", "bucket" for all that can be listed, or "single" for what cannot."""
+        scheme = urls.scheme(self._url(path))
+        return "file" if scheme == "file" else "single" if scheme in urls.PLAIN else "bucket"
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> _File:
+        if mode != "rb":
+            raise OSError(errno.EROFS, "aiocache only reads. Write to the URL without `aiocache::`")
+        return _File(self, path)
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None, **_: Any
+    ) -> Any:
+        return self.cache.get(self._url(path), start=start or 0, stop=end)
+
+    def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **more: Any) -> Any:
+        start, end = more.get("start"), more.get("end")
+        paths = self.expand_path(path, recursive) if path != [] else []
+        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+            return self.cat_file(path, start, end)
+        if recursive:
+            parents = {name.rpartition("/")[0] for name in paths}
+            paths = [name for name in paths if name not in parents]
+        if start or end is not None:
+            found = self.cat_ranges(paths, start, end, on_error=on_error)
+        else:
+            found = self.cache.get_many(
+                map(self._url, paths), return_exceptions=on_error != "raise"
+            )
+        pairs = zip(paths, found, strict=True)
+        return {name: data for name, data in pairs if on_error != "omit" or type(data) is bytes}
+
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **_: Any,
+    ) -> list[Any]:
+        if isinstance(paths, str):
+            raise TypeError("paths must be a list. For one path, use cat_file.")
+        edges = [list(e) if isinstance(e, Iterable) else [e] * len(paths) for e in (starts, ends)]
+        if any(len(each) != len(paths) for each in edges):
+            raise ValueError("starts and ends must each be one value, or one for each path.")
+        return browsing.each(
+            self._operations,
+            lambda there, wanted: there.get(self._url(wanted[0]), wanted[1] or 0, wanted[2], None),
+            list(zip(paths, *edges, strict=True)),
+            on_error != "raise",
+        )
+
+    def sizes(self, paths: Iterable[str]) -> list[int]:
+        return browsing.each(self._operations, Operations.size, [self._url(p) for p in paths])
+
+    def info(self, path: str, **_: Any) -> Any:
+        name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
+        if kind == "file":
+            return fsspec.filesystem("file").info(url)
+        if kind == "bucket" and browsing.is_root(self._operations, url):
+            if browsing.inside(self._operations, url, any_one=True):
+                return _entry(name, None)
+            raise NotFoundError("This is missing or empty. Check the name", url=urls.redact(url))
+        try:
+            return _entry(name, self.cache.size(url))
+        except FetchError:
+            with contextlib.suppress(FetchError):
+                if kind == "bucket" and browsing.inside(self._operations, url, any_one=True):
+                    return _entry(name, None)
+            raise
+
+    def _type(self, path: str) -> str | None:
+        """Only a missing object gives None. A refusal or an outage is an error, not a "no"."""
+        try:
+            return str(self.info(path)["type"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._kind(path) != "single" and self._type(path) == "directory"
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> Any:
+        name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
+        if kind == "file":
+            return fsspec.filesystem("file").ls(url, detail=detail)
+        inner = browsing.inside(self._operations, url) if kind == "bucket" else []
+        if not inner:
+            entry = self.info(path)
+            return [entry if detail else name]
+        found = self._listed([f"{name}/{each}" for each in inner], detail)
+        return list(found.values()) if detail else found
+
+    def find(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        withdirs: bool = False,
+        detail: bool = False,
+        **_: Any,
+    ) -> Any:
+        name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
+        if maxdepth is not None and maxdepth < 1:
+            raise ValueError("maxdepth must be at least 1.")
+        if kind == "file":
+            return fsspec.filesystem("file").find(url, maxdepth, withdirs, detail)
+        lister = browsing.inside if maxdepth == 1 else browsing.below
+        if not (inner := lister(self._operations, url) if kind == "bucket" else []):
+            return self._listed([name] if self.isfile(path) else [], detail)
+        folders = {key[: at + 1] for key in inner for at, c in enumerate(key) if c == "/"}
+        keys = {*inner, *folders, ""} if withdirs else set(inner) - folders
+        kept = [key for key in keys if not maxdepth or key[:-1].count("/") < maxdepth]
+        return self._listed([f"{name}/{key}" for key in kept], detail)
+
+    def glob(self, path: str, maxdepth: int | None = None, **more: Any) -> Any:
+        name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
+        slash = "/" * os.fspath(path).endswith("/")
+        if kind == "file":
+            return fsspec.filesystem("file").glob(url + slash, maxdepth, **more)
+        if kind == "single":
+            return self._listed([name], more.get("detail", False))
+        if maxdepth is not None or slash or not fsspec.core.has_magic(name):
+            return super().glob(path, maxdepth, **more)
+        # The pattern and its matches begin alike, with the part of the URL that `name` may lack.
+        start, skipped = "".join(name.partition("://")[:2]) * ("://" in name), url.index("://") + 3
+        found = [start + each[skipped:] for each in browsing.matching(self._operations, url)]
+        return self._listed(found, more.get("detail", False))
+
+    def _listed(self, names: list[str], detail: bool) -> Any:
+        """Folders come with a slash. Sizes cost a request each, so only `detail` asks for them."""
+        plain = {name: self._strip_protocol(name) for name in names}
+        if not detail:
+            return sorted(set(plain.values()))
+        files = [name for name in names if plain[name] == name]
+        sizes = dict(zip(files, self.sizes(files), strict=True))
+        return {plain[name]: _entry(plain[name], sizes.get(name)) for name in sorted(names)}
+
+
+def _entry(name: str, size: int | None) -> dict[str, Any]:
+    return {"name": name, "size": size or 0, "type": "directory" if size is None else "file"}
+
+
+class _File(io.BufferedReader):
+    """Readable while it downloads. It pickles as its path and position."""
+
+    def __init__(self, fs: AiocacheFileSystem, path: str, position: int = 0) -> None:
+        self.fs, self.path, self.blocksize = fs, path, BUFFER
+        target = fs._operations.target(fs._url(path))
+        self._reader = Reader(fs._operations, target)
+        super().__init__(RawFile(self._reader, urls.redact(target.url)), BUFFER)
+        try:
+            drive(self._reader.open())
+        except BaseException:
+            self.close()
+            raise
+        self.seek(position)
+
+    @property
+    def size(self) -> int:
+        return drive(self._reader.size())
+
+    def info(self) -> dict[str, Any]:
+        return _entry(self.path, self.size)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _File, (self.fs, self.path, self.tell())
+
+
+class _Absent(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """fsspec wants a class for each link of a chain, though we never use a bucket's own."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        advice = known_implementations[self.protocol].get("err", "Its package is missing")
+        raise ImportError(f"{advice}, and start Python again. Or put `aiocache::` before the URL.")
+
+
+def _register() -> None:
+    fsspec.register_implementation("aiocache", AiocacheFileSystem, clobber=True)
+    for scheme in (*urls.BUCKETS, "gcs", "s3a", "abfs"):
+        if scheme in known_implementations and scheme not in fsspec.registry:
+            package = known_implementations[scheme]["class"].partition(".")[0]
+            if importlib.util.find_spec(package) is None:
+                fsspec.register_implementation(
+                    scheme, type("Absent", (_Absent,), {"protocol": scheme})
+                )
+
+
+_register()
