@@ -128,6 +128,13 @@ class Naming:
         return folder + slash + stem, dot, extension.lower()
 
 
+def checked_transform(transform: Callable[[Sample], Any] | None) -> Callable[[Sample], Any] | None:
+    """Left until the first sample, `on_error` would take the mistake for bad data."""
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function of a sample, not {transform!r:.50}.")
+    return transform
+
+
 def _are_plain(keys: list[str]) -> bool:
     """Whether they have no dot but in a folder that they share, and none could be passed over."""
     text = "\0".join(["", *keys, ""])

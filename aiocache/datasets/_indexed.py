@@ -16,7 +16,7 @@ from aiocache.datasets._shard_specs import ShardList, Shards
 from aiocache.datasets._shareable import position
 from aiocache.datasets._tar_access import Access, Place
 from aiocache.datasets._tar_indexer import Indexer
-from aiocache.fetchers.tar_samples import Naming, Sample
+from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
 
 
 class IndexedShardDataset(RemoteDataset):
@@ -47,7 +47,7 @@ class IndexedShardDataset(RemoteDataset):
         views: bool = False,
     ) -> None:
         super().__init__(cache=cache)
-        self.transform = transform
+        self.transform = checked_transform(transform)
         self._errors = ErrorPolicy(on_error, "substitute")
         self._views = views
         self._indexer = Indexer(self.cache, Naming(last_dot, select, rename))
@@ -111,7 +111,7 @@ class IndexedShardDataset(RemoteDataset):
                 access.batch = {}
 
     def _reached(self, indices: Sequence[Any]) -> None:
-        if self._access().has_missed:
+        if self._opened is not None and self._opened.has_missed:
             super()._reached(indices)
 
     def _hint(self, indices: list[Any]) -> None:

@@ -16,8 +16,8 @@ from aiocache.datasets._tar_indexer import Indexer, each_of, miscounted, outdate
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_sources import Ranges
 from aiocache.datasets._tar_stream import SampleStream
+from aiocache.errors import CorruptDataError
 from aiocache.fetchers.tar_samples import scattered
-from aiocache.fetchers.urls import redact
 
 #: A shard's number, and where a sample starts and stops in it.
 Place = tuple[int, int, int]
@@ -33,6 +33,8 @@ class Cursor:
     sample: int = 0
     #: Where that sample starts, or -1 if that is not known yet.
     offset: int = -1
+    #: The size of the shard in which that offset was found, if it is known.
+    size: int | None = None
     #: Samples still to read, or -1 for all that there are.
     left: int = -1
     #: Compressed shards among those read, which range requests cannot serve.
@@ -40,7 +42,7 @@ class Cursor:
 
 
 class ShardFailed(Exception):
-    """The rest of a shard cannot be read. The cursor is past it."""
+    """The rest of a shard cannot be read. The cursor is still in it."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -67,10 +69,14 @@ class Feed:
                 with contextlib.closing(self._shard(listed)) as shard:
                     yield from self._leg(number, shard)
             except Exception as error:
-                if cursor.left > 0:
-                    cursor.left -= min(cursor.left, max(0, (listed.samples or 0) - cursor.sample))
-                self._next_leg()
                 raise ShardFailed(error) from None
+
+    def skip_shard(self) -> None:
+        cursor = self._cursor
+        if cursor.left > 0 and (number := self._plan.shard(cursor.leg)) is not None:
+            rest = max(0, (self._shards[number].samples or 0) - cursor.sample)
+            cursor.left -= min(cursor.left, rest)
+        self._next_leg()
 
     def _shard(self, listed: Listed) -> Shard:
         return Shard(self._operations, self._operations.target(listed.url))
@@ -82,7 +88,7 @@ class Feed:
     def _leg(self, number: int, shard: Shard) -> Iterator[tuple[Any, Place]]:
         cursor, plan, listed = self._cursor, self._plan, self._shards[number]
         count = listed.samples if plan.quota is not None else None
-        start, skip = self._entry(listed)
+        start, skip = self._entry(listed, shard)
         stream = SampleStream(shard, self._indexer.naming, self._views, start)
         position = cursor.sample - skip
         for sample, end in self._each(number, shard, stream):
@@ -91,7 +97,7 @@ class Feed:
                 raise miscounted(listed, position if stream.has_ended else f"more than {count}")
             if position <= cursor.sample:
                 continue
-            cursor.sample, cursor.offset = position, start
+            cursor.sample, cursor.offset, cursor.size = position, start, shard.size
             if stream.has_ended:
                 self._next_leg()  # Now, so that a run resumed from here never opens this shard.
             if (position - 1) % plan.sharers == plan.turn:
@@ -106,10 +112,14 @@ class Feed:
             raise miscounted(listed, position)
         self._next_leg()
 
-    def _entry(self, listed: Listed) -> tuple[int, int]:
+    def _entry(self, listed: Listed, shard: Shard) -> tuple[int, int]:
         """Where to start reading the leg's shard, and how many samples to pass over from there."""
         cursor, indexer = self._cursor, self._indexer
         if cursor.offset >= 0:
+            if _differs(shard, cursor.size):
+                raise CorruptDataError(
+                    f"{shard.shown} has changed since the state was saved. Start at the next epoch."
+                )
             return cursor.offset, 0
         layout = indexer.at_hand(listed)
         if layout is None and cursor.sample and listed.published:
@@ -117,8 +127,12 @@ class Feed:
         if layout is None:
             return 0, cursor.sample
         if layout.is_scattered:
-            raise scattered(redact(listed.url))
-        return layout.head(cursor.sample) if cursor.sample else 0, 0
+            raise scattered(shard.shown)
+        if not cursor.sample:
+            return 0, 0
+        if _differs(shard, layout.size):
+            raise outdated(listed)
+        return layout.head(cursor.sample), 0
 
     def _each(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
         cursor = self._cursor
@@ -176,3 +190,12 @@ class Feed:
 
     def close(self) -> None:
         self._ahead.close()
+
+
+def _differs(shard: Shard, size: int | None) -> bool:
+    """In another version of a shard, an offset may well lead to the middle of a sample."""
+    drive(shard.open())
+    if None in (size, shard.size) or size == shard.size:
+        return False
+    drive(shard.reject())  # It may be the cached copy that is out of date.
+    return True

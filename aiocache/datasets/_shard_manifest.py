@@ -11,6 +11,7 @@ a local manifest falls back on `made_from`, which is where they were when it was
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -20,6 +21,7 @@ from urllib.parse import quote, urljoin
 
 from aiocache._core.operations import Operations
 from aiocache._sizes import MIB
+from aiocache.datasets._tar_sources import open_source
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 
@@ -45,14 +47,13 @@ class Listed(NamedTuple):
 
 
 def is_manifest(url: str) -> bool:
-    kind = urls.scheme(url)
-    path = url if kind == "file" else re.split(r"[?#]", url)[0]
-    return kind != "pipe" and path.lower().endswith(".json")
+    path = re.split(r"[?#]", url)[0] if urls.is_http(url) else url
+    return urls.scheme(url) != "pipe" and path.lower().endswith(".json")
 
 
 async def read_manifest(operations: Operations, url: str, *, nested: bool = False) -> list[Listed]:
-    raw = await operations.get(url, 0, None, None)
     try:
+        raw = await _read(operations, url)
         manifest = await operations.runner.blocking(_Manifest, url, raw)
         found = manifest.shards(manifest.top)
         for part in manifest.parts():
@@ -71,13 +72,22 @@ async def read_manifest(operations: Operations, url: str, *, nested: bool = Fals
     return found
 
 
+async def _read(operations: Operations, url: str) -> bytes:
+    with contextlib.closing(await open_source(operations, operations.target(url))) as source:
+        if (source.known_size or 0) <= _LARGEST:
+            if len(raw := await source.read(0, _LARGEST + 1)) <= _LARGEST:
+                return raw
+    raise FormatError(
+        f"this manifest is over the limit of {_LARGEST // MIB} MiB. Split it, and pass the parts.",
+        file=urls.redact(url),
+    )
+
+
 class _Manifest:
     def __init__(self, url: str, raw: bytes) -> None:
         self._shown = urls.redact(url)
         self._is_local = urls.scheme(url) == "file"
         self.home = _folder(url)
-        if len(raw) > _LARGEST:
-            raise self.error(f"it is over the limit of {_LARGEST // MIB} MiB")
         try:
             self.top = json.loads(raw)
         except (ValueError, RecursionError) as error:
@@ -138,10 +148,12 @@ class _Manifest:
             url = name
         elif urls.scheme(base) == "file":
             url = os.path.normpath(os.path.join(urls.local_path(base), name))
+        elif urls.is_literal(base):
+            url = urls.join(base, name)
         else:
             plain = re.sub(r"[%#?]", lambda mark: quote(mark[0]), name) if self._ours else name
             url = urljoin(base, plain)
-        if not self._is_local and urls.scheme(url) not in ("http", "https"):
+        if not self._is_local and not urls.is_remote(url):
             raise self.error(
                 f"it names {urls.redact(url)}, but only a local manifest may name local files or"
                 " commands"
@@ -156,7 +168,7 @@ class _Manifest:
 def _folder(url: str) -> str:
     if urls.scheme(url) == "file":
         return os.path.join(os.path.dirname(urls.identity(url)), "")
-    return urljoin(url, ".")
+    return urls.join(url, ".")
 
 
 def portable_names(shards: Sequence[str], folder: str) -> tuple[list[str], str | None]:
@@ -167,7 +179,11 @@ def portable_names(shards: Sequence[str], folder: str) -> tuple[list[str], str |
     made_from: str | None = common
     if kinds == {"file"}:
         made_from = None if common == os.path.join(folder, "") else os.path.relpath(common, folder)
-    elif "pipe" in kinds or common.count("/") < 3 or re.search("[%?]", "".join(names)):
+    elif (
+        "pipe" in kinds
+        or common.count("/") < 3
+        or (not urls.is_literal(common) and re.search("[%?]", "".join(names)))
+    ):
         return names, None
     rests = [name[len(common) :] for name in names]
     return [f"./{rest}" if ":" in rest else rest for rest in rests], made_from

@@ -1,7 +1,8 @@
 """One worker's pass over one epoch: the shuffle buffer, `on_error`, and the state to resume from.
 
 Between any two samples the state is whole: the cursor is past all that has been read, and what has
-been read but not given out is in the buffer, with its place in `places`.
+been read but not given out is in the buffer, with its place in `places`. What has failed stays
+where it is until `on_error` has let it go, so a state that is saved after an error loses nothing.
 """
 
 from __future__ import annotations
@@ -71,32 +72,33 @@ class Pass:
                     progress.cursor.left = self.quota - progress.given
                     continue
                 self._skip(error, is_shard=True)
+                self.feed.skip_shard()
 
     def _mix(self, buffer: list[Any], samples: Iterator[tuple[Any, Place]]) -> Iterator[Any]:
         progress, size, seed, transform = self.progress, self.buffer_size, self.seed, self.transform
         places = progress.places
         while not progress.stopped:
-            for sample, place in samples:
-                buffer.append(sample)
-                places.append(place)
-                if len(buffer) >= size:
-                    break
+            if len(buffer) < size:
+                for sample, place in samples:
+                    buffer.append(sample)
+                    places.append(place)
+                    if len(buffer) >= size:
+                        break
             if not buffer:
                 return
-            if size > 1:
-                at = xxh3_64_intdigest(b"%d" % progress.drawn, seed) % len(buffer)
-                buffer[at], buffer[-1] = buffer[-1], buffer[at]
-                places[at], places[-1] = places[-1], places[at]
-            sample = buffer.pop()
-            places.pop()
-            progress.drawn += 1
+            at = xxh3_64_intdigest(b"%d" % progress.drawn, seed) % len(buffer) if size > 1 else 0
+            sample = buffer[at]
             try:
                 if isinstance(sample, Exception):
                     raise sample
-                item = sample if transform is None else transform(sample)
+                item, is_good = sample if transform is None else transform(sample), True
             except Exception as error:
                 self._skip(_explained(error, sample), is_shard=False)
-            else:
+                is_good = False
+            buffer[at], places[at] = buffer[-1], places[-1]
+            del buffer[-1], places[-1]
+            progress.drawn += 1
+            if is_good:
                 progress.given += 1
                 yield item
 

@@ -28,10 +28,8 @@ def worker_and_workers() -> tuple[int, int]:
     return 0, 0
 
 
-def spans_machines() -> bool:
-    """Whether the launcher says that some ranks run elsewhere."""
-    environ = os.environ
-    everywhere = environ.get("WORLD_SIZE")
-    counts = (environ.get(name, "1") for name in ("SLURM_NNODES", "GROUP_WORLD_SIZE", "NNODES"))
-    local = environ.get("LOCAL_WORLD_SIZE", everywhere)
-    return (everywhere is not None and local != everywhere) or any(each != "1" for each in counts)
+def is_one_machine(ranks: int) -> bool:
+    """Whether it is certain that all the ranks run here. Many launchers do not say."""
+    if (here := os.environ.get("LOCAL_WORLD_SIZE")) is not None and ranks > 1:
+        return here == str(ranks)
+    return ranks == 1 or os.environ.get("SLURM_NNODES") == "1"

@@ -37,7 +37,9 @@ def shard_urls(cache: SyncCache, specs: Shards) -> Iterator[str]:
 def index_shard(cache: SyncCache, url: str) -> int:
     """Check and index a shard, and return its number of samples. A bad one is not kept."""
     indexer = Indexer(cache, Naming())
-    count: int = indexer.run(lambda: indexer.layout(Listed(url)))[1].count
+    layout = indexer.run(lambda: indexer.layout(Listed(url)))[1]
+    layout.check(urls.redact(url))
+    count: int = layout.count
     return count
 
 
@@ -82,6 +84,7 @@ def _write_listings(
         digest, listing = await indexer.listing(Listed(url), portable=True)
         blocking = indexer.operations.runner.blocking
         layout = Layout(memoryview(await blocking(lay_out, listing, Naming(), urls.redact(url))))
+        await blocking(layout.check, urls.redact(url))
         if on_shard is not None:
             on_shard(url, layout.count)
         return digest, listing, layout.count, layout.size

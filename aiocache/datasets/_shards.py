@@ -20,7 +20,8 @@ from aiocache.datasets._shard_specs import ShardList, Shards
 from aiocache.datasets._shareable import SharedEpoch, is_starting_worker
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.errors import CacheWarning
-from aiocache.fetchers.tar_samples import Naming, Sample
+from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
+from aiocache.fetchers.urls import is_literal
 
 _STATE_FORMAT = 1
 _HOW_TO_COUNT = (
@@ -53,7 +54,7 @@ class ShardDataset:
             exception that returns True to skip and False to stop. With counts, others replace
             what is skipped.
         index: True indexes the shards that no manifest counts. None uses the indexes in the cache
-            if all are there and the job runs on one machine. False never uses them.
+            if all are there and the job is known to run on one machine. False never uses them.
         last_dot, select, rename, views: As for `iter_samples`.
     """
 
@@ -80,7 +81,7 @@ class ShardDataset:
         self.cache = default_cache() if cache is None else cache
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
-        self.transform = transform
+        self.transform = checked_transform(transform)
         self._views = views
         self._indexer = indexer = Indexer(self.cache, Naming(last_dot, select, rename))
         self._shards = drive(ShardList(self.cache._operations, urls).all())
@@ -92,13 +93,16 @@ class ShardDataset:
         #: Where the latest pass is, and where the next must start.
         self._position: _Position | None = None
         self._loaded: _Position | None = None
-        # Another machine may lack the indexes that this one has, and would split the epoch its way.
         listed = all(indexer.counts_hold(shard) or shard.published for shard in self._shards)
-        may_look = index is None and not job.spans_machines()
-        if index or listed or (may_look and indexer.knows_all(self._shards)):
-            self._count()
+        #: Whether any counts are owed to this machine's cache, which another's may not match.
+        self._by_chance = not (index or listed)
+        ranks = 1
         with contextlib.suppress(ValueError):  # The launcher may be yet to set the rank.
-            self._warn_if_uncounted(job.rank_and_ranks()[1])
+            ranks = job.rank_and_ranks()[1]
+        may_look = index is None and job.is_one_machine(ranks)
+        if not self._by_chance or (may_look and indexer.knows_all(self._shards)):
+            self._count()
+        self._warn_if_uncounted(ranks)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -120,6 +124,10 @@ class ShardDataset:
         self._shards = self._indexer.count_all(self._shards, passes_over)
         self._counts = [shard.samples or 0 for shard in self._shards]
 
+    def _counts_for(self, ranks: int) -> list[int] | None:
+        """Ranks that did not all have them would each split the epoch their own way."""
+        return None if self._by_chance and not job.is_one_machine(ranks) else self._counts
+
     def _rank_and_ranks(self) -> tuple[int, int]:
         return self._ranks or job.rank_and_ranks()
 
@@ -127,7 +135,7 @@ class ShardDataset:
         return Seat(*self._rank_and_ranks(), *job.worker_and_workers())
 
     def _warn_if_uncounted(self, ranks: int) -> None:
-        if ranks > 1 and self._counts is None and not self._warned:
+        if ranks > 1 and self._counts_for(ranks) is None and not self._warned:
             self._warned = True
             warnings.warn(
                 f"The shards' sample counts are not known, so the {ranks} ranks may yield different"
@@ -137,10 +145,10 @@ class ShardDataset:
             )
 
     def __len__(self) -> int:
-        if self._counts is None:
+        ranks = self._rank_and_ranks()[1]
+        if (counts := self._counts_for(ranks)) is None:
             raise TypeError(f"This ShardDataset has no length without counts. {_HOW_TO_COUNT}")
-        batches = self._order.batches_per_rank(sum(self._counts), self._rank_and_ranks()[1])
-        return batches * self._order.batch_size
+        return self._order.batches_per_rank(sum(counts), ranks) * self._order.batch_size
 
     def __bool__(self) -> bool:
         return True
@@ -162,7 +170,9 @@ class ShardDataset:
         if not seat.worker:
             self._warn_if_uncounted(seat.ranks)
         epoch = self._epoch.value if loaded is None else loaded.epoch
-        counts = self._counts if loaded is None or loaded.counted else None
+        counts = self._counts_for(seat.ranks)
+        if loaded is not None:
+            counts = self._counts if loaded.counted else None
         plan = Plan(order, epoch, seat, len(self._shards), counts)
         start = Cursor(sample=plan.first, left=-1 if plan.quota is None else plan.quota)
         progress = Progress(start) if loaded is None else loaded.progress
@@ -190,7 +200,11 @@ class ShardDataset:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there, unless `set_epoch` has asked for a later epoch."""
-        if not isinstance(state, dict) or state.get("format") != _STATE_FORMAT:
+        if (
+            not isinstance(state, dict)
+            or state.get("format") != _STATE_FORMAT
+            or "epoch" not in state
+        ):
             raise ValueError(
                 f"This is not a ShardDataset's state of format {_STATE_FORMAT}. If a newer aiocache"
                 " saved it, upgrade aiocache-loader."
@@ -202,6 +216,7 @@ class ShardDataset:
             for name, value in self._settings().items():
                 _agree(name, state["settings"][name], value)
             if counted := state["samples"] >= 0:
+                self._by_chance = False  # Every rank's state asks for them.
                 if self._counts is None:
                     self._count()
                 _agree("number of samples", state["samples"], sum(self._counts or ()))
@@ -222,6 +237,8 @@ class ShardDataset:
 def _checked_order(
     shuffle: bool, buffer_size: int, seed: int, batch_size: int | None, remainder: str
 ) -> Order:
+    if shuffle not in (False, True):
+        raise ValueError(f"shuffle={shuffle!r} must be True or False. The size is buffer_size=.")
     if remainder not in ("pad", "drop"):
         raise ValueError(f'remainder={remainder!r} is not known. Use "pad" or "drop".')
     if operator.index(buffer_size) < 0:
@@ -234,7 +251,7 @@ def _checked_order(
 
 def _last_name(url: str) -> str:
     """Shards may move, and be signed anew, between a checkpoint and its use."""
-    return re.split(r"[?#]", url)[0].rpartition("/")[2]
+    return (url if is_literal(url) else re.split(r"[?#]", url)[0]).rpartition("/")[2]
 
 
 def _described(seat: Seat) -> str:

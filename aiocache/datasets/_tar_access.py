@@ -28,6 +28,7 @@ from aiocache.datasets._tar_local import LocalFile
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_unpacked import Unpacked
 from aiocache.fetchers.tar_samples import Sample
+from aiocache.fetchers.urls import redact
 from aiocache.stores.blobs import Blob
 
 #: A shard's number, and a sample's number within it.
@@ -69,6 +70,8 @@ class Access:
     def read(self, number: int, position: int) -> Sample:
         if opened := self._open.get(number) or self._try_open(number, position):
             layout, take, unread, _, _ = opened
+            if layout.has_repeats:
+                layout.check(redact(self._shards[number].url), position)
             key, members = layout.sample(position)
             sample: Sample = {"__key__": key, "__url__": self._shards[number].url}
             extensions = layout.extensions
@@ -84,6 +87,8 @@ class Access:
 
     def _read_slowly(self, number: int, position: int) -> Sample:
         shard, layout = self._shards[number], self._layout(number)
+        if layout.has_repeats:
+            layout.check(redact(shard.url), position)
         key, found = layout.sample(position)
         members = list(found)
         parts = self.batch.get((number, position))

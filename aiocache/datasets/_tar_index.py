@@ -19,10 +19,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from aiocache.errors import FormatError
+from aiocache.fetchers.tar import BLOCK
 from aiocache.fetchers.tar_samples import Naming, bare, repeated
 
 FORMAT = 1
-_COMPRESSED, _SCATTERED = 1, 2
+_COMPRESSED, _SCATTERED, _REPEATS = 1, 2, 4
+_TAKEN = frozenset(["__key__", "__url__"])
 
 #: Magic, format, flags, the shard's size as stored, members, and the length of the text.
 _LISTING = struct.Struct("<8sIIQQQ")
@@ -91,8 +93,7 @@ def lay_out(listing: bytes, naming: Naming, shown: str) -> bytes:
         np.asarray(extensions)[order],
         columns[:, np.asarray(rows)[order]],
     )
-    grouped.refuse_repeats(shown)
-    return grouped.encode(flags, size, text)
+    return grouped.encode(flags | _REPEATS * grouped.has_repeats(), size, text)
 
 
 class _Grouped:
@@ -109,14 +110,9 @@ class _Grouped:
         self._keys, self._extensions = keys, extensions
         self._owners, self._kinds, self._columns = owners, kinds, columns
 
-    def refuse_repeats(self, shown: str) -> None:
+    def has_repeats(self) -> bool:
         pairs = self._owners * len(self._extensions) + self._kinds
-        bad = np.ones(len(pairs), bool)
-        bad[np.unique(pairs, return_index=True)[1]] = False
-        bad |= np.array([e in ("__key__", "__url__") for e in self._extensions], bool)[self._kinds]
-        for row in bad.nonzero()[0][:1]:
-            key, extension = self._keys[self._owners[row]], self._extensions[self._kinds[row]]
-            raise repeated(shown, key, extension, int(self._columns[0, row]))
+        return len(np.unique(pairs)) < len(pairs) or not _TAKEN.isdisjoint(self._extensions)
 
     def encode(self, flags: int, size: int, text: bytes) -> bytes:
         keys, count = list(map(_encode, self._keys)), len(self._keys)
@@ -155,6 +151,8 @@ class Layout:
     def __init__(self, data: memoryview) -> None:
         flags, self.size, self.count, members, text, extensions = _LAYOUT.unpack_from(data)
         self.is_compressed, self.is_scattered = bool(flags & _COMPRESSED), bool(flags & _SCATTERED)
+        #: Whether some sample has an extension twice. The others are sound.
+        self.has_repeats = bool(flags & _REPEATS)
         lengths = _SAMPLE.itemsize * (self.count + 1), _MEMBER.itemsize * members, text, extensions
         bounds = itertools.pairwise([*itertools.accumulate(lengths, initial=_LAYOUT.size), None])
         self._samples, self._members, version, kinds, self._keys = (data[a:b] for a, b in bounds)
@@ -164,9 +162,21 @@ class Layout:
 
     def sample(self, number: int) -> tuple[str, Iterator[Member]]:
         _, row, key, next_row, next_key = _TWO_SAMPLES.unpack_from(self._samples, number * 16)
-        members = _ONE_MEMBER.iter_unpack(self._members[row * 28 : next_row * 28])
+        # Before 3.12.7, collecting a cycle that holds such an iterator over a view crashes Python.
+        members = _ONE_MEMBER.iter_unpack(self._members[row * 28 : next_row * 28].tobytes())
         return str(self._keys[key:next_key], "utf-8", "surrogatepass"), members
 
     def head(self, number: int) -> int:
         head: int = _TWO_SAMPLES.unpack_from(self._samples, number * 16)[0]
         return head
+
+    def check(self, shown: str, only: int | None = None) -> None:
+        """Raise for the first sample that repeats an extension, or just for that one if it does."""
+        numbers = range(self.count) if only is None else [only]
+        for number in numbers if self.has_repeats else ():
+            key, members = self.sample(number)
+            taken = set(_TAKEN)
+            for start, _, _, kind in members:
+                if (extension := self.extensions[kind]) in taken:
+                    raise repeated(shown, key, extension, max(self.head(number), start - BLOCK))
+                taken.add(extension)

@@ -59,13 +59,17 @@ class Indexer:
         missing may count as empty. No other failure may, since another rank might not meet it."""
 
         async def count(shard: Listed) -> Listed | Exception:
+            found: Listed | None = None
             try:
                 digest, layout = await self.layout(shard._replace(samples=None))
+                found = shard._replace(samples=layout.count, digest=digest)
+                if layout.has_repeats:  # If it is passed over, only those samples fail.
+                    await asyncio.to_thread(layout.check, urls.redact(shard.url))
             except (FormatError, NotFoundError) as error:
                 if not await asyncio.to_thread(passes_over, error):
                     raise
-                return error
-            return shard._replace(samples=layout.count, digest=digest)
+                return found or error
+            return found
 
         unknown = list(dict.fromkeys(each for each in shards if not self.counts_hold(each)))
         results = self.run(lambda: each_of(count, unknown, AT_ONCE)) if unknown else []
@@ -182,7 +186,7 @@ class Indexer:
         """A shard that is no longer cached is asked for one byte."""
         operations = self.operations
         look = functools.partial(known_stamp, operations.handle.attach(), target)
-        if (stamp := await operations.runner.blocking(look)) is None and target.url[:4] == "http":
+        if (stamp := await operations.runner.blocking(look)) is None and urls.is_remote(target.url):
             await operations.size(target.url)
             stamp = await operations.runner.blocking(look)
         return stamp

@@ -1,16 +1,21 @@
 """ShardDataset's splitting and resuming, with no framework."""
 
+import contextlib
+import functools
 import itertools
 import json
+import threading
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiocache import CacheWarning, FormatError, NotFoundError
+from aiocache import CacheWarning, CorruptDataError, FormatError, NotFoundError
 from aiocache.datasets import IndexedShardDataset, ShardDataset, _shard_ranks
 from aiocache.datasets._shard_plan import Order, Plan, Seat
-from tests.shards import COMPRESSORS, hard_link, key_of, plain, serve, tar_of
+from tests.origin import Reply
+from tests.shards import COMPRESSORS, hard_link, key_of, plain, samples_of, serve, shard_of, tar_of
+from tests.support import KB, in_forks
 
 seats = st.tuples(st.integers(1, 4), st.integers(0, 3))
 
@@ -89,7 +94,7 @@ def test_counts_from_a_wids_list_are_used_and_checked(cache, origin, sit):
             list(listing(count))
 
 
-def test_without_counts_it_starts_at_once_and_says_how_to_get_them(cache, origin, sit, monkeypatch):
+def test_without_counts_it_starts_at_once_and_says_how_to_get_them(cache, origin, sit):
     urls, _ = serve(origin, [3, 5])
     sit(0, 2)
     with pytest.warns(CacheWarning, match="aiocache index"):
@@ -97,11 +102,31 @@ def test_without_counts_it_starts_at_once_and_says_how_to_get_them(cache, origin
     assert not origin.log
     with pytest.raises(TypeError, match="index=True"):
         len(dataset)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "counted"),
+    [
+        ({"LOCAL_WORLD_SIZE": "2"}, True),
+        ({"SLURM_NNODES": "1"}, True),
+        ({"LOCAL_WORLD_SIZE": "1", "SLURM_NNODES": "1"}, False),
+        ({"SLURM_NNODES": "2"}, False),
+        ({}, False),
+    ],
+)
+def test_cached_indexes_count_only_if_every_rank_is_sure_to_have_them(
+    cache, origin, sit, monkeypatch, launcher, counted
+):
+    urls, _ = serve(origin, [3, 5])
     IndexedShardDataset(urls, cache=cache)
-    assert len(ShardDataset(urls, cache=cache)) == 4
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
-    with pytest.warns(CacheWarning):
-        ShardDataset(urls, cache=cache)
+    before_the_launch = ShardDataset(urls, cache=cache)
+    assert len(before_the_launch) == 8
+    sit(0, 2)
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, value)
+    for make in (lambda: before_the_launch, lambda: ShardDataset(urls, cache=cache)):
+        with contextlib.nullcontext() if counted else pytest.warns(CacheWarning):
+            assert len(list(make())) == (4 if counted else 3)
 
 
 def test_shuffling_follows_seed_and_epoch(cache, origin):
@@ -200,6 +225,72 @@ def test_a_cold_resume_reads_of_earlier_shards_only_what_was_buffered(cache, ori
     assert len(json.dumps(state)) < 1000
 
 
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("fault", [NotFoundError, MemoryError, KeyboardInterrupt])
+def test_a_state_saved_after_a_failure_loses_nothing(cache, origin, index, shuffle, fault):
+    urls, _ = serve(origin, [6, 6, 6])
+    options = {"cache": cache, "index": index, "shuffle": shuffle, "buffer_size": 3}
+    whole = list(ShardDataset(urls, transform=key_of, **options))
+
+    def transform(sample):
+        if fault is not NotFoundError and key_of(sample) == whole[8]:
+            raise fault
+        return key_of(sample)
+
+    dataset, before = ShardDataset(urls, transform=transform, **options), []
+    gone = {"/1.tar": origin.objects.pop("/1.tar")} if fault is NotFoundError else {}
+    cache.invalidate(urls[1])
+    with pytest.raises(fault):
+        before.extend(dataset)
+    origin.objects.update(gone)
+    resumed = ShardDataset(urls, transform=key_of, **options)
+    resumed.load_state_dict(dataset.state_dict())
+    assert before + list(resumed) == whole
+
+
+def test_a_shard_that_has_changed_is_not_entered_midway(cache, tmp_path, sit):
+    (path := tmp_path / "a.tar").write_bytes(shard_of(samples_of(4)))
+    resumed, counted = (ShardDataset(path, cache=cache, index=each) for each in (False, True))
+    next(iter(resumed))
+    resumed.load_state_dict(resumed.state_dict())
+    # Where samples started, there are now their second members.
+    path.write_bytes(shard_of([{"__key__": "new", "txt": b"1"}, *samples_of(9)]))
+    with pytest.raises(CorruptDataError, match="has changed since the state was saved"):
+        next(iter(resumed))
+    sit(1, 2)
+    with pytest.raises(CorruptDataError, match="has changed since it was indexed"):
+        next(iter(counted))
+
+
+def test_a_repeated_extension_costs_one_sample_and_not_its_shard(cache, origin):
+    url = origin.add("/a.tar", tar_of([(f"{key}.x", b"") for key in "abbc"]))
+    options = {"cache": cache, "transform": key_of}
+    assert "".join(ShardDataset(url, index=True, on_error="skip", **options)) == "aca"
+    indexed = IndexedShardDataset(url, on_error="substitute", **options)
+    assert "".join(indexed) in ("aac", "acc")
+    for reader in (IndexedShardDataset, functools.partial(ShardDataset, index=True)):
+        with pytest.raises(FormatError, match="'b' has the extension 'x' twice"):
+            reader(url, cache=cache)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_rank_that_abandons_a_download_blocks_nobody(cache, directory, origin, sit, closed):
+    [url], _ = serve(origin, [100], 100 * KB)
+    resume = threading.Event()
+    origin.scripts["/0.tar"] = [Reply(pause_at=512 * KB, resume=resume)]
+    listed = {"shardlist": [{"url": url, "nsamples": 100}]}
+    manifest = origin.add("/a.json", json.dumps(listed).encode())
+    sit(0, 2)
+    abandoned = iter(ShardDataset(manifest, cache=cache))
+    next(abandoned)
+    if closed:
+        abandoned.close()
+    resume.set()
+    sit(1, 2)
+    assert in_forks(1, lambda _: sum(1 for _ in ShardDataset(manifest, cache=cache))) == [50]
+
+
 def test_a_state_that_does_not_fit_is_refused(cache, origin, sit):
     urls, _ = serve(origin, [4, 4])
     dataset = ShardDataset(urls, cache=cache, index=True)
@@ -221,8 +312,20 @@ def test_a_state_that_does_not_fit_is_refused(cache, origin, sit):
 
 @pytest.mark.parametrize(
     "options",
-    [{"remainder": "keep"}, {"batch_size": 0}, {"buffer_size": -1}, {"on_error": "substitute"}],
+    [
+        {"shuffle": 5000},
+        {"remainder": "keep"},
+        {"batch_size": 0},
+        {"buffer_size": -1},
+        {"on_error": "substitute"},
+    ],
 )
 def test_bad_arguments(cache, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ShardDataset("a.tar", cache=cache, **options)
+
+
+@pytest.mark.parametrize("reader", [ShardDataset, IndexedShardDataset])
+def test_a_transform_must_be_a_function(cache, reader):
+    with pytest.raises(TypeError, match="transform must be a function"):
+        reader("a.tar", cache=cache, transform="pil", on_error=lambda _: True)

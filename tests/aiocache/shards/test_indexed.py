@@ -10,11 +10,11 @@ import pytest
 import wids
 
 from aiocache import CorruptDataError, FormatError, NotFoundError, SyncCache
-from aiocache.datasets import IndexedShardDataset, Lookahead, iter_samples
+from aiocache.datasets import IndexedShardDataset, Lookahead, _shard_manifest, iter_samples
 from aiocache.datasets._shard_tools import index_shard, write_manifest
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, plain, samples_of, serve, shard_of, tar_of
-from tests.support import KB, MB, in_forks, own_folder, until
+from tests.support import KB, MB, in_forks, own_folder, run_python, until
 
 
 @pytest.fixture
@@ -240,6 +240,44 @@ def test_bad_manifests(open_cache, origin, text, message):
     with pytest.raises(FormatError, match=message):
         IndexedShardDataset(url, cache=cache)
     assert not cache.contains(url)
+
+
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+def test_a_manifest_over_the_limit_is_refused_before_it_has_arrived(
+    cache, origin, monkeypatch, framing
+):
+    monkeypatch.setattr(_shard_manifest, "_LARGEST", MB)
+    resume = threading.Event()
+    url = origin.add("/a.json", b" " * 12 * MB)
+    origin.always["*"] = Reply(framing=framing, pause_at=10 * MB, resume=resume, ranges=False)
+    with pytest.raises(FormatError, match="over the limit"):
+        IndexedShardDataset(url, cache=cache)
+    assert cache.stats().downloads == 0
+    resume.set()
+
+
+def test_an_error_that_is_kept_in_a_cycle_can_be_collected(directory, tmp_path):
+    (path := tmp_path / "a.tar").write_bytes(shard_of(samples_of(3)))
+    code = """
+        import gc, os, sys
+        from aiocache import CorruptDataError, SyncCache
+        from aiocache.datasets import IndexedShardDataset
+
+        def read():
+            try:
+                dataset[1]
+            except CorruptDataError as error:
+                kept = error
+            return type(kept).__name__
+
+        dataset = IndexedShardDataset(sys.argv[2], cache=SyncCache(sys.argv[1]))
+        dataset[0]
+        os.truncate(sys.argv[2], 0)
+        name = read()
+        gc.collect()
+        print(name)
+    """
+    assert run_python(code, directory, path) == "CorruptDataError\n"
 
 
 def test_bad_shards_and_samples(cache, origin):

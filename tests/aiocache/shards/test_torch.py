@@ -76,6 +76,10 @@ def test_stateful_loader_resumes_at_every_step(cache, origin, workers, persisten
     loader = make(2)
     loader.load_state_dict(finished)
     assert list(loader) == following
+    for state in (states[0], states[-1]):
+        loader = make(2)
+        loader.load_state_dict(state)
+        assert sorted(loader) == sorted(following)
 
 
 RANK = """
