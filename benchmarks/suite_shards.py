@@ -1,4 +1,14 @@
-"""Tar shards beside webdataset, spdl and wids: 8 shards of 128 MB, one process."""
+"""Tar shards
+
+8 shards of 128 MB in the page cache, read by one process. spdl yields members and checks nothing;
+the others yield samples.
+
+At 110 KB, copying a sample takes about 10 us, and page faults and the header walk 4 us. That is
+already spdl's whole time, before our checks, the lease on the file and the sample's dict. A file
+that cannot be leased, such as another user's, is read in windows with `pread` and copied twice. So
+is the disk tier, which also verifies. Reading each member straight into its result was no faster:
+Python runs at about half speed between system calls that large.
+"""
 
 import contextlib
 import functools
@@ -41,10 +51,10 @@ def write_shard(path: Path, count: int, size: int) -> None:
         file.write(bytes(1024))
 
 
-def write_shards(folder: Path, size: int) -> tuple[list[str], int]:
+def write_shards(folder: Path, size: int, shards: int = SHARDS) -> tuple[list[str], int]:
     """Their paths, and the samples in each."""
     folder.mkdir()
-    paths, count = [folder / f"{n}.tar" for n in range(SHARDS)], SHARD_BYTES // (size + 1600)
+    paths, count = [folder / f"{n}.tar" for n in range(shards)], SHARD_BYTES // (size + 1600)
     write_shard(paths[0], count, size)
     for path in paths[1:]:
         shutil.copyfile(paths[0], path)
@@ -73,6 +83,18 @@ def spdl_mapping(paths: list[str]) -> Iterator[object]:
             yield view.tobytes()
 
 
+def unleased(paths: list[str], cache: SyncCache) -> Iterator[object]:
+    """A file that is open for writing cannot be leased, just as another user's cannot."""
+    with contextlib.ExitStack() as stack:
+        for path in paths:
+            stack.enter_context(open(path, "r+b"))
+        yield from iter_samples(paths, cache=cache)
+
+
+def with_webdataset(paths: list[str]) -> Iterable[object]:
+    return webdataset.WebDataset(paths, shardshuffle=False)
+
+
 def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
     paths, each = write_shards(scratch / "shards", size)
     count, label = each * SHARDS, f"{size // 1000} KB samples"
@@ -85,9 +107,10 @@ def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
             {
                 "ours": epoch(lambda: iter_samples(paths, cache=cache), count),
                 "cached": epoch(lambda: iter_samples(urls, cache=cache), count),
+                "unleased": epoch(lambda: unleased(paths, cache), count),
                 "read": epoch(lambda: spdl_reading(paths), 2 * count),
                 "mapped": epoch(lambda: spdl_mapping(paths), 2 * count),
-                "wds": epoch(lambda: webdataset.WebDataset(paths[:1], shardshuffle=False), each),
+                "wds": epoch(lambda: with_webdataset(paths[:1]), each),
             }
         )
     case, ours = f"Local shards, {label}, as bytes", runs["ours"]
@@ -95,6 +118,8 @@ def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
     yield rates(case, count, ours, "webdataset", whole, over_webdataset)
     for name, how in (("read", "from a file object"), ("mapped", "from a mapping, then copied")):
         yield rates(case, count, ours, f"spdl `iter_tarfile` {how}", runs[name], 1)
+    case = f"Local shards that cannot be leased, {label}"
+    yield rates(case, count, runs["unleased"], "our local rate", ours, None)
     case = f"From the disk tier, checksums verified, {label}"
     yield rates(case, count, runs["cached"], "our local rate", ours, 0.7)
 
@@ -212,4 +237,20 @@ def ten_million(scratch: Path) -> Iterator[Row]:
         yield flat("a worker's random reads of ten million samples", samples, 0, 20_000, 0)
 
 
-CASES = [large, small, random_reads, cold, memory, ten_million]
+def ten_times(scratch: Path) -> Iterator[Row]:
+    paths, each = write_shards(scratch / "shards", 110_000, shards := 10 * SHARDS)
+    count = each * shards
+    with open_cache(scratch) as cache:
+        contenders = {
+            "ours": epoch(lambda: iter_samples(paths, cache=cache), count),
+            "webdataset": epoch(lambda: with_webdataset(paths), count),
+            "spdl": epoch(lambda: spdl_reading(paths), 2 * count),
+        }
+        rounds = [{name: run() for name, run in contenders.items()} for _ in range(3)]
+    ours, theirs, spdl = ([one[name] for one in rounds] for name in contenders)
+    case = f"{shards} local shards, 110 KB samples, as bytes"
+    yield rates(case, count, ours, "webdataset", theirs, 8)
+    yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, 1)
+
+
+CASES = [large, small, random_reads, cold, memory, ten_million, ten_times]
