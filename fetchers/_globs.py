@@ -10,6 +10,7 @@ from typing import Protocol
 
 from aiocache.fetchers import urls
 from aiocache.fetchers._buckets.base import Page
+from aiocache.fetchers._buckets.hub import is_repository
 from aiocache.fetchers.base import Refused
 
 #: Objects that one pattern may match.
@@ -17,7 +18,7 @@ MOST = 10_000_000
 #: Past this many folders, one listing of everything takes fewer requests than one for each.
 _MOST_FOLDERS = 2000
 _AT_ONCE = 16
-_WILDCARD = re.compile(r"[*?]|\[[^/]+?\]")
+_WILDCARD = re.compile(r"[*?]|\[[^/]{1,256}?\]")
 
 
 class Lister(Protocol):
@@ -28,12 +29,12 @@ def is_pattern(url: str) -> bool:
     """Whether it stands for a listing, where patterns are taken."""
     if not urls.is_literal(url):
         return False
+    if url.endswith("/") or _WILDCARD.search(url):
+        return True
     # A bucket or a repository alone stands for all that it holds.
-    depth = 3
-    if url[:3].lower() == "hf:":
-        depth = 5 if url[5:].startswith(("datasets/", "models/", "spaces/")) else 4
-    whole = url.count("/") < depth and urls.scheme(url) in urls.BUCKETS
-    return whole or url.endswith("/") or _WILDCARD.search(url) is not None
+    if (scheme := urls.scheme(url)) == "hf":
+        return is_repository(url)
+    return scheme in urls.BUCKETS and not urls.split(url)[1]
 
 
 class Glob:

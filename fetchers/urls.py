@@ -157,6 +157,7 @@ def wire_target(url: str) -> str:
 
 def redact(url: str) -> str:
     """For messages: no password, no parameter that looks like a secret, no command line."""
+    url = url[:LONGEST]  # A longer one is being refused, which must not take time or memory.
     text = _redact_command(url[len(PIPE) :]) if url.startswith(PIPE) else _redact_url(url)
     shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
     return shown if len(shown) <= 2000 else f"{shown[:2000]}..."
@@ -180,7 +181,7 @@ def _redact_url(url: str) -> str:
         authority, rest = "@", rest.rpartition("@")[2]  # A password with a bare slash in it.
     if "@" in authority:
         authority = f"***@{authority.rpartition('@')[2]}"
-    if is_literal(url) and "=" not in rest.partition("?")[2]:
+    if is_literal(url) and "?" not in rest and "=" not in rest.partition("#")[2]:
         return kind + slashes + authority + rest
     path, mark, query = rest.partition("#")[0].partition("?")
     return kind + slashes + authority + path + mark + "&".join(map(_redact_pair, query.split("&")))

@@ -24,6 +24,11 @@ _URL = re.compile(
 _NEXT = re.compile(r'<[^>?]*\?([^>]*)>\s*;\s*rel="?next')
 
 
+def is_repository(url: str) -> bool:
+    found = _URL.fullmatch(f"hf{url[2:]}")
+    return found is not None and not found[4]
+
+
 class Hub(base.Service):
     name, extra, unit = "Hugging Face", "hf", "repository"
     login = "Check the repository's name, and run `hf auth login` or set HF_TOKEN"

@@ -1,6 +1,6 @@
 """AWS Signature Version 4, for a GET to S3 whose URL is already in canonical form.
 
-botocore's signer takes about as much CPU as all the rest of a small download.
+botocore's signer takes over ten times the CPU, which would be a large share of a small download.
 """
 
 from __future__ import annotations

@@ -16,6 +16,7 @@ from aiocache.fetchers._buckets.refusals import explain
 from aiocache.fetchers.base import Changed, Refused, Request, refusal_of
 from aiocache.fetchers.client import Client, Reply
 from aiocache.fetchers.http import HttpBody
+from aiocache.fetchers.transfer import Transfer
 from aiocache.fetchers.wire import Response
 
 #: How often one attempt may be sent again, to another region or with other credentials.
@@ -121,7 +122,7 @@ class _Call:
             if status < 300 or status in (304, 416) or retry.status_may_pass(status):
                 return reply
             try:
-                body = await _start_of(reply.response)
+                body = await _start_of(Transfer(reply.response, client.options, encoded=False))
             except BaseException:
                 client.finish(reply)
                 raise
@@ -161,11 +162,12 @@ class _Call:
         message = explain(self._source.service, fault, status, self.code, signed, self._lists)
         if status == 404 and fault is None and "*" in self.url:
             message = f"There is no object with this very name. {urls.WHERE_PATTERNS_GO}"
-        return Refused(message, status)
+        # A denial must not pass for a missing object, whose cached copy would be dropped.
+        return Refused(message, None if status == 404 and fault is Fault.DENIED else status)
 
 
-async def _start_of(response: Response) -> str:
-    content, text = response.content, b""
-    while len(text) < _LONGEST_ERROR and not content.at_eof():
-        text += content.read_nowait() or await response.wait()
+async def _start_of(transfer: Transfer) -> str:
+    text = b""
+    while len(text) < _LONGEST_ERROR and (more := await transfer.read()):
+        text += more
     return text.decode(errors="replace")

@@ -87,7 +87,7 @@ def test_a_lone_parameter_is_no_signature(origin, cache, name):
 
 @pytest.mark.parametrize(
     "url",
-    ["http://", "http:///a", "http://127.0.0.1:99999/", "http://[::1/", "s3://b/k", "", "a\0b"],
+    ["http://", "http:///a", "http://127.0.0.1:99999/", "http://[::1/", "ftp://b/k", "", "a\0b"],
 )
 def test_a_bad_url_is_a_fetch_error(cache, url):
     with pytest.raises(FetchError):
