@@ -1,0 +1,116 @@
+"""S3
+
+MinIO on loopback checks every signature, and shares the machine's cores with the client. Each run
+is a new process, timed once it has its credentials and a connection. Ours starts with an empty
+cache and keeps what it downloads: `get_many` for small objects, and `prefetch` for the large one.
+The peers only return the bytes, or write one file. Each peer runs at the width, in threads or
+requests, that did best in a trial, and `download_file` with parts of 32 MiB.
+"""
+
+import contextlib
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import boto3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from aiocache.fetchers._buckets.sigv4 import AwsKeys
+from benchmarks import harness, s3_peers
+from benchmarks.harness import Row
+from benchmarks.s3_peers import BUCKET, LARGE, SMALL
+from tests.buckets import servers
+from tests.support import ROOT
+
+OBJECTS = 2000
+_S3FS = ROOT / ".servers/s3fs/bin/python"
+
+
+@contextlib.contextmanager
+def _bucket(scratch: Path) -> Iterator[Callable[[str, bytes], object]]:
+    """Sets the environment for it, and yields a function that uploads."""
+    kept = {name: value for name, value in os.environ.items() if not servers.is_vendors(name)}
+    with servers.minio(scratch / "minio") as endpoint:
+        own = {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "PYTHONPATH": str(ROOT)}
+        settings = kept | own | servers.sealed(scratch) | servers.s3_settings(endpoint)
+        with mock.patch.dict(os.environ, settings, clear=True):
+            client = boto3.Session().client("s3")
+            place = {"LocationConstraint": servers.REGION}
+            client.create_bucket(Bucket=BUCKET, CreateBucketConfiguration=place)
+            client.put_object(Bucket=BUCKET, Key="first", Body=b"x")
+            yield lambda key, data: client.upload_fileobj(io.BytesIO(data), BUCKET, key)
+
+
+def _run(scratch: Path, name: str, width: int, count: int) -> Callable[[], dict[str, float]]:
+    def run() -> dict[str, float]:
+        os.sync()  # So that no run pays for the writes of the one before.
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            python = _S3FS if name == "s3fs" else sys.executable
+            line = [python, s3_peers.__file__, name, str(width), str(count), folder]
+            printed = subprocess.run(line, check=True, stdout=subprocess.PIPE).stdout
+        return dict(zip(("clock", "cpu"), map(float, printed.split()), strict=True))
+
+    return run
+
+
+def _best(scratch: Path, name: str, widths: tuple[int, ...], count: int) -> int:
+    return min(widths, key=lambda width: _run(scratch, name, width, count)()["clock"])
+
+
+def small(scratch: Path) -> Iterator[Row]:
+    if not _S3FS.exists():
+        raise SystemExit("s3fs is not installed. Run .ci/servers minio s3fs.")
+    with _bucket(scratch) as upload:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda n: upload(f"small/{n}", os.urandom(SMALL)), range(OBJECTS)))
+        trials = {"s3fs": (16, 128), "boto3": (4, 16)}
+        widths = {name: _best(scratch, name, each, OBJECTS // 2) for name, each in trials.items()}
+        widths["ours"] = 0
+        runs = harness.interleave({n: _run(scratch, n, w, OBJECTS) for n, w in widths.items()})
+    peers = {"s3fs": "s3fs `cat`, {} at once", "boto3": "boto3, {} threads"}
+    for name, label in peers.items():
+        against, case = label.format(widths[name]), "100 KB objects"
+        yield harness.rates(case, OBJECTS, runs["ours:clock"], against, runs[f"{name}:clock"], 2)
+        ours, theirs = runs["ours:cpu"], runs[f"{name}:cpu"]
+        yield harness.times("Client CPU for each", ours, against, theirs, count=OBJECTS, unit="us")
+
+
+def large(scratch: Path) -> Iterator[Row]:
+    with _bucket(scratch) as upload:
+        upload("large", os.urandom(LARGE // 100) * 100)
+        widths = {"ours": 0, "boto3": _best(scratch, "boto3", (2, 4, 10), 0)}
+        runs = harness.interleave({n: _run(scratch, n, w, 0) for n, w in widths.items()})
+    against = f"boto3 `download_file`, {widths['boto3']} threads"
+    case = "Megabytes of one 1 GB object to disk"
+    yield harness.rates(case, LARGE // 10**6, runs["ours:clock"], against, runs["boto3:clock"], 1)
+
+
+def signing(scratch: Path) -> Iterator[Row]:
+    urls = [f"https://bucket.s3.test/train/{number}.jpg" for number in range(OBJECTS)]
+    keys, signer = AwsKeys("a", "b", "c"), S3SigV4Auth(Credentials("a", "b", "c"), "s3", "r")
+
+    def ours() -> None:
+        for url in urls:
+            keys.sign(url, "r", {}, time.time())
+
+    def theirs() -> None:
+        for url in urls:
+            signer.add_auth(AWSRequest("GET", url))
+
+    runs = harness.interleave(
+        {"ours": lambda: harness.timed(ours), "botocore": lambda: harness.timed(theirs)}
+    )
+    case = "Signing a request"
+    yield harness.times(case, runs["ours"], "botocore", runs["botocore"], count=OBJECTS, unit="us")
+
+
+CASES = [small, large, signing]
