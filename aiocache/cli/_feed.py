@@ -28,9 +28,9 @@ class Source(NamedTuple):
     measure: Callable[[], int | None]
 
 
-def of_pattern(pattern: str, cache: SyncCache | None = None) -> Source:
+def of_pattern(pattern: str, cache: SyncCache) -> Source:
     count = braces.count(pattern)
-    if cache is None or not urls.is_literal(next(braces.expand(pattern))):
+    if not urls.is_literal(next(braces.expand(pattern))):
         return Source(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
     listed: dict[str, list[str]] = {}
     listing = threading.Lock()

@@ -9,6 +9,7 @@ from aiocache import CacheWarning, FetchError, FormatError, HttpOptions, NotFoun
 from aiocache._core import listings
 from aiocache.datasets import list_urls
 from aiocache.fetchers import _globs
+from aiocache.fetchers._buckets import base
 from aiocache.fetchers._globs import Glob
 from tests.buckets.fakes import as_json
 from tests.origin import Reply
@@ -33,6 +34,15 @@ def test_a_glob_matches_as_it_does_in_a_folder(tree, segments):
     pattern = "/".join(segments)
     found = glob.glob(pattern, root_dir=tree, recursive=True)
     assert Glob(pattern).select(KEYS) == sorted({n for n in found if os.path.isfile(tree / n)})
+
+
+@pytest.mark.parametrize(("service", "limit"), [("s3", "max-keys"), ("az", "maxresults")])
+def test_real_servers_are_paged(request, service, limit, open_cache, monkeypatch):
+    query, store = base.query, request.getfixturevalue(service)
+    monkeypatch.setattr(base, "query", lambda asked: query({**asked, limit: "3"}))
+    urls, cache = store.fill(f"many/{n} +é.txt" for n in range(11)), open_cache()
+    assert list_urls(f"{store.root}many/*.txt", cache=cache) == sorted(urls)
+    assert cache.stats().requests == 4
 
 
 def test_a_key_that_looks_like_a_glob_is_itself(gs, open_cache):
@@ -142,8 +152,8 @@ def test_a_listing_that_may_be_incomplete_is_an_error(scripted_s3, open_cache, b
         list_urls("s3://bucket/", cache=open_cache())
 
 
-def test_azure_pages_and_folders(origin, setenv, open_cache):
-    """Azurite's pages have 5,000 names, and it has no hierarchical namespace."""
+def test_azure_folders_and_encoded_names(origin, setenv, open_cache):
+    """Azurite has no hierarchical namespace."""
 
     def page(blobs, marker=""):
         inner = f"<Blobs>{blobs}</Blobs><NextMarker>{marker}</NextMarker>"

@@ -203,12 +203,6 @@ def test_a_denied_key_and_a_wrong_secret_are_told_apart(s3, setenv, open_cache):
         list_urls(s3.root, cache=cache)
 
 
-def test_a_listing_of_several_pages(s3, open_cache):
-    urls, cache = s3.fill(f"many/{n} +.txt" for n in range(1010)), open_cache()
-    assert list_urls(f"{s3.root}many/*.txt", cache=cache) == sorted(urls)
-    assert cache.stats().requests == 2
-
-
 @pytest.mark.parametrize(
     ("status", "code", "said"),
     [
