@@ -60,6 +60,8 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
 	touch $@
 
+# TransferQueue asks for Ray's dashboard and telemetry packages, and runs without them.
 .venv/.bench: requirements/bench.txt .venv/.dev
 	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
+	$(BIN)/pip install --quiet -c requirements/pins.txt --no-deps TransferQueue
 	touch $@
