@@ -65,8 +65,16 @@ class Source:
         self._check()
 
     def _check(self) -> None:
-        if self._version.mark and self._known(ANY_TIME) != self._version:
-            raise Replaced(f"{self.name} keeps changing while it is being read. Try again later.")
+        if not self._version.mark:
+            return
+        if (version := self._known(ANY_TIME)) is None:
+            self.read(0, 1)  # The cache may only have evicted what it knew.
+            version = self._known(ANY_TIME)
+        if version != self._version:
+            raise Replaced(
+                f"{self.name} keeps changing while it is being read. Try again later. If its server"
+                " sends no ETag and no Last-Modified, it only seems to: raise revalidate_after."
+            )
 
 
 def _local_version(target: Target) -> HeldVersion | None:

@@ -193,3 +193,33 @@ def test_bad_arguments(reader, origin, url, tmp_path):
             reader.gop(missing, 0)
     with pytest.raises(TypeError, match="cache= takes a SyncCache"):
         VideoReader(cache=tmp_path)
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_a_cache_that_evicts_the_version_in_the_middle_of_a_read(
+    open_cache, store, origin, url, videos, monkeypatch, version
+):
+    cache, cut = open_cache(memory=200 * KB, shared=0, disk=0), _layout.VideoIndex.cut
+
+    def flood():
+        for number in range(30):
+            cache.put(f"other {number}", bytes(10 * KB))
+
+    def cut_among_other_reads(*arguments):
+        flood()
+        origin.add("/a.mp4", videos[version][0])
+        gop = cut(*arguments)
+        flood()
+        return gop
+
+    monkeypatch.setattr(_layout.VideoIndex, "cut", cut_among_other_reads)
+    found = VideoReader(cache=cache, store=store).frames(url, [30])
+    assert_same(found, [videos[version][1][30]])
+
+
+def test_a_server_that_cannot_confirm_a_version_is_named_as_the_cause(
+    open_cache, store, origin, url
+):
+    origin.always["*"] = Reply(etag=False)
+    with pytest.raises(CorruptDataError, match=r"no ETag.*revalidate_after"):
+        VideoReader(cache=open_cache(revalidate_after=0), store=store).frames(url, [30])
