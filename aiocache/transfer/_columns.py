@@ -89,7 +89,7 @@ def _unbind(nested: Any, form: str) -> Any:
 
 
 def _holds_values(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind in "OSU"
+    return isinstance(array, np.ndarray) and array.dtype.kind in "OSTU"
 
 
 def _are_alike(items: Sequence[Any]) -> bool:

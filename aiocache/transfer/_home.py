@@ -102,17 +102,29 @@ class Home:
         first = not self.machine.locks.held_by_others(USES_SHARED)
         if first:
             self.words[_SITE] = secrets.randbelow(_SITES - 2) + 1
+        existed = os.path.isdir(self.path)
         self._be_present(first)
         if self.words[HEAD] and first and not self._has_journal():
             self.words[HEAD] = 0
         if self.words[HEAD]:
             self.journal.catch_up()
         else:
-            self.journal.start(self._unpark() or Ledger(settings), 0)
+            parked = self._unpark()
+            self.journal.start(parked or Ledger(settings), 0)
+            if existed and parked is None:
+                self._warn_of_loss()
         if first:
             self._remove_strays()
         self._adopt_budgets(first)
         self.machine.locks.try_lock(USES_SHARED, shared=True)
+
+    def _warn_of_loss(self) -> None:
+        warnings.warn(
+            f"The queue in {self.path} starts empty. It was never closed, and its shared memory has"
+            " gone, as after a restart of the machine or container. Put again any rows it had.",
+            CacheWarning,
+            stacklevel=2,
+        )
 
     def _has_journal(self) -> bool:
         tier, name = _journal.name_of(self.words[HEAD])

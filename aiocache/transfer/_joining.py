@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import sys
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ from aiocache.transfer._operations import text
 _HANDED_DOWN = "_AIOCACHE_QUEUE_ADDRESS"
 _ancestors = os.environ.get(_HANDED_DOWN)
 _client: TransferQueueClient | None = None
+#: Keeps two threads from each making a queue.
+_joining = threading.RLock()
 
 
 def init(
@@ -34,15 +37,11 @@ def init(
 ) -> dict[str, Any]:
     """Create a queue or join it. Returns a picklable `conf` with which any process can join."""
     global _client
-    with _fork.no_fork():  # Also keeps two threads from each making a queue.
+    with _joining:
         address = _address(conf, name, directory, backend)
-        _client = client = _client_for(address, conf, sampler, polling_mode)
-        os.environ[_HANDED_DOWN] = json.dumps(address)
-    try:
+        client = _client_for(address, conf, sampler, polling_mode)
         client._backend()
-    except BaseException:
-        _forget()
-        raise
+        _client, os.environ[_HANDED_DOWN] = client, json.dumps(address)
     atexit.unregister(close)
     atexit.register(close)  # Afresh, so that it runs before Ray's own.
     controller = {"sampler": client._sampler, "polling_mode": client._polling_mode}
@@ -61,7 +60,11 @@ def get_client() -> TransferQueueClient:
 
 def close() -> None:
     """Leave every queue that this process has joined. Other processes go on."""
-    _forget()
+    global _client
+    _client = None
+    os.environ.pop(_HANDED_DOWN, None)
+    if _ancestors is not None:
+        os.environ[_HANDED_DOWN] = _ancestors
     _member.leave_all()
 
 
@@ -71,14 +74,6 @@ def client_from(conf: Any) -> TransferQueueClient:
         return conf
     address = _address_in(conf) or get_client()._member.address
     return _client_for(address, conf, None, False)
-
-
-def _forget() -> None:
-    global _client
-    _client = None
-    os.environ.pop(_HANDED_DOWN, None)
-    if _ancestors is not None:
-        os.environ[_HANDED_DOWN] = _ancestors
 
 
 def _client_for(address: Address, conf: Any, sampler: Any, polling: bool) -> TransferQueueClient:
@@ -145,8 +140,8 @@ def _job_queue() -> Address:
 
 def _adopt() -> None:
     """A forked child that closes and opens again must find its parent's queue."""
-    global _ancestors
-    _ancestors = os.environ.get(_HANDED_DOWN)
+    global _ancestors, _joining
+    _ancestors, _joining = os.environ.get(_HANDED_DOWN), threading.RLock()
 
 
 _fork.in_child(_adopt)

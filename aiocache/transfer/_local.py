@@ -110,14 +110,18 @@ class LocalBackend:
         return answer
 
     def _collect(self) -> bool:
-        """Delete garbage, without the lock. Returns whether there was any."""
-        if not self._journal.ledger.stock.garbage:
-            return False
+        """Delete garbage, without the lock. A failure must not hide the call's own success."""
+        if self._journal.ledger.stock.garbage:
+            with contextlib.suppress(CacheError, OSError):
+                self._delete_garbage()
+                return True
+        return False
+
+    def _delete_garbage(self) -> None:
         found = self._read(lambda it: {b: it.stock.blocks[b][0] for b in it.stock.garbage})
         for block, tier in found.items():
             self._home.media[tier].unlink(_blocks.name_of(block))
         self._change(lambda ledger: ledger.emit("deleted", list(found)))
-        return True
 
     def store(self, put: Put) -> tuple[int | None, int]:
         size = sum(aligned(column.size) for column in put.columns)

@@ -49,9 +49,6 @@ class RayBackend:
         self.owner = secrets.randbits(62) + 2
         self._closed = False
         self._actor, self.settings = self._join(address, settings)
-        self._held = self._actor.hold.remote(self.owner)
-        with _translated():
-            ray.get(self._actor.watch.remote(self.owner, [self._held]))
 
     def _join(self, address: Address, settings: Settings) -> tuple[Any, Settings]:
         node = ray.get_runtime_context().get_node_id()
@@ -71,7 +68,8 @@ class RayBackend:
         while (left := deadline - time.monotonic()) > 0:
             try:
                 actor = keeper.remote(settings, address.named)
-                if found := ray.get(actor.join.remote(self.owner), timeout=left):
+                self._held = actor.hold.remote(self.owner)
+                if found := ray.get(actor.join.remote(self.owner, [self._held]), timeout=left):
                     return actor, found
             except (ray.exceptions.RayError, ValueError) as error:  # It is just now exiting.
                 cause = str(error)
@@ -121,8 +119,7 @@ class RayBackend:
         self._closed = True
         if ray.is_initialized():  # Otherwise any call would start a cluster.
             with contextlib.suppress(Exception):  # The actor, or that whole session, has gone.
-                if ray.get(self._actor.leave.remote(self.owner), timeout=10):
-                    ray.kill(self._actor)
+                ray.get(self._actor.leave.remote(self.owner), timeout=10)
 
 
 class _Objects:

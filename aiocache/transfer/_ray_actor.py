@@ -8,6 +8,7 @@ arrives: the result of the member's `hold` call.
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
 from typing import Any
 
@@ -28,37 +29,37 @@ class Keeper:
         self._ledger = Ledger(settings)
         self._named = named
         self._objects: dict[int, Any] = {}
-        self._members: dict[int, asyncio.Event] = {}
+        self._members: set[int] = set()
+        self._gone: dict[int, asyncio.Event] = collections.defaultdict(asyncio.Event)
         self._watchers: set[asyncio.Task[None]] = set()
         self._version = 0
         self._changed = asyncio.Event()
         self._ending = False
 
-    async def join(self, owner: int) -> Settings | None:
+    async def hold(self, owner: int) -> None:
+        await self._gone[owner].wait()
+        del self._gone[owner]
+
+    async def join(self, owner: int, held: list[Any]) -> Settings | None:
         """None if this actor is about to exit, and the caller must make another."""
         if self._ending:
             return None
-        self._members[owner] = asyncio.Event()
+        self._members.add(owner)
+        self._watchers.add(task := asyncio.create_task(self._watch(owner, held[0])))
+        task.add_done_callback(self._watchers.discard)
         return self._ledger.settings
 
-    async def hold(self, owner: int) -> None:
-        if owner in self._members:
-            await self._members[owner].wait()
-
-    async def watch(self, owner: int, held: list[Any]) -> None:
-        async def until_gone() -> None:
-            with contextlib.suppress(ray.exceptions.RayError):
-                await held[0]
-            if owner in self._members and await self.leave(owner):
-                ray.kill(ray.get_runtime_context().current_actor)
-
-        self._watchers.add(task := asyncio.create_task(until_gone()))
-        task.add_done_callback(self._watchers.discard)
+    async def _watch(self, owner: int, held: Any) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            await held
+        if await self.leave(owner):
+            ray.kill(ray.get_runtime_context().current_actor)
 
     async def leave(self, owner: int) -> bool:
         """Whether that was the queue's end."""
-        if (member := self._members.pop(owner, None)) is not None:
-            member.set()
+        if owner in self._members:
+            self._members.remove(owner)
+            self._gone[owner].set()
         self._ledger.bury(self._members.__contains__)
         self._publish()
         self._ending = not self._members and (not self._named or self._ledger.is_empty())

@@ -492,3 +492,12 @@ def test_closing_wakes_a_waiter(join):
         tq.close()
         with pytest.raises(CacheError, match="closed"):
             waiting.result(20)
+
+
+def test_a_dead_actor_is_a_clear_error(world):
+    if world.name != "ray":
+        pytest.skip("only Ray has an actor")  # A parameter of its own would start a second cluster.
+    client = open_queue(name="doomed", backend="ray")
+    world.ray.kill(world.ray.get_actor("named-doomed", "aiocache.transfer"))
+    with pytest.raises(CacheError, match="cannot be reached"):
+        fetch(client, 1)

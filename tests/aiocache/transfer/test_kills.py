@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import aiocache.transfer as tq
-from aiocache import CacheError, SyncCache
+from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache.stores import machine, media, reaper
 from aiocache.stores.files import File
 from aiocache.transfer import _journal, _local
@@ -167,6 +167,13 @@ def test_the_reaper_parks_a_named_queue_and_frees_an_unnamed_one(directory):
         cache.clear()
     client = open_queue(name="q")
     assert numbers(client.get_data(fetch(client, 4))) == [0, 1, 2, 3]
+
+
+def test_a_named_queue_that_lost_its_memory_says_so():
+    for path in python(KILLED_JOB, "q", "alone").communicate()[0].split():
+        os.unlink(path)
+    with pytest.warns(CacheWarning, match="starts empty"):
+        assert open_queue(name="q").get_partition_list() == []
 
 
 def test_the_next_job_frees_what_no_reaper_did(directory):
