@@ -39,6 +39,7 @@ _TIER_AT, _GENERATION_AT, _GENERATIONS = 39, 40, 1 << 24
 _LENGTH = (1 << _TIER_AT) - 1
 #: Bytes of frames that are never worth a new dump.
 SLACK = MIB
+_FEW_PIECES = 1000
 
 
 def name_of(head: int) -> tuple[int, str]:
@@ -94,7 +95,7 @@ class Journal:
         self._media = media
         self._word = word
         self._file: File | None = None
-        self._dumped = self._blocks_at_most = 0
+        self._dumped = self._most_pieces = 0
         self.ledger: Ledger
         #: The head that `ledger` matches. It is 0 while that changes, so that after an exception at
         #: any point the ledger is loaded afresh.
@@ -125,7 +126,7 @@ class Journal:
             else:
                 self.ledger = read_dump(file, self._path(head))
             self._file, self._dumped = file, _HEADER.size + size
-            self._blocks_at_most = 0
+            self._most_pieces = 0
             seen = self._dumped
         self._replay(seen & _LENGTH, head)
 
@@ -163,9 +164,9 @@ class Journal:
 
     def _is_wasteful(self, length: int) -> bool:
         """Whether the frames outweigh the dump, or the dump is mostly of what has been cleared."""
-        blocks = len(self.ledger.stock.blocks)
-        self._blocks_at_most = max(self._blocks_at_most, blocks)
-        shrunk = 4 * blocks < self._blocks_at_most or not self.ledger.stock.pieces
+        pieces = len(self.ledger.stock.pieces)
+        self._most_pieces = max(self._most_pieces, pieces)
+        shrunk = 4 * pieces + _FEW_PIECES < self._most_pieces
         return length - self._dumped > max(SLACK, self._dumped) or (length > SLACK and shrunk)
 
     def start(self, ledger: Ledger, replaces: int) -> None:
@@ -184,7 +185,7 @@ class Journal:
                 if tier == DISK or not is_full(error):
                     raise
         self.seen = 0
-        self.ledger, self._file, self._dumped, self._blocks_at_most = ledger, file, length, 0
+        self.ledger, self._file, self._dumped, self._most_pieces = ledger, file, length, 0
         self.seen = self._word[0] = head | length
         for medium in self._media:  # The one before that too, in case its successor's writer died.
             for back in (1, 2):

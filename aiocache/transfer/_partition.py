@@ -127,8 +127,7 @@ class Partition:
         """Returns the cells that were there before."""
         if field not in self.cells:
             self.cells[field], self.filled[field] = np.zeros(len(self.index), np.int64), 0
-        before = self.cells[field][slots]
-        before = before[before != 0]
+        before: Numbers = self.cells[field][slots[self.has(field, slots)]]
         self.cells[field][slots] = cells
         self.filled[field] += len(slots) - len(before)
         return before

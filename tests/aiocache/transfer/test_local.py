@@ -78,6 +78,33 @@ def test_the_journal_and_the_ledger_stay_bounded(monkeypatch):
         fetch(client, 8, sampling_config={"dp_rank": 0, "batch_index": 3})
 
 
+def test_a_large_dump_is_not_rewritten_often_and_shrinks_with_the_queue(client, monkeypatch):
+    monkeypatch.setattr(_journal, "SLACK", 4 * KB)
+    for n in range(60):
+        client.clear_samples(client.put(numbered(0, 200), partition_id=f"emptied {n}"))
+    journals = set()
+    for _ in range(20):
+        client.clear_samples(client.put(numbered(0, 1, 20_000), partition_id="p"))
+        journals.update(files(client, 0, "journal"))
+    assert len(journals) <= 2
+    for _ in range(100):
+        client.put({str(field): [0] for field in range(200)}, partition_id="p")
+    assert allocated(files(client, 0, "journal")) > 800 * KB
+    client.clear_partition("p")
+    assert allocated(files(client, 0, "journal")) < 400 * KB
+
+
+def test_processes_come_and_go_on_a_named_queue():
+    def work(number):
+        for n in range(number * 10, number * 10 + 10):
+            open_queue(name="q").put(numbered(n, n + 1, 20_000), partition_id="p")
+            tq.close()
+
+    in_forks(4, work)
+    client = open_queue(name="q")
+    assert sorted(numbers(client.get_data(fetch(client, 40)))) == list(range(40))
+
+
 def test_jobs_meet_only_by_name(monkeypatch):
     job = PRELUDE + "        print(open_queue().put(numbered(0, 2), None, 'p').global_indexes)"
     first = python(job + "; sys.stdout.flush(); input()")
