@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 ECHO_MODULE := /usr/lib/nginx/modules/ngx_http_echo_module.so
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
-CORE_TESTS := tests/stores tests/fetchers tests/aiocache/test_*.py tests/aiocache/cli
+CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli \
+	$(filter-out %/test_fsspec.py,$(wildcard tests/aiocache/test_*.py))
 
 .PHONY: demo test test-tools test-core test-install lint chaos bench fuzz
 

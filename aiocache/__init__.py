@@ -16,7 +16,7 @@ from aiocache.errors import (
 from aiocache.fetchers.options import HttpOptions
 from aiocache.stores.upkeep import Stats, TierStats, VerifyReport
 
-__version__ = "0.1.0"
+__version__ = "1.0.0"
 
 __all__ = [
     "Cache",

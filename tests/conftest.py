@@ -6,6 +6,7 @@ import pytest
 
 from aiocache import SyncCache
 from aiocache.fetchers import retry
+from tests.buckets import servers
 from tests.origin import Origin
 from tests.support import shm_files, until
 
@@ -15,13 +16,14 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _own_environment(monkeypatch, tmp_path):
-    """No test reaches the user's cache, or a proxy."""
-    monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default-cache"))
-    for name in ("AIOCACHE_TRACE", "AIOCACHE_QUEUE"):
-        monkeypatch.delenv(name, raising=False)
+    """No test reaches the user's cache or credentials, a proxy or a metadata server."""
     for name in list(os.environ):
-        if name.lower().endswith("_proxy"):
+        ours = name in ("AIOCACHE_TRACE", "AIOCACHE_QUEUE")
+        if ours or name.lower().endswith("_proxy") or servers.is_vendors(name):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default-cache"))
+    for name, value in servers.sealed(tmp_path).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

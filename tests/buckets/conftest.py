@@ -25,9 +25,7 @@ def setenv(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _sealed(setenv, tmp_path):
-    setenv(**dict.fromkeys(filter(servers.is_vendors, os.environ)))
-    setenv(**servers.sealed(tmp_path))
+def _no_scheme_outlasts_a_test():
     yield
     _registry.registered.clear()
 
