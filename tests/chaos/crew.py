@@ -7,10 +7,10 @@ import itertools
 import os
 import signal
 import time
-import traceback
 
 from tests.chaos.board import LANES, SUPERVISOR, WORKERS
 from tests.chaos.worker import Worker
+from tests.stores.helpers import Child
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -18,19 +18,15 @@ _prctl = ctypes.CDLL(None).prctl
 
 def fork(board, work):
     """A child that dies with the supervisor, and whose stderr counts as a finding."""
-    if pid := os.fork():
-        return pid
-    try:
+
+    def run():
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.dup2(os.open(board.stderr_path, os.O_WRONLY | os.O_APPEND), 2)
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
         work()
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)
+
+    return Child(run).pid
 
 
 class Crew:

@@ -49,6 +49,8 @@ class Addresses:
             name: socket.create_server(("127.0.0.1", 0), backlog=1024)
             for name in ("home", "abroad", "secure", "dead")
         }
+        for each in self.sockets.values():  # Connections inherit it.
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.ports = {name: each.getsockname()[1] for name, each in self.sockets.items()}
         authority = trustme.CA()
         self.authority = folder / "authority.pem"
@@ -89,7 +91,6 @@ class Origin:
         await asyncio.Event().wait()
 
     async def _connection(self, place, reader, writer):
-        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
             while True:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().split("\r\n")[:-2]
@@ -209,7 +210,7 @@ def _passing_refusal(fault):
 async def _hang_up(writer, fault):
     if fault == "stall":
         await asyncio.sleep(_STALL)
-    else:
+    elif not writer.is_closing():
         linger = struct.pack("ii", 1, 0)
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         writer.transport.abort()
