@@ -60,7 +60,19 @@ class Campaign:
             self._crew.kill(self._crew.pids)
             os.kill(serving, signal.SIGKILL)
             os.waitpid(serving, 0)
-            self.watch.check_leftovers("after the last kill")
+            if self.stage.hog:
+                self.stage.hog.unlink(missing_ok=True)
+            self._see_the_memory_freed()
+
+    def _see_the_memory_freed(self):
+        """By the reapers where there are any, and else by the next job."""
+        orphans = self.watch.without_a_reaper()
+        self.watch.check_leftovers("after the last kill", but=orphans)
+        if orphans:
+            self.board.closing = True
+            self._crew.start(0, lambda life: worker.Worker(self.stage, 0, life).come_and_go())
+            self._wait_for_the_crew()
+            self.watch.check_leftovers("after the next job")
 
     def _storm(self):
         """Returns whether it reached its targets."""

@@ -1,11 +1,13 @@
 """What the supervisor checks from outside: hangs, budgets, and what is left behind."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
 from aiocache.stores import machine
 from aiocache.stores.folder import Folder, resolve
+from aiocache.stores.locks import LockFile
 from aiocache.video._attachment import name_of
 from tests.chaos.board import WORKERS
 from tests.stores.helpers import margin
@@ -65,9 +67,23 @@ class Watch:
         queues = Path("/dev/shm").glob(f"aiocache-*{queue}-*")
         return [*shm_files(self._stage.directory), *gops, *queues]
 
-    def check_leftovers(self, when):
+    def without_a_reaper(self):
+        """The names of the groups of files whose maker was killed before it had started one."""
+        names = []
+        for path in self.leftovers():
+            if path.name.endswith(machine.CONTROL):
+                with contextlib.suppress(FileNotFoundError), open(path) as file:
+                    probe = LockFile(lambda file=file: os.dup(file.fileno()))
+                    with contextlib.closing(probe):
+                        if not probe.held_by_others(machine.REAPER):
+                            names.append(path.name.removesuffix(machine.CONTROL))
+        return tuple(names)
+
+    def check_leftovers(self, when, but=()):
         deadline = time.monotonic() + self._patience
-        while (left := self.leftovers()) and time.monotonic() < deadline:
+        while left := [path for path in self.leftovers() if not path.name.startswith(but)]:
+            if time.monotonic() > deadline:
+                break
             time.sleep(0.02)
         if left:
             self._board.report("left in /dev/shm", f"{when}: {[path.name for path in left]}")

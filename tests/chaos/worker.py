@@ -57,6 +57,12 @@ class Worker:
             thread.join()
         return asyncio.run(self._together([]))
 
+    def come_and_go(self):
+        self.stage.board.begin(self.number * LANES)
+        self.confine()
+        self.handle(), self.gops(), self.queue()
+        asyncio.run(self._together([]))
+
     async def _together(self, lanes):
         await asyncio.gather(*(lane.run() for lane in lanes))
         self.stage.board.begin(self.number * LANES)
