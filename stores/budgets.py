@@ -30,8 +30,11 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 
 def free_space(path: str) -> int:
+    """If someone has just deleted `path`, the room where it was."""
     try:
         status = os.statvfs(path)
+    except FileNotFoundError:
+        return 0 if path == (above := os.path.dirname(path)) else free_space(above)
     except OSError:
         return 0
     return status.f_bavail * status.f_frsize

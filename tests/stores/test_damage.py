@@ -12,7 +12,7 @@ import pytest
 
 from aiocache import CacheWarning, FormatError, SyncCache
 from aiocache._core import keys
-from aiocache.stores import large, log
+from aiocache.stores import blobs, budgets, large, log
 from aiocache.stores.folder import Folder
 from aiocache.stores.index import Slot
 from tests.stores.helpers import (
@@ -271,3 +271,18 @@ def test_damaged_settings_cost_no_entry(open_cache, directory, text):
         fill(cache, ["k"])
     (own_folder(directory) / "cache.json").write_text(text, errors="surrogateescape")
     assert present(open_cache(), ["k"])
+
+
+@pytest.mark.parametrize("gone", ["index", "folder"])
+def test_a_deletion_is_not_taken_for_a_full_disk(open_cache, directory, monkeypatch, gone):
+    """It comes just as a large object's room is being looked for."""
+    cache, real = open_cache(**DISK), blobs.cost
+
+    def delete(*arguments):
+        monkeypatch.setattr(blobs, "cost", real)
+        shutil.rmtree(directory) if gone == "folder" else (own_folder(directory) / gone).unlink()
+        return real(*arguments)
+
+    monkeypatch.setattr(blobs, "cost", delete)
+    fill(cache, "ab", BLOB)
+    assert present(cache, "b", BLOB) and budgets.default_disk(f"{directory}/gone", 0) > MB
