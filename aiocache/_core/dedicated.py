@@ -46,7 +46,8 @@ def room_to_keep(tiers: Tiers) -> Room:
     return Room("shared", tiers.shared.budget())
 
 
-def tune_for_downloads() -> None:
+def tune_for_downloads(reused: int = MIB) -> None:
+    """Blocks of memory smaller than `reused` are kept for the next body."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 8192)), hard))
@@ -56,7 +57,7 @@ def tune_for_downloads() -> None:
     with contextlib.suppress(OSError, AttributeError):
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * MIB)
-        libc.mallopt(_M_MMAP_THRESHOLD, MIB)
+        libc.mallopt(_M_MMAP_THRESHOLD, reused)
 
 
 def write_straight_to_disk(engine: Engine) -> None:

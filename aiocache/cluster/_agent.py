@@ -42,7 +42,7 @@ class Agent:
         self._warnings: list[str] = []
         warnings.simplefilter("default", CacheWarning)
         warnings.showwarning = self._note_warning
-        dedicated.tune_for_downloads()
+        dedicated.tune_for_downloads(reused=2 * copies.PIECE)
         self._cache = recipe.open(memory=0)
         handle = self._cache._handle
         self.keys, self._tiers, self._engine = handle.keys, handle.attach(), handle.engine()

@@ -187,6 +187,8 @@ def test_a_log_gets_plain_lines_that_follow_a_large_download(command, origin, tm
         (["--from", "absent.txt"], "absent.txt: No such file"),
         (["http://127.0.0.1:9/{0..99999999999}"], "more than 1,000,000,000"),
         (["-", "--disk", "lots"], "not a size"),
+        (["-", "--placement", "partition"], "goes with --ray"),
+        (["-", "--ray", "auto", "--processes", "2"], "Drop --processes"),
         (["-", "--per-host", "0"], "--per-host 0"),
         (["-", "--header", "Authorization:", "hunter2"], "takes an origin"),
     ],

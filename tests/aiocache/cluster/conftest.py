@@ -10,6 +10,9 @@ from aiocache import SyncCache
 from tests.raycluster import RayCluster
 from tests.support import ROOT, shm_files, until
 
+# Compiling our modules afresh would be much of each agent's start.
+COMPILED = {"PYTHONDONTWRITEBYTECODE": ""}
+
 
 class Site:
     """One test's caches on a cluster. Each node has a home of its own, so `~` tells them apart."""
@@ -34,7 +37,7 @@ class Site:
         return found
 
     def add_node(self, home, **options):
-        return self.cluster.add({"HOME": home, **self.cluster.bytecode}, **options)
+        return self.cluster.add({"HOME": home, **COMPILED}, **options)
 
     def kill(self, node):
         import ray
@@ -46,7 +49,7 @@ class Site:
         line = [sys.executable, "-m", "aiocache", "prefetch", "--ray", self.cluster.address]
         line += ["--dir", self.options["directory"], *map(str, args)]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        environment = {**os.environ, **self.cluster.bytecode, **self.cluster.environment}
+        environment = {**os.environ, **COMPILED, **self.cluster.environment}
         self.started.append(subprocess.Popen(line, **pipes, text=True, cwd=ROOT, env=environment))
         return self.started[-1]
 
@@ -59,12 +62,8 @@ class Site:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     pytest.importorskip("ray")
-    # Compiling our modules would take a third of each agent's start.
-    prefix = str(tmp_path_factory.getbasetemp() / "bytecode")
-    bytecode = {"PYTHONPYCACHEPREFIX": prefix, "PYTHONDONTWRITEBYTECODE": ""}
     homes = [tmp_path_factory.mktemp("node") for _ in range(3)]
-    with RayCluster([{"HOME": home, **bytecode} for home in homes]) as running:
-        running.bytecode = bytecode
+    with RayCluster([{"HOME": home, **COMPILED} for home in homes]) as running:
         running.connect()
         yield running
     for folder in (folder for home in homes for folder in home.iterdir()):

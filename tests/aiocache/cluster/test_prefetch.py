@@ -3,6 +3,7 @@ import hashlib
 import json
 import operator
 import signal
+import socket
 import threading
 
 import pytest
@@ -158,6 +159,19 @@ def test_the_command_shows_bytes_in_flight_and_stops_on_a_signal(site, origin):
     assert "Partitioned over 3 nodes" in out and "Run it again" in out
     report = prefetch([url], placement="partition", cache_options=site.options)
     assert report.ok and report.downloaded_bytes == 10 * MB
+
+
+def test_the_command_reads_a_label_file_and_refuses_a_wrong_address(site, origin):
+    objects = origin.add_many(6, KB)
+    labels = origin.add("/train.txt", "".join(f"o/{n}\tcat\n" for n in range(6)).encode())
+    out, err = site.finish(site.start("--labels", labels, "--data-dir", origin.base, "--quiet"))
+    assert "Replicated on 3 nodes, with 12 copies" in out and not err
+    assert site.holdings(objects) == [objects] * 3
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        wrong = {f"127.0.0.1:{deaf.getsockname()[1]}": "No Ray cluster", "head": "HOST:PORT"}
+        for address, advice in wrong.items():
+            assert advice in site.finish(site.start(labels, "--ray", address), 2)[1]
 
 
 def test_without_ray_the_extra_is_named(tmp_path):
