@@ -141,14 +141,16 @@ def _behind_loop(database: sqlite3.Connection, process: int, machine: str, rank:
     meanwhile. While that one was not held up, it was at other work, such as decoding."""
     waits = loop_waits(database, process)
     most = np.zeros((len(waits), len(CAUSES)))
-    for reader, thread in database.execute(
-        "SELECT DISTINCT process, thread FROM waits JOIN processes p ON p.id = process"
-        " WHERE kind != 'loop' AND (:machine = '' OR (machine = :machine AND rank = :rank))",
+    for reader, thread, began, ended in database.execute(
+        "SELECT process, thread, min(b.began), max(b.ended) FROM processes p"
+        " CROSS JOIN blame b ON p.id = process"
+        " WHERE :machine = '' OR (machine = :machine AND rank = :rank) GROUP BY process, thread",
         {"machine": machine, "rank": rank},
     ).fetchall():
-        held = np.diff(blamed_until(database, reader, thread, waits), axis=1)[:, 0]
-        worse = held.sum(axis=1) > most.sum(axis=1)
-        most[worse] = held[worse]
+        during = slice(np.searchsorted(waits[:, 1], began), np.searchsorted(waits[:, 0], ended))
+        held = np.diff(blamed_until(database, reader, thread, waits[during]), axis=1)[:, 0]
+        worse = held.sum(axis=1) > most[during].sum(axis=1)
+        most[during][worse] = held[worse]
     totals = most.sum(axis=0)
     totals[list(CAUSES).index("other")] += np.diff(waits).sum() - totals.sum()
     return totals

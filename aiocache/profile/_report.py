@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import datetime
 import importlib.resources
+import itertools
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
@@ -23,7 +24,8 @@ from aiocache.profile._series import Series, Values, process_names
 from aiocache.profile._spans import accrued
 from aiocache.profile._words import counted, duration, percent
 
-_STEPS, _LANE_STEPS, _MOST_LANES, _MOST_CACHES, _SLOWEST = 60, 400, 48, 4, 10
+_STEPS, _LANE_STEPS = 60, 400
+_MOST_LOOPS, _MOST_LANES, _MOST_CACHES, _SLOWEST = 16, 48, 4, 10
 
 
 def render(database: sqlite3.Connection, facts: Facts, findings: list[Finding]) -> str:
@@ -120,7 +122,8 @@ def _timeline(database: sqlite3.Connection, facts: Facts) -> str:
     readers = _facts.readers(database)
     waited = dict(database.execute("SELECT process, sum(seconds) FROM blame GROUP BY process"))
     shown = sorted(sorted(readers, key=lambda each: -waited.get(each.process, 0))[:_MOST_LANES])
-    lanes = [*_loop_lanes(database, edges), *_reader_lanes(database, shown, edges)]
+    lanes = list(itertools.islice(_loop_lanes(database, edges), _MOST_LOOPS))
+    lanes += _reader_lanes(database, shown, edges)
     seen = {cause for lane in lanes for cause, shares in lane.waits.items() if shares.any()}
     keys = {name: label for name, label in {"loop": "loop waits", **CAUSES}.items() if name in seen}
     note = "The height is the share of each moment spent waiting."

@@ -49,7 +49,12 @@ FROM (
         ), 9e999)
     ) AS until
     FROM misses WHERE NOT is_range
-) m JOIN requests r ON r.cache = m.cache AND r.key = m.key AND r.ended >= m.time AND r.began < m.until
+) m
+CROSS JOIN requests r ON r.cache = m.cache AND r.key = m.key AND r.began < m.until
+-- The upper bound keeps an object that is asked for again and again from taking quadratic time.
+AND r.ended BETWEEN m.time AND coalesce((
+    SELECT min(ended) FROM requests q WHERE q.cache = m.cache AND q.key = m.key AND q.ended >= m.until
+), 9e999)
 GROUP BY m.process, r.id;
 INSERT OR IGNORE INTO needs
 SELECT process, id, began FROM requests r WHERE is_range AND EXISTS (
