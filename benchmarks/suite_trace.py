@@ -3,12 +3,15 @@
 With tracing off, the package is set beside a copy from which every test for tracing has been cut.
 With it on, an event's cost is the extra time of a memory hit, which writes one, and includes making
 the slice files. Downloads are of 10 KB objects from a local nginx, about ten events each. All these
-are CPU times, each run in a new process. The last row is the whole `aiocache profile` command.
+are CPU times. In each run three new processes take short turns, so a change in the machine's speed
+falls on all alike. The last row is the whole `aiocache profile` command.
 """
 
 import ast
-import json
+import collections
+import contextlib
 import os
+import random
 import re
 import shutil
 import statistics
@@ -18,24 +21,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import aiocache
-from benchmarks.harness import Row, interleave, spread, timed, times
+from benchmarks import harness
+from benchmarks.harness import Row, spread, timed, times
 from benchmarks.nginx import Nginx
 
-OBJECTS, PASSES = 5000, 100
+#: In one run: the turns, and the downloads and hits of each.
+TURNS, DOWNLOADS, HITS = 60, 50, 4000
 ROOT = Path(aiocache.__file__).parent.parent
 
 JOB = f"""
-import json, sys, time
+import sys, time
 from aiocache import SyncCache
-urls = [f"{{sys.argv[2]}}/{{n}}" for n in range({OBJECTS})]
-with SyncCache(sys.argv[1], memory="100MB", shared="200MB", disk=0) as cache:
-    began = time.process_time()
-    for first in range(0, len(urls), 50):
-        cache.get_many(urls[first : first + 50])
-    fetched = time.process_time()
-    for url in urls * {PASSES}:
-        cache.get(url)
-    print(json.dumps({{"download": fetched - began, "hit": time.process_time() - fetched}}))
+with SyncCache(sys.argv[1], memory="100MB", shared="100MB", disk=0) as cache:
+    for turn in sys.stdin:
+        urls = [f"{{sys.argv[2]}}/{{int(turn)}}-{{n}}" for n in range({DOWNLOADS})]
+        again = urls * {HITS // DOWNLOADS}
+        began = time.process_time()
+        cache.get_many(urls)
+        fetched = time.process_time()
+        for url in again:
+            cache.get(url)
+        print(fetched - began, time.process_time() - fetched, flush=True)
 """
 
 
@@ -60,39 +66,64 @@ def stripped_copy(folder: Path) -> Path:
     return folder
 
 
-def run(package: Path, *arguments: object, trace: Path | str = "") -> str:
+def start(package: Path, trace: Path | str, *arguments: object) -> subprocess.Popen[str]:
     environment = {**os.environ, "PYTHONPATH": str(package), "AIOCACHE_TRACE": str(trace)}
-    line = [sys.executable, "-P", *map(str, arguments)]
-    return subprocess.run(line, env=environment, check=True, stdout=subprocess.PIPE).stdout.decode()
+    line, pipe = [sys.executable, "-P", *map(str, arguments)], subprocess.PIPE
+    return subprocess.Popen(line, env=environment, stdin=pipe, stdout=pipe, text=True)
+
+
+def take_turns(jobs: dict[str, subprocess.Popen[str]]) -> dict[str, float]:
+    """Seconds by contender and phase. One more turn comes first, to start the loop and connect."""
+    totals: dict[str, float] = collections.defaultdict(float)
+    for turn in range(TURNS + 1):
+        for name in random.Random(turn).sample(list(jobs), len(jobs)):
+            print(turn, file=jobs[name].stdin, flush=True)
+            seconds = map(float, jobs[name].stdout.readline().split())
+            for phase, took in zip(("download", "hit"), seconds, strict=True):
+                totals[f"{name}:{phase}"] += took if turn else 0
+    return totals
+
+
+def measure(scratch: Path, base: str) -> harness.Timings:
+    bare, trace = stripped_copy(scratch / "bare"), scratch / "trace"
+    contenders = {"bare": (bare, ""), "off": (ROOT, ""), "on": (ROOT, trace)}
+    found: harness.Timings = collections.defaultdict(list)
+    while len(found["off:hit"]) < harness.ROUNDS or sum(found["off:hit"]) < harness.SECONDS:
+        shutil.rmtree(trace, ignore_errors=True)
+        with contextlib.ExitStack() as stack:
+            jobs = {
+                name: stack.enter_context(start(*how, "-c", JOB, scratch / f"cache-{name}", base))
+                for name, how in contenders.items()
+            }
+            for name, seconds in take_turns(jobs).items():
+                found[name].append(seconds)
+    return found
+
+
+def profile(trace: Path) -> None:
+    with start(ROOT, "", "-m", "aiocache", "profile", trace) as command:
+        assert "Report:" in command.communicate()[0]
 
 
 def cost(scratch: Path) -> Iterator[Row]:
     (served := scratch / "served").mkdir()
-    for number in range(OBJECTS):
-        (served / str(number)).write_bytes(os.urandom(10_000))
-    bare, trace = stripped_copy(scratch / "bare"), scratch / "trace"
+    for turn in range(TURNS + 1):
+        for number in range(DOWNLOADS):
+            (served / f"{turn}-{number}").write_bytes(os.urandom(10_000))
     with Nginx(served, scratch / "nginx") as nginx:
-
-        def job(package: Path, folder: Path | str = "") -> dict[str, float]:
-            if folder:
-                shutil.rmtree(folder, ignore_errors=True)
-            return json.loads(run(package, "-c", JOB, scratch / "c", nginx.base(), trace=folder))
-
-        found = interleave(
-            {"bare": lambda: job(bare), "off": lambda: job(ROOT), "on": lambda: job(ROOT, trace)}
-        )
-    hits = OBJECTS * PASSES
-    for name, count in (("hit", hits), ("download", OBJECTS)):
+        found = measure(scratch, nginx.base())
+    hits, downloads = TURNS * HITS, TURNS * DOWNLOADS
+    for name, count in (("hit", hits), ("download", downloads)):
         without, off, on = (found[f"{each}:{name}"] for each in ("bare", "off", "on"))
         each = {"count": count, "unit": "us"}
         yield times(f"A {name}, tracing off", off, "no tracing code", without, at_most=1.03, **each)
         yield times(f"A {name}, tracing on", on, "tracing off", off, **each)
-    base = statistics.median(found["off:hit"])
-    events = [(seconds - base) / hits * 1e6 for seconds in found["on:hit"]]
+    pairs = zip(found["on:hit"], found["off:hit"], strict=True)
+    events = [(on - off) / hits * 1e6 for on, off in pairs]
     met = statistics.median(events) < 2
     yield Row("One event", spread(events, " us"), target="under 2 us", met=met)
-    took = [timed(lambda: run(ROOT, "-m", "aiocache", "profile", trace)) for _ in range(3)]
-    yield Row(f"Profile of {hits:,} hits and {OBJECTS:,} downloads", spread(took, " s"))
+    took = [timed(lambda: profile(scratch / "trace")) for _ in range(harness.ROUNDS)]
+    yield Row(f"Profile of {hits:,} hits and {downloads:,} downloads", spread(took, " s"))
 
 
 CASES = [cost]
