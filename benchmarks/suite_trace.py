@@ -1,10 +1,10 @@
 """Tracing
 
 With tracing off, the package is set beside a copy from which every test for tracing has been cut.
-With it on, an event's cost is the extra time of a memory hit, which writes one, and includes making
-the slice files. Downloads are of 10 KB objects from a local nginx, about ten events each. All these
-are CPU times. In each run three new processes take short turns, so a change in the machine's speed
-falls on all alike. The last row is the whole `aiocache profile` command.
+With it on, an event costs the extra time of a memory hit, which writes one, or a seventh of that of
+a download. This includes finding out what to write, and making the slice files. Downloads are of
+10 KB objects from a local nginx. These are CPU times. In each run three new processes take short
+turns, so a change in the machine's speed falls on all alike. The last row is the whole command.
 """
 
 import ast
@@ -27,6 +27,8 @@ from benchmarks.nginx import Nginx
 
 #: In one run: the turns, and the downloads and hits of each.
 TURNS, DOWNLOADS, HITS = 60, 50, 4000
+#: A download writes its miss, URL, request, sending, reply, end and count.
+EVENTS = {"hit": 1, "download": 7}
 ROOT = Path(aiocache.__file__).parent.parent
 
 JOB = f"""
@@ -118,10 +120,10 @@ def cost(scratch: Path) -> Iterator[Row]:
         each = {"count": count, "unit": "us"}
         yield times(f"A {name}, tracing off", off, "no tracing code", without, at_most=1.03, **each)
         yield times(f"A {name}, tracing on", on, "tracing off", off, **each)
-    pairs = zip(found["on:hit"], found["off:hit"], strict=True)
-    events = [(on - off) / hits * 1e6 for on, off in pairs]
-    met = statistics.median(events) < 2
-    yield Row("One event", spread(events, " us"), target="under 2 us", met=met)
+        events = count * EVENTS[name]
+        extra = [(more - less) / events * 1e6 for more, less in zip(on, off, strict=True)]
+        met = statistics.median(extra) < 2
+        yield Row(f"One event of a {name}", spread(extra, " us"), target="under 2 us", met=met)
     took = [timed(lambda: profile(scratch / "trace")) for _ in range(harness.ROUNDS)]
     yield Row(f"Profile of {hits:,} hits and {downloads:,} downloads", spread(took, " s"))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import json
 import multiprocessing
 import os
 import socket
-from typing import Any, cast
+from typing import cast
 
 from aiocache import _trace
 from aiocache._core.engine import Engine
@@ -19,7 +18,7 @@ from aiocache._core.settings import Settings
 from aiocache._sizes import KIB
 from aiocache._trace import emit
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request
+from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request, Version
 from aiocache.stores.tiers import Tiers
 from aiocache.stores.traced import TracedTiers
 
@@ -70,9 +69,11 @@ class TracedEngine(Engine):
         return await super().fetch_range(target, start, stop)
 
     async def open(self, request: Request) -> Body:
-        number, key = _trace.serial(), b""
-        with contextlib.suppress(Exception):  # The source will say what is wrong with the URL.
+        number = _trace.serial()
+        try:
             key = self._key_of(request.url)
+        except Exception:
+            key = b""  # The source will say what is wrong with the URL.
         _trace.emit_text(_trace.URL, number, shown(request.url))
         emit(_trace.REQUEST, request.is_range, number, key, self.tiers.trace_id)
         _request.set(number)
@@ -82,7 +83,7 @@ class TracedEngine(Engine):
             emit(_trace.END, _outcome(error), number)
             raise
         emit(_trace.REPLY, 0, number)
-        return cast(Body, _TracedBody(body, number))
+        return cast("Body", _TracedBody(body, number))
 
     def requested(self) -> None:
         super().requested()
@@ -110,11 +111,21 @@ class _TracedBody:
         self._unreported = 0
         self._ended = False
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._body, name)
+    @property
+    def size(self) -> int | None:
+        return self._body.size
+
+    @property
+    def version(self) -> Version:
+        return self._body.version
+
+    @property
+    def confirmed(self) -> bool:
+        return self._body.confirmed
 
     async def read(self) -> bytes:
-        _request.set(self._number)  # Another task may have opened it.
+        if _request.get() != self._number:  # Another task opened it.
+            _request.set(self._number)
         try:
             chunk = await self._body.read()
         except BaseException as error:
