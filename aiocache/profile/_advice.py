@@ -154,8 +154,8 @@ def _cache(facts: Facts) -> _Said:
     advice = f'Set {cache.tier}="{_rounded_up(needed)}"'
     advice += "." if cache.tier == "disk" else ", or give disk= that much."
     if cache.rates:
-        other = "epoch" if cache.policy == "lru" else "lru"
-        now, then = cache.rate_at_budget(cache.policy), cache.rate_at_budget(other)
+        own, other = ("lru", "epoch") if cache.policy == "lru" else ("epoch", "lru")
+        now, then = cache.rate_at_budget(own), cache.rate_at_budget(other)
         if then > now + 0.03:
             advice += (
                 f' At the present size, policy="{other}" would hit {percent(then)} of repeat reads'

@@ -27,6 +27,8 @@ DTYPE = np.dtype(
         ("value", "<i8"),
     ]
 )
+#: Of bytes or nanoseconds. Anything more is damage, and would overflow the sums.
+_LARGEST_VALUE = 1 << 46
 
 
 class Stream(NamedTuple):
@@ -71,7 +73,10 @@ def events(
 
 
 def _is_sound(batch: Records) -> NDArray[np.bool_]:
-    sound: NDArray[np.bool_] = (batch["kind"] <= _trace.END) & (batch["detail"] <= 2)
+    kind, value = batch["kind"], batch["value"]
+    any_value = np.isin(kind, (_trace.CLOCK, _trace.CACHE, _trace.URL))
+    plausible = any_value | ((value >= 0) & (value < _LARGEST_VALUE))
+    sound: NDArray[np.bool_] = (kind <= _trace.END) & (batch["detail"] <= 2) & plausible
     return sound
 
 
