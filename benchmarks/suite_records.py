@@ -11,6 +11,7 @@ The records come from 8 devices with 256 streams each, nearly in order, in two s
 """
 
 import gc
+import os
 import shutil
 import sqlite3
 import struct
@@ -91,6 +92,7 @@ def _ours(result: Path, out: Path) -> None:
 def _contender(work: Callable[[Path, Path], None], result: Path, out: Path) -> Callable[[], float]:
     def run() -> float:
         shutil.rmtree(out, ignore_errors=True)
+        os.sync()  # So that no run pays for the writes of the one before.
         return harness.isolated(harness.timed, lambda: work(result, out))
 
     return run

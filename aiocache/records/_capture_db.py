@@ -27,10 +27,12 @@ STREAMS_FILE, MC2_FILE = "stream_info.db", "mc2_comm_info.db"
 _VERSION = 1
 #: Seconds to wait for another program's lock.
 _PATIENCE = 20.0
-#: Rows in one INSERT. More gain nothing, and old SQLite takes only 999 values.
-_AT_ONCE = 100
+#: Rows in one INSERT. Old SQLite takes only 999 values.
+_AT_ONCE = 250
 
 _INTEGERS = ("device_id", "model_id", "original_stream_id", "stream_id", "batch_id")
+#: Where the first four lie in a row's ids.
+_SHIFTS = (48, 32, 16, 0)
 _COLUMNS = ", ".join([*_INTEGERS, "capture_status", "timestamp"])
 _DECLARED = " INTEGER, ".join([*_INTEGERS, "capture_status", "timestamp NUMERIC"])
 _MC2_STREAM = "aicpu_kfc_stream_id"
@@ -106,13 +108,20 @@ def _replace_streams(db: sqlite3.Connection, file: Path, source: bytes, rows: Ro
 
 
 def _insert(db: sqlite3.Connection, table: str, rows: Rows) -> None:
-    """Many rows to a statement: running one costs more than a row does."""
-    head, one = f"INSERT INTO {table} ({_COLUMNS}) VALUES ", "(?, ?, ?, ?, ?, 0, ?)"
+    """Many rows to a statement: running one costs more than a row does. SQLite takes the ids
+    apart for less than it costs to bind each."""
+    ids = ", ".join(f"column1 >> {shift} & 65535" for shift in _SHIFTS)
+    head = f"INSERT OR FAIL INTO {table} ({_COLUMNS}) SELECT {ids}, column2, 0, column3"
+
+    def statement(count: int) -> str:
+        values = ", ".join(["(?, ?, ?)"] * count)
+        return f"{head} FROM (VALUES {values})"
+
     for part in rows.tables():
         whole = len(part) - len(part) % _AT_ONCE
         groups = part[:whole].reshape(-1, _AT_ONCE * part.shape[1])
-        db.executemany(head + ", ".join([one] * _AT_ONCE), map(np.ndarray.tolist, groups))
-        db.executemany(head + one, part[whole:].tolist())
+        db.executemany(statement(_AT_ONCE), map(np.ndarray.tolist, groups))
+        db.executemany(statement(1), part[whole:].tolist())
 
 
 def _remove(db: sqlite3.Connection, rows: Rows, first: int) -> None:
@@ -135,7 +144,8 @@ def _are_still_at(db: sqlite3.Connection, rows: Rows, place: str) -> bool:
     """By the count and the sum of each column, which is much faster than matching rows."""
     expected = np.zeros(7, np.int64)
     for part in rows.tables():
-        expected += np.column_stack([part[:, :5], *divmod(part[:, 5], 1 << 32)]).sum(axis=0)
+        ids = [part[:, 0] >> shift & 65535 for shift in _SHIFTS]
+        expected += [each.sum() for each in (*ids, part[:, 1], *divmod(part[:, 2], 1 << 32))]
     terms = [*_INTEGERS, "timestamp >> 32", "timestamp & 0xFFFFFFFF", "capture_status IS 0"]
     found = db.execute(f"SELECT {', '.join(f'sum({term})' for term in terms)} {place}").fetchone()
     return list(found) == [*expected.tolist(), len(rows.ids)]

@@ -19,13 +19,13 @@ class Rows(NamedTuple):
     timestamps: NDArray[Any]
 
     def tables(self) -> Iterator[NDArray[np.int64]]:
-        """Parts of the table, with every column but the status, which is always 0."""
+        """Parts of the table, with three columns: ids, batch id and timestamp."""
         fields = self.ids.view("<u2").reshape(-1, 4)
         seen: dict[int, int] = {}
         for start in range(0, len(fields), _PART):
             part = slice(start, start + _PART)
             batches = _count_within(fields[part, 3], fields[part, 0], seen)
-            yield np.column_stack([*fields[part, ::-1].T, batches, self.timestamps[part]])
+            yield np.column_stack([self.ids[part].view("<i8"), batches, self.timestamps[part]])
 
     def stream_pairs(self) -> set[tuple[int, int]]:
         """Each original stream with each model stream that is mapped from it."""
