@@ -6,8 +6,8 @@ the others yield samples.
 At 110 KB, copying a sample takes about 10 us, and page faults and the header walk 4 us. That is
 already spdl's whole time, before our checks, the lease on the file and the sample's dict. A file
 that cannot be leased, such as another user's, is read in windows with `pread` and copied twice. So
-is the disk tier, which also verifies. Reading each member straight into its result was no faster:
-Python runs at about half speed between system calls that large.
+is the disk tier, which also verifies. Reading each member straight into its result was slower than
+the mapping, and reading ahead in a second thread gained nothing that repeated.
 """
 
 import contextlib

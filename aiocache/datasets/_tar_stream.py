@@ -23,7 +23,7 @@ Batches = Iterator[Batch]
 _Column = tuple[str, Iterator[int], Iterator[int]]
 
 #: Copied out at a time: so little that one batch's memory, still warm, serves the next.
-_BATCH_BYTES, _BATCH_COUNT = 2 * MIB, 256
+_BATCH_BYTES, _BATCH_COUNT = MIB, 128
 
 # glibc returns freed memory to the kernel, to be faulted in again for the next batch, until it has
 # seen one block this large freed. Most programs free one soon, but a bare reading loop never does.

@@ -37,6 +37,15 @@ def test_zstd_may_start_with_a_skippable_frame():
     assert b"".join(unpack(compression_of(packed), packed, 5)) == DATA
 
 
+def test_a_zstd_window_over_the_limit_is_refused():
+    def frame(window_log):
+        return b"\x28\xb5\x2f\xfd\0%c\x09\0\0a" % ((window_log - 10) << 3)
+
+    assert list(unpack("zstd", frame(27), 99)) == [b"a"]
+    with pytest.raises(FormatError, match="too much memory"):
+        list(unpack("zstd", frame(28), 99))
+
+
 def test_a_name_that_looks_like_magic_is_a_name():
     assert packing_of(tar_of([("BZh91AY&SY.txt", b"")])[:512]) is None
 

@@ -137,6 +137,16 @@ def test_a_cut_shard_gives_whole_samples_then_an_error_and_is_not_kept(cache, or
         assert not cache.contains(url)
 
 
+def test_a_bad_header_gives_whole_samples_then_an_error_and_is_not_kept(cache, origin):
+    data = bytearray(shard_of(samples := samples_of(100)))
+    data[(offset := 50 * 2048 + 1024) + 3] ^= 1
+    url, found = origin.add("/a.tar", bytes(data)), []
+    with pytest.raises(FormatError, match=f"a.tar, offset {offset}: .*checksum"):
+        found.extend(iter_samples(url, cache=cache))
+    assert plain(found) == samples[:50]
+    assert not cache.contains(url)
+
+
 def test_a_login_page_is_shown_and_not_kept(cache, origin):
     data = shard_of(samples := samples_of(2))
     url = origin.add("/a.tar", data, Reply(body=b"<!DOCTYPE html>Sign in"))
