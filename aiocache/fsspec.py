@@ -21,7 +21,7 @@ try:
     from fsspec.registry import known_implementations
 except ImportError as error:
     raise ImportError(
-        "aiocache.fsspec needs fsspec 2025.10 or later. Install aiocache-loader's fsspec extra."
+        "aiocache.fsspec needs fsspec 2025.12 or later. Install aiocache-loader's fsspec extra."
     ) from error
 
 from aiocache._core import browsing, seam

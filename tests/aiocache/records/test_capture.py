@@ -284,7 +284,7 @@ KILLED = """
 def test_a_kill_at_any_step_changes_nothing(profile, before_rerun, journal):
     for ask in (profile.streams, profile.mc2):
         ask(f"PRAGMA journal_mode = {journal}")
-    steps = ["INSERT INTO main.Cap", "INSERT INTO main.Aio", "INSERT INTO mc2.Aio", "COMMIT"]
+    steps = ["INSERT OR FAIL", "INSERT INTO main.Aio", "INSERT INTO mc2.Aio", "COMMIT"]
     for step in steps:
         with python(KILLED, profile.result, step) as process:
             assert process.wait(60) == -signal.SIGKILL
