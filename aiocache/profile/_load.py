@@ -33,7 +33,12 @@ def load(streams: list[_slices.Stream], database: sqlite3.Connection) -> None:
     database.executescript(
         importlib.resources.files(__package__).joinpath("schema.sql").read_text()
     )
-    tables, began = _Tables(database), streams[0].wall
+    tables = _Tables(database)
+    for lost in (each.slices[0] for each in streams if not each.pid):
+        message = f"{lost}: this process's clock record is lost, so its events cannot be placed."
+        tables.rows["damage"].append((message.encode(errors="replace").decode(), None))
+    streams = [each for each in streams if each.pid]
+    began = streams[0].wall
     for number, (wall, monotonic, pid, slices) in enumerate(streams, 1):
         _Process(tables, number, pid, monotonic - (wall - began)).read(slices)
     database.execute(
@@ -101,7 +106,7 @@ class _Process:
         self._rows["damage"].append((str(error).encode(errors="replace").decode(), error.size))
 
     def _seconds(self, batch: Records) -> list[float]:
-        times = (batch["time"] - self._zero) / 1e9
+        times = (batch["time"] - float(self._zero)) / 1e9
         if len(real := times[~np.isin(batch["kind"], (_trace.URL, _trace.CACHE))]):
             self._began = min(self._began, float(real.min()))
             self._ended = max(self._ended, float(real.max()))

@@ -53,7 +53,8 @@ def find_streams(directory: str) -> list[Stream]:
                     file=path,
                 )
             streams[match[2]].append(path)
-    if found := sorted(filter(None, map(_opened, streams.values()))):
+    found = sorted(filter(None, map(_opened, streams.values())))
+    if any(stream.pid for stream in found):
         return found
     raise FormatError(
         f"there is no trace here. Run the job with AIOCACHE_TRACE={directory} first.",
@@ -81,8 +82,10 @@ def _is_sound(batch: Records) -> NDArray[np.bool_]:
 
 
 def _opened(slices: list[str]) -> Stream | None:
-    """None for a process that was killed before its first event."""
+    """None for a process that was killed before its first event. The pid is 0 if it is lost."""
+    lost = None
     for batch in events(slices, lambda _: None, 1024):
         for clock in batch[batch["kind"] == _trace.CLOCK]:
             return Stream(int(clock["value"]), int(clock["time"]), int(clock["id"]), slices)
-    return None
+        lost = Stream(0, 0, 0, slices)
+    return lost

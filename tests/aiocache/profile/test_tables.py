@@ -174,6 +174,14 @@ def test_flipped_bytes_never_crash_it(profiled, open_cache, origin, trace, seed)
     assert facts.downloads > 15 and facts.damage
 
 
+def test_a_process_without_its_clock_is_reported(profiled, open_cache, trace):
+    open_cache().close()
+    [path] = trace.iterdir()
+    (trace / "aiocache-trace-v1.1-ab.slice_0").write_bytes(path.read_bytes()[32:])
+    [message] = profiled().facts.damage
+    assert "1-ab.slice_0: this process's clock record is lost" in message
+
+
 def test_newer_formats_are_refused_and_left(profiled, open_cache, trace):
     open_cache().close()
     path = profiled().paths["database"]
