@@ -9,8 +9,8 @@ alone, or copies from one other node, which is the work of one node when all sen
 once. The driver's rate is objects per second of its own CPU time.
 
 The Ray Data epochs are over 100 KB objects at 50 ms latency, on three nodes of one CPU each.
-`read_binary_files` is given fsspec's HTTP file system, and tasks of a quarter CPU so that they
-overlap their waits.
+The peer maps fsspec's concurrent `cat` over a dataset of the URLs, one block for each node.
+`read_binary_files` is left out, as it asks for each object's size before it starts.
 """
 
 import contextlib
@@ -178,6 +178,7 @@ def replicate(scratch: Path) -> Iterator[Row]:
 def data(scratch: Path) -> Iterator[Row]:
     sizes = {f"{n}.bin": SMALL for n in range(500)}
     with _serve(scratch, sizes) as nginx, _cluster(scratch, 3):
+        import pyarrow
         import ray.data
         from fsspec.implementations.http import HTTPFileSystem
 
@@ -201,12 +202,14 @@ def data(scratch: Path) -> Iterator[Row]:
             dataset = read_urls(urls, cache_options={"directory": f"~/cache{next(folders)}"})
             return {name: epoch(name, dataset) for name in ("first", "second")}
 
-        plain = ray.data.read_binary_files(
-            urls, filesystem=HTTPFileSystem(), num_cpus=0.25, override_num_blocks=12
-        )
+        def cat(batch: dict) -> pyarrow.Table:
+            found = HTTPFileSystem().cat(list(batch["item"]), batch_size=256)
+            return pyarrow.table({"url": list(found), "bytes": list(found.values())})
+
+        plain = ray.data.from_items(urls, override_num_blocks=3).map_batches(cat, batch_size=None)
         ours(), epoch("theirs", plain)  # These start the workers.
         rounds = [(ours(), epoch("theirs", plain)) for _ in range(harness.ROUNDS)]
-    against, theirs = "`read_binary_files`", [seconds for _, seconds in rounds]
+    against, theirs = "`map_batches` of fsspec `cat`", [seconds for _, seconds in rounds]
     yield _requests(
         "Requests in a second Ray Data epoch", asked["second"], against, asked["theirs"], 0
     )

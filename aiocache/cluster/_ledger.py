@@ -91,10 +91,11 @@ class Ledger:
         self._busy[node] -= 1
         self._ready.add(node)
         self.tallies[node].add(outcome.tally)
-        # Failures say nothing of sizes, and come back first.
         if self._adapts and outcome.done:
             mean = max(1, outcome.size // len(outcome.done))
             self._batch_size = min(MOST_OBJECTS, max(1, _BYTES // mean))
+        elif self._adapts:  # Failures say nothing of sizes, but a list of them must not crawl.
+            self._batch_size = min(MOST_OBJECTS, self._batch_size + 1)
         return True
 
     def fix_batch_size(self, size: int) -> None:
