@@ -40,6 +40,9 @@ Item = tuple[Entry, int]
 
 #: What is written in one hold of a lock.
 _BATCH, _BATCH_BYTES = INTENTS, 8 * MIB
+#: Seconds of spilling after which a write bypasses its tier. The lock is free during a spill, so
+#: other writers can take the room that it has made, again and again.
+_SPILL_WAIT = 5.0
 _NO_INTENT = bytes(TAG_SIZE * INTENTS)
 
 
@@ -95,10 +98,14 @@ class Mover:
         def run(writer: Writer) -> T:
             return action(writer, RoomMaker(writer, effort))
 
+        give_up = 0.0
         while True:
             try:
                 return transaction.write(log, run, 0 if quick else timeout)
             except SpillFirst as victim:
+                give_up = give_up or time.monotonic() + _SPILL_WAIT
+                if time.monotonic() > give_up:
+                    return None
                 self._spill(victim.keys)
             except Pause as pause:
                 time.sleep(pause.seconds)

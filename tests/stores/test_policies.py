@@ -6,7 +6,7 @@ import pytest
 
 from aiocache import SyncCache
 from aiocache._core import keys
-from aiocache.stores import large
+from aiocache.stores import large, mover
 from aiocache.stores.session import Wishes
 from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import (
@@ -237,3 +237,23 @@ def test_a_restart_keeps_its_blobs(open_cache):
         with open_cache(**only("disk", 4 * MB, policy="epoch")) as cache:
             rates.append(epoch(cache, dataset("a", 200), seed, lambda _: 36 * KB, as_blob(cache)))
     assert min(rates[1:]) >= 0.45
+
+
+def test_a_large_entry_is_not_starved_by_writers_that_take_the_room_it_frees(
+    open_cache, monkeypatch
+):
+    """The lock is free while each victim is spilled. In the end the entry goes to disk instead."""
+    cache, rival = (open_cache(memory=0, shared=256 * KB, disk=64 * MB) for _ in range(2))
+    fill(rival, range(100))
+    ours, rounds = tiers_of(cache).mover, []
+
+    def spill_beside_a_rival(victims, real=ours._spill):
+        real(victims)
+        rounds.append(None)
+        assert len(rounds) < 500, "it would never end"
+        fill(rival, [f"{len(rounds)} {n}" for n in range(6)])
+
+    monkeypatch.setattr(ours, "_spill", spill_beside_a_rival)
+    monkeypatch.setattr(mover, "_SPILL_WAIT", 0.05)
+    fill(cache, ["large"], 128 * KB)
+    assert rounds and present(cache, ["large"], 128 * KB)
