@@ -11,9 +11,10 @@ import errno
 import importlib.util
 import io
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 try:
     import fsspec
@@ -116,10 +117,32 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         scheme = urls.scheme(self._url(path))
         return "file" if scheme == "file" else "single" if scheme in urls.PLAIN else "bucket"
 
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise OSError(errno.EROFS, "aiocache only reads. Write to the URL without `aiocache::`")
+
+    rm = rm_file = rmdir = mkdir = makedirs = copy = cp_file = _refuse
+
     def _open(self, path: str, mode: str = "rb", **_: Any) -> _File:
-        if mode != "rb":
-            raise OSError(errno.EROFS, "aiocache only reads. Write to the URL without `aiocache::`")
-        return _File(self, path)
+        return _File(self, path) if mode == "rb" else self._refuse()
+
+    def expand_path(
+        self, path: Any, recursive: bool = False, maxdepth: int | None = None, **more: Any
+    ) -> list[str]:
+        names = self._strip_protocol(path if isinstance(path, list) else [path])
+        found = {name for name in names if self._kind(name) == "single"}
+        if others := [name for name in names if name not in found]:
+            if recursive and maxdepth is None:
+                maxdepth = sys.maxsize  # With a depth, `glob` matches folders too.
+            found.update(super().expand_path(others, recursive, maxdepth, **more))
+        return sorted(found)
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **more: Any) -> None:
+        # fsspec would take a URL with a query for a pattern, and so `lpath` for a folder.
+        if isinstance(rpath, str) and self._kind(rpath) == "single":
+            rpath, lpath = [rpath], os.path.expanduser(lpath)
+            if not (lpath.endswith("/") or os.path.isdir(lpath)):
+                lpath = [lpath]
+        super().get(rpath, lpath, *args, **more)
 
     def cat_file(
         self, path: str, start: int | None = None, end: int | None = None, **_: Any
@@ -128,12 +151,11 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **more: Any) -> Any:
         start, end = more.get("start"), more.get("end")
-        paths = self.expand_path(path, recursive) if path != [] else []
+        paths = self.expand_path(path, recursive)
         if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
             return self.cat_file(path, start, end)
         if recursive:
-            parents = {name.rpartition("/")[0] for name in paths}
-            paths = [name for name in paths if name not in parents]
+            paths = self._without_folders(paths)
         if start or end is not None:
             found = self.cat_ranges(paths, start, end, on_error=on_error)
         else:
@@ -142,6 +164,13 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             )
         pairs = zip(paths, found, strict=True)
         return {name: data for name, data in pairs if on_error != "omit" or type(data) is bytes}
+
+    def _without_folders(self, names: list[str]) -> list[str]:
+        """Asking costs a request, so in a bucket only those with something below them are asked."""
+        parents = {name.rpartition("/")[0].rstrip("/") for name in names}
+        doubtful = (name for name in names if name in parents or self._kind(name) == "file")
+        folders = set(filter(self.isdir, doubtful))
+        return [name for name in names if name not in folders]
 
     def cat_ranges(
         self,
@@ -172,14 +201,14 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if kind == "file":
             return fsspec.filesystem("file").info(url)
         if kind == "bucket" and browsing.is_root(self._operations, url):
-            if browsing.inside(self._operations, url, any_one=True):
+            if browsing.is_folder(self._operations, url):
                 return _entry(name, None)
             raise NotFoundError("This is missing or empty. Check the name", url=urls.redact(url))
         try:
             return _entry(name, self.cache.size(url))
         except FetchError:
             with contextlib.suppress(FetchError):
-                if kind == "bucket" and browsing.inside(self._operations, url, any_one=True):
+                if kind == "bucket" and browsing.is_folder(self._operations, url):
                     return _entry(name, None)
             raise
 
@@ -206,9 +235,9 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         inner = browsing.inside(self._operations, url) if kind == "bucket" else []
         if not inner:
             entry = self.info(path)
-            return [entry if detail else name]
-        found = self._listed([f"{name}/{each}" for each in inner], detail)
-        return list(found.values()) if detail else found
+            return [] if entry["type"] == "directory" else [entry if detail else name]
+        names = [f"{name}/{each}" for each in inner]
+        return self._entries(names) if detail else self._listed(names, False)
 
     def find(
         self,
@@ -247,12 +276,17 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
 
     def _listed(self, names: list[str], detail: bool) -> Any:
         """Folders come with a slash. Sizes cost a request each, so only `detail` asks for them."""
-        plain = {name: self._strip_protocol(name) for name in names}
         if not detail:
-            return sorted(set(plain.values()))
-        files = [name for name in names if plain[name] == name]
+            return sorted(set(self._strip_protocol(names)))
+        found: dict[str, Any] = {}
+        for entry in self._entries(names):
+            found.setdefault(entry["name"], entry)  # An object comes before a folder of its name.
+        return found
+
+    def _entries(self, names: list[str]) -> list[dict[str, Any]]:
+        files = [name for name in names if self._strip_protocol(name) == name]
         sizes = dict(zip(files, self.sizes(files), strict=True))
-        return {plain[name]: _entry(plain[name], sizes.get(name)) for name in sorted(names)}
+        return [_entry(self._strip_protocol(name), sizes.get(name)) for name in sorted(names)]
 
 
 def _entry(name: str, size: int | None) -> dict[str, Any]:

@@ -69,8 +69,18 @@ def below(operations: Operations, folder: str) -> list[str]:
     return [url[len(start) :] for url in found if url.startswith(start)]
 
 
-def inside(operations: Operations, folder: str, *, any_one: bool = False) -> list[str]:
-    """The names of the objects in `folder`, and of its folders with their slash.
+def inside(operations: Operations, folder: str) -> list[str]:
+    """The names of the objects in `folder`, and of its folders with their slash."""
+    names = _names(operations, folder, any_one=False)
+    return sorted({"".join(name.partition("/")[:2]) for name in names} - {"", "/"})
+
+
+def is_folder(operations: Operations, url: str) -> bool:
+    return bool(_names(operations, url, any_one=True))
+
+
+def _names(operations: Operations, folder: str, *, any_one: bool) -> list[str]:
+    """The object that some tools make to mark a folder has the name "".
 
     Such a listing is not kept. If it cannot be had, a kept one of everything below stands in.
     """
@@ -80,7 +90,7 @@ def inside(operations: Operations, folder: str, *, any_one: bool = False) -> lis
         names: list[str] = []
         async for page in engine.lister(root).pages(root, prefix, False):
             names += [key[len(prefix) :] for key in (*page.keys, *page.folders)]
-            if any_one and any(names):
+            if any_one and names:
                 break
         return names
 
@@ -92,9 +102,7 @@ def inside(operations: Operations, folder: str, *, any_one: bool = False) -> lis
         return []
     except (FetchError, Refused):
         pass
-    if names is None:
-        names = below(operations, folder)
-    return sorted({"".join(name.partition("/")[:2]) for name in names} - {"", "/"})
+    return below(operations, folder) if names is None else names
 
 
 def is_root(operations: Operations, url: str) -> bool:

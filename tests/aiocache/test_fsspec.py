@@ -211,3 +211,38 @@ def test_bad_options(origin, options, error, message):
 def test_a_closed_handle_is_replaced():
     AiocacheFileSystem().cache.close()
     assert AiocacheFileSystem().cache.stats().handles == 1
+
+
+@pytest.mark.parametrize("path", ["/a", "/a?X-Amz-Signature=hush", "/a[1]", "/a/"])
+def test_get_writes_a_url_to_the_file_that_was_named(origin, fs, tmp_path, path):
+    fs.get(origin.add(path, b"data"), str(tmp_path / "out" / "copy"))
+    assert (tmp_path / "out" / "copy").read_bytes() == b"data"
+
+
+def test_get_into_a_folder(origin, fs, tmp_path):
+    fs.get(origin.add("/a", b"data"), str(tmp_path))
+    fs.get(origin.add("/b", b"more"), f"{tmp_path}/new/")
+    assert [(tmp_path / name).read_bytes() for name in ("a", "new/b")] == [b"data", b"more"]
+
+
+def test_a_recursive_read_of_a_missing_url_keeps_its_secret(origin, fs):
+    with pytest.raises(NotFoundError) as caught:
+        fs.cat(f"{origin.base}/missing?token=hush", recursive=True)
+    assert "hush" not in str(caught.value)
+
+
+def test_a_recursive_read_passes_over_empty_folders(fs, tmp_path):
+    (tmp_path / "set" / "empty").mkdir(parents=True)
+    (tmp_path / "set" / "a").write_bytes(b"data")
+    assert fs.cat(f"{tmp_path}/set", recursive=True) == {f"{tmp_path}/set/a": b"data"}
+
+
+def test_every_change_is_refused(fs, tmp_path):
+    (file := tmp_path / "a").write_bytes(b"data")
+    for call in (fs.rm, fs.rm_file, fs.rmdir, fs.mkdir, fs.makedirs, fs.touch):
+        with pytest.raises(OSError, match="only reads"):
+            call(str(file))
+    for call in (fs.mv, fs.copy, fs.put):
+        with pytest.raises(OSError, match="only reads"):
+            call(str(file), f"{tmp_path}/b")
+    assert file.read_bytes() == b"data" and not (tmp_path / "b").exists()

@@ -91,3 +91,27 @@ def test_a_registered_scheme():
     fs, path = fsspec.url_to_fs("aiocache://mine://set")
     assert fs.ls(path, detail=False) == ["mine://set/a", "mine://set/b"]
     assert fs.cat("mine://set/**") == objects
+
+
+def test_a_recursive_pattern_goes_into_the_folders_that_it_matches(store, tmp_path):
+    store.fill(KEYS)
+    fs, out = fsspec.filesystem("aiocache"), tmp_path / "out"
+    found = fs.cat(f"{store.root}d/*", recursive=True)
+    assert found == {store.root + key: key.encode() for key in KEYS[:5]}
+    fs.get(f"{store.root}d/*", f"{out}/", recursive=True)
+    assert sorted(f"d/{p.relative_to(out)}" for p in out.rglob("*") if p.is_file()) == KEYS[:5]
+
+
+def test_an_object_named_like_a_folder_is_not_left_out(gs):
+    urls, fs = gs.fill(["d/a", "d/a/b"]), fsspec.filesystem("aiocache")
+    assert fs.cat(f"{gs.root}d", recursive=True) == dict(zip(urls, [b"d/a", b"d/a/b"], strict=True))
+    assert [each["type"] for each in fs.ls(f"{gs.root}d")] == ["file", "directory"]
+    assert [files for _, _, files in fs.walk(f"{gs.root}d")] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("service", ["s3", "gs"])
+def test_a_folder_that_is_only_a_marker_is_empty(request, service):
+    store, fs = request.getfixturevalue(service), fsspec.filesystem("aiocache")
+    store.put("d/empty/", b"")
+    [folder] = fs.ls(f"{store.root}d", detail=False)
+    assert fs.isdir(folder) and fs.ls(folder) == fs.find(folder) == []
