@@ -135,11 +135,13 @@ class HttpBody:
         start, size = _content_range(response) if partial else (0, response.content_length)
         size = None if encoded else size
         ranges = partial or self._ranges or response.headers.get("Accept-Ranges") == "bytes"
-        self._identify(_version(response, ranges and not encoded), size)
-        misplaced = partial and (encoded or start != asked_from)
+        # Cloud Storage unpacks such an object on the way, but measures ranges by what it stores.
+        packed = encoded or response.headers.get("X-Goog-Stored-Content-Encoding") == "gzip"
+        self._identify(_version(response, ranges and not packed), size)
+        misplaced = partial and (packed or start != asked_from)
         if request.is_range and (misplaced or not partial):
             raise NoRanges(size)
-        self._joinable = self._joinable and not (encoded or misplaced)
+        self._joinable = self._joinable and not (packed or misplaced)
         if misplaced:
             raise Interrupted("the server sent another range than was asked for")
         if skip := self._position - (asked_from if partial else 0):
@@ -161,7 +163,8 @@ class HttpBody:
         """The server says that there is nothing at or after the position."""
         self.close()
         request, position = self._request, self._position
-        if total is None and position:
+        # This reply does not tell whether the object is encoded, and so larger than its `total`.
+        if position and (total is None or not self._known):
             total = await self._probe_size()
         if total is None or total > position:
             if request.is_range:
@@ -267,6 +270,8 @@ def _content_range(response: Response) -> tuple[int | None, int | None]:
 
 def _is_encoded(response: Response) -> bool:
     encoding = response.headers.get("Content-Encoding", "").lower().strip()
+    if "," in encoding:  # Some S3 servers keep the framing of the upload: "gzip,aws-chunked".
+        encoding = ",".join(e for e in map(str.strip, encoding.split(",")) if e not in _PLAIN)
     if encoding not in _PLAIN and encoding not in decoding.SUPPORTED:
         message = f"Content-Encoding {encoding[:40]!r} is not supported. Serve gzip, or none"
         raise Refused(message, response.status)
