@@ -65,18 +65,14 @@ class Azure(base.Service):
 
     def locate_page(self, bucket: str, prefix: str, deep: bool, token: str) -> Address:
         asked = {"restype": "container", "comp": "list", "marker": token}
-        asked |= {"prefix": prefix, "delimiter": "" if deep else "/"}
+        asked |= {"prefix": prefix, "delimiter": "" if deep else "/", "include": "metadata"}
         return Address(f"{self.endpoint}/{bucket}?{base.query(asked)}")
 
     def read_page(self, body: bytes, headers: Mapping[str, str]) -> Page:
         top = ElementTree.fromstring(body)
         if top.tag != "EnumerationResults":
             raise ValueError
-        keys = [
-            _name(blob)
-            for blob in top.iterfind("Blobs/Blob")
-            if blob.findtext("Properties/ResourceType") != "directory"
-        ]
+        keys = [_name(blob) for blob in top.iterfind("Blobs/Blob") if not _is_folder(blob)]
         folders = [_name(folder) for folder in top.iterfind("Blobs/BlobPrefix")]
         return Page(keys, folders, top.findtext("NextMarker", ""))
 
@@ -156,6 +152,15 @@ class _SharedKey:
 def _connection() -> dict[str, str]:
     parts = (part.partition("=") for part in setting("AZURE_STORAGE_CONNECTION_STRING").split(";"))
     return {name.strip().lower(): value.strip() for name, _, value in parts}
+
+
+def _is_folder(blob: ElementTree.Element) -> bool:
+    """Without a hierarchical namespace, BlobFuse and Hadoop mark an empty blob as one."""
+    marked = any(
+        each.tag.lower() == "hdi_isfolder" and is_true(each.text or "")
+        for each in blob.iterfind("Metadata/*")
+    )
+    return marked or blob.findtext("Properties/ResourceType") == "directory"
 
 
 def _name(item: ElementTree.Element) -> str:

@@ -46,6 +46,11 @@ class Fault(enum.Enum):
     NO_REVISION = enum.auto()
     GATED = enum.auto()
     CLOCK = enum.auto()
+    REGION = enum.auto()
+    UNPAID = enum.auto()
+    ALLOWANCE = enum.auto()
+    #: By the host that the service redirected to, which was sent no credentials.
+    LINK = enum.auto()
     THROTTLED = enum.auto()
     TIMEOUT = enum.auto()
 

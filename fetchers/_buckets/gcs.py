@@ -25,6 +25,7 @@ class Gcs(base.Service):
         "rateLimitExceeded": Fault.THROTTLED,
         "userRateLimitExceeded": Fault.THROTTLED,
         "NoSuchBucket": Fault.NO_BUCKET,
+        "UserProjectMissing": Fault.UNPAID,
     }
 
     def _configure(self) -> None:
@@ -76,5 +77,7 @@ class Gcs(base.Service):
     def error_code(self, headers: Mapping[str, str], body: str) -> str:
         if "specified bucket does not exist" in body:
             return "NoSuchBucket"
+        if "no user project provided" in body:
+            return "UserProjectMissing"
         found = re.search(r'"reason":\s*"([A-Za-z]{1,64})"', body)
         return found[1] if found else ""

@@ -32,8 +32,9 @@ def is_repository(url: str) -> bool:
 class Hub(base.Service):
     name, extra, unit = "Hugging Face", "hf", "repository"
     login = "Check the repository's name, and run `hf auth login` or set HF_TOKEN"
-    permission = "a token that may read this repository"
+    permission = "a token that may read this repository, or gated ones if it is gated"
     faults: ClassVar[Mapping[str, Fault]] = {
+        "EgressLimitReached": Fault.ALLOWANCE,
         "GatedRepo": Fault.GATED,
         "RepoNotFound": Fault.NO_BUCKET,
         "RevisionNotFound": Fault.NO_REVISION,

@@ -11,7 +11,8 @@ def explain(
 ) -> str:
     """Of the reply only `code` is repeated: the rest may quote a token or a signature."""
     name, unit, said = service.name, service.unit, f" ({code})" if code else ""
-    if not signed and (fault in (Fault.STALE, Fault.DENIED, Fault.GATED) or status == 401):
+    asks = status == 401 and fault is not Fault.LINK
+    if not signed and (fault in (Fault.STALE, Fault.DENIED, Fault.GATED) or asks):
         return (
             f"No credentials for {name} were found, and it refused access without them{said}."
             f" {service.login}"
@@ -35,6 +36,17 @@ def explain(
             return "The repository is gated. Accept its terms on its page, as the token's owner"
         case Fault.CLOCK:
             return f"This machine's clock is too far from that of {name}{said}. Set it right"
+        case Fault.REGION:
+            return f"The bucket is in another region{said}. Set AWS_REGION to it"
+        case Fault.UNPAID:
+            return "This is a Requester Pays bucket. Set GS_USER_PROJECT to the project that pays"
+        case Fault.ALLOWANCE:
+            return f"The account has used up its download allowance{said}. Wait, or have it raised"
+        case Fault.LINK:
+            return (
+                f"{name} redirected to another host, which refused the request. Check whether a"
+                " proxy or firewall blocks it, or try later"
+            )
     if status == 404:
         return retry.advice(status)
     return f"{name} refused the request{said}. Check the URL and the endpoint ({service.endpoint})"

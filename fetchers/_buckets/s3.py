@@ -20,11 +20,22 @@ from aiocache.fetchers.options import check_headers
 _REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")
 #: With a dot in it, a name would not match the certificate.
 _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
+_AT_AN_ADDRESS = re.compile(r"https?://(\[|[\d.]+(:|/|$))")
+_NAMED_REGION = r"([a-z]{2,4}(?:-[a-z]+)+-\d+)"
+#: How a refusal's text names the bucket's region. Where it names none, that is us-east-1.
+_REGION_IN_TEXT = re.compile(
+    rf"<Message>\s*The (?:{_NAMED_REGION}|unspecified) location constraint"
+    rf"|[>.]s3(?:[.-](?:dualstack\.)?{_NAMED_REGION})?\.amazonaws\.com(?:\.cn)?</Endpoint>"
+)
 #: By how its regions start: each partition, which has buckets of its own, and its domain.
 _PARTITIONS = (
     ("cn-", "aws-cn", "amazonaws.com.cn"),
     ("us-gov-", "aws-us-gov", "amazonaws.com"),
     ("eusc-", "aws-eusc", "amazonaws.eu"),
+    ("us-iso-", "aws-iso", "c2s.ic.gov"),
+    ("us-isob-", "aws-iso-b", "sc2s.sgov.gov"),
+    ("eu-isoe-", "aws-iso-e", "cloud.adc-e.uk"),
+    ("us-isof-", "aws-iso-f", "csp.hci.ic.gov"),
     ("", "aws", "amazonaws.com"),
 )
 #: botocore tells only whether credentials last for a given time.
@@ -36,10 +47,15 @@ _THROTTLED = "SlowDown Throttling ThrottlingException RequestLimitExceeded Reque
 class S3(base.Service):
     name, extra = "S3", "s3"
     login = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-    permission = "s3:GetObject, and s3:ListBucket to list or to tell that a key is missing"
+    permission = (
+        "s3:GetObject, and s3:ListBucket to list or to tell that a key is missing. Some buckets"
+        " also take kms:Decrypt, or AWS_REQUEST_PAYER=requester"
+    )
     faults: ClassVar[Mapping[str, Fault]] = {
         **dict.fromkeys([*_STALE.split(), "TokenRefreshRequired"], Fault.STALE),
         **dict.fromkeys(_THROTTLED.split(), Fault.THROTTLED),
+        "KMS.ThrottlingException": Fault.THROTTLED,
+        **dict.fromkeys(["PermanentRedirect", "IllegalLocationConstraintException"], Fault.REGION),
         "InvalidObjectState": Fault.ARCHIVED,
         "NoSuchBucket": Fault.NO_BUCKET,
         "RequestTimeTooSkewed": Fault.CLOCK,
@@ -48,7 +64,7 @@ class S3(base.Service):
 
     def _configure(self) -> None:
         config = AwsConfig()
-        self._region = config.region() or "us-east-1"
+        self._region = config.region().replace("aws-global", "") or "us-east-1"
         if not _REGION.fullmatch(self._region):
             raise ValueError("The AWS region is not a name such as us-east-1. Set AWS_REGION")
         _, self.endpoint, self._domain = next(
@@ -58,7 +74,8 @@ class S3(base.Service):
         if endpoint:
             self.endpoint = base.endpoint_from(endpoint, "AWS_ENDPOINT_URL or endpoint_url")
         style = config.of_s3("addressing_style")
-        self._virtual = style == "virtual" or (self._is_aws and style != "path")
+        wanted = style == "virtual" or (self._is_aws and style != "path")
+        self._virtual = wanted and not _AT_AN_ADDRESS.match(self.endpoint)
         dual = config.of_s3("use_dualstack_endpoint") or config.get("use_dualstack_endpoint")
         fips = config.get("use_fips_endpoint")
         self._label = "s3" + "-fips" * is_true(fips) + ".dualstack" * is_true(dual)
@@ -109,13 +126,16 @@ class S3(base.Service):
         if is_true(setting("AWS_NO_SIGN_REQUEST")):
             return Found(None)
         if (source := self._kept(afresh)) is None:
-            source = self._keep(self._library("botocore.session").Session().get_credentials())
+            source = self._library("botocore.session").Session().get_credentials()
+        # Those that cannot refresh themselves are read anew, as their file may be rewritten.
+        refreshes = hasattr(source, "refresh_needed")
+        self._keep(source if refreshes else None)
         if source is None:
             return Found(None)
         frozen = source.get_frozen_credentials()
         check_headers({"Authorization": frozen.access_key + (frozen.token or "")})
         keys = AwsKeys(frozen.access_key, frozen.secret_key, frozen.token)
-        if not hasattr(source, "refresh_needed"):
+        if not refreshes:
             return Found(keys)
         return Found(keys, next((s for s in _LIFETIMES if not source.refresh_needed(s)), 0))
 
@@ -131,6 +151,8 @@ class S3(base.Service):
 
     def moved(self, bucket: str, used: Address, headers: Mapping[str, str], body: str) -> bool:
         region = headers.get("x-amz-bucket-region") or base.element("Region", body)
+        if not region and (said := _REGION_IN_TEXT.search(body)):
+            region = said[1] or said[2] or "us-east-1"
         if region == used.region or not _REGION.fullmatch(region):
             return False
         self._home(bucket, region)

@@ -109,15 +109,21 @@ class _Call:
         self._bucket = bucket
         self._locate = locate
         self._lists = lists
+        #: Whether the last request went to another origin than the service's.
+        self._is_away = False
+        #: The ETag that a redirect gave the object, and the one that the cached copy has.
+        self._linked = self._held = ""
 
     async def get(self, url: str, headers: dict[str, str]) -> Reply:
         client, service = self._source.client, self._source.service
         # Not all of them know If-Range, and the version in every reply is checked anyway.
         headers.pop("If-Range", None)
-        resends = _RESENDS
+        resends, self._held = _RESENDS, headers.get("If-None-Match", "")
         while True:
-            self._address = self._locate()
+            self._address, self._linked = self._locate(), ""
             reply = await client.get(self._address.url, headers, service.host(url), self)
+            if self._linked:
+                self._relabel(reply.response)
             status, self.headers = reply.response.status, reply.response.headers
             if status < 300 or status in (304, 416) or retry.status_may_pass(status):
                 return reply
@@ -128,6 +134,8 @@ class _Call:
                 raise
             self.code = service.error_code(self.headers, body)
             fault = service.faults.get(self.code) or _BY_STATUS.get(status)
+            if self._is_away and not self.code and status in _BY_STATUS:
+                fault = Fault.LINK
             if fault in _PASSING:
                 reply.response.status = _PASSING[fault]
                 return reply
@@ -138,18 +146,31 @@ class _Call:
 
     async def sign(self, url: str, headers: dict[str, str]) -> str:
         self._grant = grant = await self._source.keeper.current()
-        address = self._address
+        address, self._is_away = self._address, False
         if url is not address.url:  # A redirect within the origin.
             address = Address(urls.origin(url) + urls.wire_target(url), address.region)
         return self._source.service.sign(address, headers, grant.secret)
 
     def follows(self, response: Response) -> bool:
         """The way to another region needs a signature of its own."""
-        region = self._address.region
-        return response.headers.get("x-amz-bucket-region", region) == region
+        region, headers = self._address.region, response.headers
+        self._linked = headers.get("X-Linked-ETag", self._linked)
+        is_held = bool(self._held) and self._linked == self._held
+        self._is_away = not is_held and headers.get("x-amz-bucket-region", region) == region
+        return self._is_away
+
+    def _relabel(self, response: Response) -> None:
+        """The Hub's own ETag is a hash of the file. Each of its storage hosts may have another."""
+        headers = response.headers.copy()
+        headers["ETag"] = self._linked
+        response.headers = type(response.headers)(headers)
+        if self._linked == self._held:
+            response.status = 304
 
     async def _is_mended(self, status: int, fault: Fault | None, body: str) -> bool:
         source = self._source
+        if fault is Fault.LINK:  # It may have expired while the request waited for its turn.
+            return True
         if source.service.moved(self._bucket, self._address, self.headers, body):
             return True
         lacking = self._grant.secret is None and fault is Fault.DENIED

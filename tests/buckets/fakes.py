@@ -3,6 +3,7 @@ so that every listing takes several."""
 
 import json
 import re
+from hashlib import sha256
 from urllib.parse import parse_qs, unquote, urlencode
 
 from xxhash import xxh3_64_hexdigest
@@ -80,7 +81,7 @@ class FakeGcs:
 
 
 class FakeHub:
-    """A file takes a redirect within the Hub, and then one to `cdn`."""
+    """A file takes a redirect within the Hub, and then one to `cdn`, whose ETags are its own."""
 
     def __init__(self, origin, cdn):
         self.origin, self.cdn, self.objects = origin, cdn, {}
@@ -105,7 +106,8 @@ class FakeHub:
             return self._tree(files, unquote(found[3]), path, query)
         if unquote(found[3]) not in files:
             return Reply(404, {"X-Error-Code": "EntryNotFound"})
-        return Reply(307, {"Location": f"/api/resolve-cache/{found[2]}/{found[3]}"})
+        linked = {"X-Linked-ETag": f'"{sha256(files[unquote(found[3])]).hexdigest()}"'}
+        return Reply(307, {"Location": f"/api/resolve-cache/{found[2]}/{found[3]}", **linked})
 
     def _from_cdn(self, seen):
         _, revision, name = map(unquote, seen.path.split("/", 2))

@@ -221,10 +221,11 @@ def test_a_refusal_is_explained_and_not_retried(scripted_s3, open_cache, status,
 
 def test_throttling_is_retried(scripted_s3, open_cache, quick_retries):
     replies = (503, "SlowDown"), (400, "Throttling"), (400, "RequestTimeout"), (500, "Internal")
+    replies += ((400, "KMS.ThrottlingException"),)
     scripted_s3.add("/bucket/a", b"data", *(s3_error(*each) for each in replies))
     cache = open_cache()
     assert cache.get("s3://bucket/a") == b"data"
-    assert (cache.stats().retries, cache.stats().throttled) == (4, 2)
+    assert (cache.stats().retries, cache.stats().throttled) == (5, 3)
 
 
 def test_a_cut_body_is_continued_and_versions_never_join(scripted_s3, open_cache, quick_retries):
