@@ -42,7 +42,8 @@ def write_parts(file: File, offset: int, parts: Sequence[Any]) -> None:
 def write(file: File, tier: int, block: int, at: int, columns: list[Column]) -> dict[str, Piece]:
     pieces = {}
     for column in columns:
-        write_parts(file, at, column.parts)
+        # Padded, so that a file shorter than the ledger says is known to have been cut.
+        write_parts(file, at, [*column.parts, bytes(aligned(column.size) - column.size)])
         digest = xxhash.xxh3_64()
         for part in column.parts if tier == DISK else ():
             digest.update(part.data)

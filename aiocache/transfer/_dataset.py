@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocache.transfer import _joining
+from aiocache.transfer import _fetching, _joining
 from aiocache.transfer._backend import RAY
 from aiocache.transfer._fetching import Order
 from aiocache.transfer._operations import field_names, text
@@ -72,16 +72,26 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
         self._step.advance(partition_id)
 
     def __iter__(self) -> Iterator[tuple[Any, BatchMeta]]:
+        if not (worker := get_worker_info()):
+            return self._stream(None)
+        # A DataLoader reads its workers in turn, so one that waits would hold up the batches that
+        # the others have taken, and with them a producer that waits for those to be trained on.
+        return self._stream(self._step.read()[0]) if self._ends or not worker.id else iter(())
+
+    def _stream(self, only_step: int | None) -> Iterator[tuple[Any, BatchMeta]]:
+        """A worker keeps to one step: the answers to requests left from it are thrown away."""
         if get_worker_info() and self._client._member.address.backend == RAY:
             raise ValueError("A DataLoader's workers cannot reach Ray. Use num_workers=0.")
-        while self._await_rows():
+        while self._await_rows(only_step):
             data = self._client.get_data(self._pending[0])
             yield data, self._pending.popleft()
 
-    def _await_rows(self) -> bool:
+    def _await_rows(self, only_step: int | None) -> bool:
         patience, parent, backend = Patience(self._timeout), os.getppid(), self._client._backend()
         while True:
             step, partition = self._step.read()
+            if only_step not in (None, step):
+                return False
             if step != self._seen:
                 self._seen, self._fetched = step, 0
                 self._pending.clear()
@@ -101,17 +111,15 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
             backend.wait(wait.version, wait.seconds)
 
     def _fetch(self, partition: str) -> bool:
-        worker = get_worker_info()
+        worker = get_worker_info() if self._ends else None
         number = self._fetched * worker.num_workers + worker.id if worker else self._fetched
         config = {"dp_rank": self.dp_rank, "batch_index": number}
         config |= {"task_name": self.task_name, "partition_id": partition}
         order = Order(
             self.data_fields, self.batch_size, partition, "fetch", self.task_name, config, 0
         )
-        meta, size = (
-            run(self._client._fetch(order._replace(polling=True)))[0],
-            self.micro_batch_size,
-        )
+        client, size = self._client, self.micro_batch_size
+        meta = run(_fetching.fetch(client._backend(), client._sampler, True, order))[0]
         self._pending.extend(meta[at : at + size] for at in range(0, meta.size, size))
         self._fetched += bool(meta)
         return bool(meta)

@@ -33,7 +33,6 @@ class Order(NamedTuple):
     sampling_config: Mapping[str, Any] | None
     timeout: float | None
     lease: bool = False
-    polling: bool = False
 
 
 def fetch(backend: Backend, sampler: Any, polling: bool, order: Order) -> Steps[Fetched]:
@@ -52,12 +51,21 @@ def fetch(backend: Backend, sampler: Any, polling: bool, order: Order) -> Steps[
         else:
             found, version = _consult(backend, sampler, request, config)
         if isinstance(found, Batch):
-            return _meta_of(backend, name, found), found.claim
-        if polling or order.polling or backend.settings.polling_mode:
+            return _handed_over(backend, name, found)
+        if polling or backend.settings.polling_mode:
             return BatchMeta.empty(), None
         if not (wait := patience.wait(backend, version)):
             raise _timed_out(request, found, order.timeout)
         yield wait
+
+
+def _handed_over(backend: Backend, partition: str, batch: Batch) -> Fetched:
+    try:
+        return _meta_of(backend, partition, batch), batch.claim
+    except BaseException:  # Such as a tensor in custom_meta, in a process without torch.
+        if batch.claim is not None:
+            backend.call("settle", batch.claim, False)
+        raise
 
 
 def _sampler_of(backend: Backend) -> Any:

@@ -42,8 +42,8 @@ def init(
         client = _client_for(address, conf, sampler, polling_mode)
         client._backend()
         _client, os.environ[_HANDED_DOWN] = client, json.dumps(address)
-    atexit.unregister(close)
-    atexit.register(close)  # Afresh, so that it runs before Ray's own.
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)  # Afresh, so that it runs before Ray's own.
     controller = {"sampler": client._sampler, "polling_mode": client._polling_mode}
     return {"controller": controller, "aiocache": address._asdict()}
 
@@ -66,6 +66,15 @@ def close() -> None:
     if _ancestors is not None:
         os.environ[_HANDED_DOWN] = _ancestors
     _member.leave_all()
+
+
+def _at_exit() -> None:
+    """multiprocessing may be about to wait for children that have yet to join the queue."""
+    util = sys.modules.get("multiprocessing.util")
+    if util and not util.is_exiting() and sys.modules["multiprocessing"].active_children():
+        util.Finalize(None, close, exitpriority=-1)  # Below 0 it runs once they have ended.
+    else:
+        close()
 
 
 def client_from(conf: Any) -> TransferQueueClient:

@@ -145,7 +145,7 @@ class Ledger(State):
         rows = partition.batches.get(request.task, {}).get(rank, {}).get(number, [])
         if rows and partition.find(rows)[1].all():
             return self._describe(*self._slots(request.partition, rows), request.fields)
-        if rows or number <= partition.forgotten.get(request.task, {}).get(rank, number - 1):
+        if rows or partition.has_forgotten(request.task, rank, number):
             raise EvictedError(
                 f"The rows of batch {number} of dp_rank {rank} have been cleared. Go on with a"
                 " higher batch_index, or call reset_consumption() to count from 0 again."

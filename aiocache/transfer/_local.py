@@ -167,20 +167,35 @@ class LocalBackend:
     def _append(self, put: Put, tier: int, size: int) -> int | None:
         def append(ledger: Ledger) -> int | None:
             _check(ledger, put)
-            stock, flags = ledger.stock, os.O_CREAT
-            block = stock.blocks.get(stock.open[tier])
-            if block is None or block[2] + size > block[1]:
+            stock = ledger.stock
+            if (file := self._open_block(ledger, tier, size)) is None:
                 if (room := self._room(ledger, tier, size)) < size:
                     return None
                 usual = min(_OPEN_BLOCK, self._home.budget(tier) // 16, room)
                 ledger.emit("reserve", tier, max(size, usual), 0)
-                flags |= os.O_TRUNC
+                file = self._create(tier, stock.open[tier])
             number = stock.open[tier]
-            file = File(self._home.media[tier].open(_blocks.name_of(number), flags))
             pieces = _blocks.write(file, tier, number, stock.blocks[number][2], put.columns)
             return ledger.put(put.rows, put.length, put.custom, pieces)
 
         return self._change(append)[0]
+
+    def _open_block(self, ledger: Ledger, tier: int, size: int) -> File | None:
+        """None if it has no room, or has lost bytes: a write past those would make them zeros."""
+        if not (number := ledger.stock.open[tier]):
+            return None
+        _, capacity, filled, _ = ledger.stock.blocks[number]
+        if filled + size > capacity:
+            return None
+        with contextlib.suppress(FileNotFoundError):
+            file = File(self._home.media[tier].open(_blocks.name_of(number)))
+            if file.size() >= filled:
+                return file
+        ledger.emit("seal", number)
+        return None
+
+    def _create(self, tier: int, block: int) -> File:
+        return File(self._home.media[tier].open(_blocks.name_of(block), os.O_CREAT | os.O_TRUNC))
 
     def _fill(self, put: Put, tier: int, size: int) -> int | None:
         block = 0
@@ -200,9 +215,7 @@ class LocalBackend:
             self._change(reserve)
             if not block:
                 return None
-            flags = os.O_CREAT | os.O_TRUNC
-            file = File(self._home.media[tier].open(_blocks.name_of(block), flags))
-            pieces = _blocks.write(file, tier, block, 0, put.columns)
+            pieces = _blocks.write(self._create(tier, block), tier, block, 0, put.columns)
             return self._change(lambda it: it.put(put.rows, put.length, put.custom, pieces))[0]
         except BaseException:
             if block:

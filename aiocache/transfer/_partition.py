@@ -9,6 +9,7 @@ No call's cost depends on the number of rows, other than amortized, unless it re
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ Numbers = NDArray[np.int64]
 
 #: What a row is to a task.
 FREE, CONSUMED, LEASED = 0, 1, 2
-_SMALLEST, _WATCHES = 256, 64
+_SMALLEST, _WATCHES, _RANGES = 256, 64, 1024
 
 
 class _Watch:
@@ -69,9 +70,10 @@ class Partition:
         #: The layout that each field was last put with.
         self.layouts: dict[str, str] = {}
         self.custom: dict[int, dict[str, str]] = {}
-        #: By task, then by rank: each numbered batch's rows, and the last number that is forgotten.
+        #: By task, then by rank: each numbered batch's rows, and the numbers whose rows have gone,
+        #: as the start and stop of each range in turn.
         self.batches: dict[str, dict[int, dict[int, list[int]]]] = {}
-        self.forgotten: dict[str, dict[int, int]] = {}
+        self.forgotten: dict[str, dict[int, list[int]]] = {}
         self._watches: dict[tuple[str, tuple[str, ...]], _Watch] = {}
 
     def find(self, rows: Sequence[int]) -> tuple[Numbers, NDArray[np.bool_]]:
@@ -187,8 +189,10 @@ class Partition:
             for rank, batches in ranks.items():
                 for number in [n for n, rows in batches.items() if not len(self.slots_left(rows))]:
                     del batches[number]
-                    forgotten = self.forgotten.setdefault(task, {})
-                    forgotten[rank] = max(number, forgotten.get(rank, number))
+                    _include(self.forgotten.setdefault(task, {}).setdefault(rank, []), number)
+
+    def has_forgotten(self, task: str, rank: int, number: int) -> bool:
+        return bisect.bisect(self.forgotten.get(task, {}).get(rank, []), number) % 2 == 1
 
     def dump(self) -> tuple[list[Any], list[bytes]]:
         """Plain values and raw columns. A loaded copy repacks at the same moments as this one."""
@@ -221,6 +225,15 @@ class Partition:
             self.batches.setdefault(task, {})[rank] = dict(numbered)
         self.forgotten = {task: dict(ranks) for task, ranks in forgotten.items()}
         return self
+
+
+def _include(bounds: list[int], number: int) -> None:
+    if (at := bisect.bisect(bounds, number)) % 2:
+        return
+    low, high = max(at - 1, 0), at + 1  # A bound that it shares with a neighbour cancels out.
+    bounds[low:high] = sorted({*bounds[low:high]} ^ {number, number + 1})
+    if len(bounds) > 2 * _RANGES:
+        del bounds[1:3]  # Numbers that skip would otherwise take memory for ever.
 
 
 def _padded(values: NDArray[Any], size: int) -> NDArray[Any]:

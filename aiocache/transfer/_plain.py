@@ -53,7 +53,7 @@ def _tagged(value: Any) -> Any:
         return value
     raise TypeError(
         f"A {type(value).__name__} cannot be queued, because nothing is pickled. Use arrays,"
-        " tensors, None, numbers, str and bytes, or lists, tuples, sets and dicts of them."
+        " tensors, None, int, float, str and bytes, or lists, tuples, sets and dicts of them."
     )
 
 
