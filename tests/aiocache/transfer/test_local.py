@@ -255,6 +255,34 @@ def test_a_small_shm_and_few_descriptors():
 
 
 @needs_root
+@pytest.mark.parametrize("width", [1000, 30_000])
+def test_a_full_disk_refuses_puts_and_loses_nothing(tmp_path, width):
+    code = """
+        import subprocess, warnings
+        folder, width = sys.argv[1], int(sys.argv[2])
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", folder], check=True)
+        set_budgets(folder, shared="4MB", disk="1GB")
+        client, count = open_queue(name="q", directory=folder), 0
+        try:
+            while True:
+                client.put(numbered(count, count + 1, width), None, "p", timeout=0)
+                count += 1
+        except tq.QueueFullError:
+            assert count * width * 8 > 9 << 20
+        with warnings.catch_warnings(record=True) as caught:
+            tq.close()
+        assert "could not be moved" in str(caught[0].message)
+        client = open_queue(name="q", directory=folder)
+        assert numbers(client.get_data(everything(client))) == list(range(count))
+        client.clear_partition("p")
+        for n in range(count // 2):
+            client.put(numbered(n, n + 1, width), None, "p", timeout=0)
+        client.clear_partition("p")
+    """
+    run_python(PRELUDE + code, tmp_path, width, prefix=with_own_shm("64m"))
+
+
+@needs_root
 def test_a_name_in_use_on_another_machine_is_refused():
     client = open_queue(name="q")
     client.put(numbered(0, 2), partition_id="p")
