@@ -7,6 +7,8 @@ Invariants:
 - A ledger lies in the file that it describes, so each file is consistent alone. That matters in
   WAL mode, where SQLite commits one file after the other.
 - Rows are recognised by their values. VACUUM renumbers rowids, and deleted ones are reused.
+- A copy can equal a row of the table's owner, its *twin*. The ledger counts those, so that they
+  are not taken for copies after the owner has written the table anew.
 """
 
 from __future__ import annotations
@@ -172,36 +174,48 @@ def _attach_mc2(db: sqlite3.Connection, file: Path) -> bool:
 def _replace_copies(db: sqlite3.Connection, file: Path, mapped: dict[int, list[int]]) -> int:
     ledger = "mc2.AiocacheMc2Copies"
     db.execute(
-        f"CREATE TABLE IF NOT EXISTS {ledger} (version INTEGER, row INTEGER, {_MC2_COLUMNS})"
+        f"CREATE TABLE IF NOT EXISTS {ledger}"
+        f" (version INTEGER, row INTEGER, twins INTEGER, {_MC2_COLUMNS})"
     )
     _check_version(db, ledger, file)
     _remove_copies(db, ledger)
-    copy, count = _copying_statement(db), 0
-    note = (
-        f"INSERT INTO {ledger} SELECT ?, rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo WHERE rowid = ?"
-    )
+    copy = _copying_statement(db)
     originals = db.execute(
         f"SELECT rowid, CAST({_MC2_STREAM} AS INTEGER) FROM mc2.Mc2CommInfo"
         f" WHERE {_MC2_STREAM} = CAST({_MC2_STREAM} AS INTEGER) ORDER BY rowid"
     )
-    for row, original in originals.fetchall():
-        for stream in mapped.get(original, ()):
-            db.execute(note, [_VERSION, db.execute(copy, [stream, row]).lastrowid])
-            count += 1
-    return count
+    made = {
+        db.execute(copy, [stream, row]).lastrowid
+        for row, original in originals.fetchall()
+        for stream in mapped.get(original, ())
+    }
+    note = (
+        f"INSERT INTO {ledger} SELECT ?, rowid, ?, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"
+        " WHERE rowid = ?"
+    )
+    for rows in _equal_rows(db).values():
+        ours = [row for row in rows if row in made]
+        db.executemany(note, [(_VERSION, len(rows) - len(ours), row) for row in ours])
+    return len(made)
+
+
+def _equal_rows(db: sqlite3.Connection) -> dict[tuple[object, ...], list[int]]:
+    rows_with = defaultdict(list)
+    for row, *values in db.execute(f"SELECT rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"):
+        rows_with[tuple(values)].append(row)
+    return rows_with
 
 
 def _remove_copies(db: sqlite3.Connection, ledger: str) -> None:
-    """Of rows with equal values, ours is the one with the noted rowid, or else the latest."""
-    rows_with: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    noted_for: dict[tuple[object, ...], set[int]] = defaultdict(set)
-    for row, *values in db.execute(f"SELECT rowid, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"):
-        rows_with[tuple(values)].append(row)
-    for row, *values in db.execute(f"SELECT row, {_MC2_COLUMNS} FROM {ledger}"):
-        noted_for[tuple(values)].add(row)
-    for key, noted in noted_for.items():
-        ranked = sorted((row in noted, row) for row in rows_with[key])
-        ours = [[row] for _, row in ranked[-len(noted) :]]
+    """Of rows with equal values, ours have the noted rowids, or are the latest beyond the twins."""
+    rows_with = _equal_rows(db)
+    noted_for: dict[tuple[tuple[object, ...], int], set[int]] = defaultdict(set)
+    for row, twins, *values in db.execute(f"SELECT row, twins, {_MC2_COLUMNS} FROM {ledger}"):
+        noted_for[tuple(values), twins].add(row)
+    for (key, twins), noted in noted_for.items():
+        ranked = sorted(((row in noted, row) for row in rows_with[key]), reverse=True)
+        count = max(len(noted.intersection(rows_with[key])), min(len(noted), len(ranked) - twins))
+        ours = [[row] for _, row in ranked[:count]]
         db.executemany("DELETE FROM mc2.Mc2CommInfo WHERE rowid = ?", ours)
     db.execute(f"DELETE FROM {ledger}")
 

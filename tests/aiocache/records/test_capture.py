@@ -221,6 +221,21 @@ def test_rows_of_others_outlast_reruns_and_renumbering(profile):
     assert profile.streams("SELECT * FROM Other") == [(1,)]
 
 
+@pytest.mark.parametrize("between", ["nothing", "VACUUM", "written anew"])
+def test_rows_of_others_that_equal_our_copies_stay(profile, between):
+    profile.put(pack([(0, 20, 20, 0, 0, TIME), (0, 21, 20, 0, 0, TIME)]))
+    profile.add_mc2(1, 20, 21)
+    profile.run()
+    profile.mc2("DELETE FROM Mc2CommInfo WHERE aicpu_kfc_stream_id = 1")
+    if between == "VACUUM":
+        profile.mc2("VACUUM")
+    elif between == "written anew":
+        profile.mc2("DROP TABLE Mc2CommInfo")
+        profile.add_mc2(20, 21)
+    profile.run()
+    assert profile.mc2_streams() == [20, 21, 20, 21]
+
+
 def test_sibling_result_folders_share_the_databases(profile):
     sibling = Profile(profile.result.parent, "device_1")
     profile.put(pack(KNOWN[:3]))
