@@ -37,11 +37,13 @@ BLANK, CLOCK, STOPPED, CACHE, DETACH = range(5)
 HIT, MISS, HINT, DOWNLOAD, SPILL, EVICT = range(5, 11)
 WAIT, WAITED, LOCAL = range(11, 14)
 URL, REQUEST, SEND, THROTTLE, RETRY, REPLY, BYTES, END = range(14, 22)
-# Details: of a tier, a miss or download, a wait, and the end of a request.
+AHEAD = 22
+# Details: of a tier, a miss or download, a wait, the end of a request, and a way to read ahead.
 MEMORY, SHARED, DISK = range(3)
 WHOLE, RANGE, RENEWAL = range(3)
 READER, LOOP = range(2)
 DONE, FAILED, CANCELLED = range(3)
+STREAM, SHARDS = range(2)
 
 _FIRST_SLICE, _LARGEST_SLICE = 64 * KIB, 2 * MIB
 #: Left free: the job needs it more, and a copy-on-write file system needs room to rewrite a page.

@@ -58,7 +58,7 @@ def _explain(database: sqlite3.Connection, facts: Facts, cause: str) -> _Said:
 
 def _answers(host: Host) -> str:
     if not host.latency:
-        return f"{host.name} never answered"
+        return f"{host.name} served no request"
     return f"{host.name} takes {duration(host.latency[0])} to answer"
 
 
@@ -75,13 +75,20 @@ def _tight_limit(host: Host) -> tuple[str, int] | None:
 def _latency(facts: Facts, host: Host) -> _Said:
     evidence = f"{_answers(host)}, with {host.in_flight:.0f} in flight on average."
     if limit := _tight_limit(host):
-        advice = f"Raise HttpOptions({limit[0]}={limit[1]}), or leave it out."
-        return evidence, limit[0], advice
+        return evidence, limit[0], f"{_raise(*limit)}, or leave it out."
     advice = (
         f"No limit of yours held requests back. Either {_PREFETCH}, or make fewer round trips with"
-        " tar shards, or read from a nearer copy."
+        f" {_shards(facts)}, or read from a nearer copy."
     )
     return evidence, "prefetch", advice
+
+
+def _raise(setting: str, value: float) -> str:
+    return f"Raise HttpOptions({setting}=...) above {value:g}"
+
+
+def _shards(facts: Facts) -> str:
+    return "larger shards" if "shards" in facts.ahead else "tar shards"
 
 
 def _bandwidth(facts: Facts, host: Host) -> _Said:
@@ -92,7 +99,7 @@ def _bandwidth(facts: Facts, host: Host) -> _Said:
     )
     rest = f"{_PREFETCH}, or store smaller samples, or read from a nearer copy."
     if limit := _tight_limit(host):
-        advice = f"Raise HttpOptions({limit[0]}={limit[1]}). If the link itself is full, {rest}"
+        advice = f"{_raise(*limit)}. If the link itself is full, {rest}"
         return evidence, limit[0], advice
     return evidence, "prefetch", f"Take the transfer off the job's time: {rest}"
 
@@ -100,7 +107,7 @@ def _bandwidth(facts: Facts, host: Host) -> _Said:
 def _throttling(facts: Facts, host: Host) -> _Said:
     if not host.throttled and host.rate:
         evidence = f"{host.name} refused nothing, but requests waited for rate={host.rate:g}."
-        return evidence, "rate", f"Raise HttpOptions(rate={host.rate:g}), if the host allows."
+        return evidence, "rate", f"{_raise('rate', host.rate)}, if the host allows."
     rate = min(host.served, 0.8 * host.rate) if host.rate else host.served
     evidence = (
         f"{host.name} refused {counted(host.throttled, 'attempt')} with 429, 503 or Retry-After,"
@@ -108,13 +115,19 @@ def _throttling(facts: Facts, host: Host) -> _Said:
     )
     advice = (
         f"Stay under its limit, starting from HttpOptions(rate={max(1, round(rate))}), or cap"
-        " per_host=. Tar shards need far fewer requests."
+        f" per_host=. {_shards(facts).capitalize()} need fewer requests."
     )
     return evidence, "rate", advice
 
 
 def _lookahead(facts: Facts, host: Host) -> _Said:
-    if facts.hints < facts.downloads / 2:
+    unhinted = facts.hints < max(1, facts.downloads / 2)
+    if unhinted and facts.ahead:
+        what = "Reading shards" if "shards" in facts.ahead else "cache.stream"
+        evidence = f"{_answers(host)}. {what} looks ahead by itself, but not far enough for that."
+        advice = f"Pass the next URLs to cache.hint(urls) sooner, or {_PREFETCH}."
+        return evidence, "prefetch", advice
+    if unhinted:
         evidence = f"{_answers(host)}, and most downloads began only when their bytes were needed."
         advice = (
             "Wrap the batch sampler in aiocache.datasets.Lookahead. Without a DataLoader, use"
@@ -134,6 +147,8 @@ def _errors(facts: Facts, host: Host) -> _Said:
         f"{counted(host.requests, 'request')} to {host.name} took"
         f" {counted(host.retries, 'retry', 'retries')}, and {host.failed:,} failed for good."
     )
+    if host.failed > host.retries:
+        return evidence, "urls", "Check the URLs and credentials: failures are not cached."
     advice = "Check the server. If connections hang, lower HttpOptions(stall_timeout=...)."
     return evidence, "stall_timeout", advice
 

@@ -45,6 +45,10 @@ class Facts(NamedTuple):
     events: int
     #: How many processes ended in each way.
     endings: dict[str, int]
+    #: How many jobs, one after the other, wrote to the folder.
+    runs: int
+    #: The ways in which processes read ahead by themselves: "stream", "shards".
+    ahead: set[str]
     damage: list[str]
     waiting: Waiting
     #: By the tier that served them, and "source" for misses.
@@ -75,6 +79,8 @@ def gather(database: sqlite3.Connection) -> Facts:
         seconds,
         events,
         dict(database.execute("SELECT ending, count(*) FROM processes GROUP BY ending")),
+        _runs(database),
+        {way for (way,) in database.execute("SELECT ahead FROM processes WHERE ahead != ''")},
         [message for (message,) in database.execute("SELECT message FROM damage")],
         _loop_waiting(database) or _reader_waiting(database),
         {**reads, "source": one("SELECT count(*) FROM misses")[0]},
@@ -86,6 +92,19 @@ def gather(database: sqlite3.Connection) -> Facts:
         hosts(database),
         replays(database),
     )
+
+
+def _runs(database: sqlite3.Connection) -> int:
+    """A run begins with a main process that finds all others of its machine and rank ended."""
+    runs: collections.Counter[tuple[str, str]] = collections.Counter()
+    until: dict[tuple[str, str], float] = {}
+    for machine, rank, name, began, ended in database.execute(
+        "SELECT machine, rank, name, began, ended FROM processes ORDER BY began"
+    ):
+        place = machine, rank
+        runs[place] += place not in until or (name == "MainProcess" and began > until[place])
+        until[place] = max(ended, until.get(place, ended))
+    return max(runs.values())
 
 
 def readers(database: sqlite3.Connection) -> list[Reader]:

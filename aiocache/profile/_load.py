@@ -73,6 +73,7 @@ class _Process:
         self._began, self._ended = float("inf"), 0.0
         self._about = "", "", ""
         self._is_cut = False
+        self._ahead = ""
         self._texts: dict[int, bytes] = collections.defaultdict(bytes)
         #: By a handle's id in the trace, its id and its cache's in the tables.
         self._handles: dict[int, tuple[int, int]] = {}
@@ -128,6 +129,8 @@ class _Process:
                     self._describe(id)
             elif handler := self._handlers.get(kind):
                 handler(detail, id, time, key, value)
+            elif kind == _trace.AHEAD:
+                self._ahead = "shards" if detail == _trace.SHARDS else "stream"
             elif kind > _trace.REQUEST and id in self._requests:
                 self._advance(kind, detail, id, time, value)
             elif kind == _trace.DETACH:
@@ -214,5 +217,6 @@ class _Process:
             self._rows["requests"].append(request.row(self._number, self._ended, "open"))
         ending = "cut" if self._is_cut else "open" if self._attached else "closed"
         span = min(self._began, self._ended), self._ended
-        self._rows["processes"].append((self._number, self._pid, *self._about, *span, ending))
+        row = self._number, self._pid, *self._about, *span, ending, self._ahead
+        self._rows["processes"].append(row)
         self._tables.flush()

@@ -53,6 +53,9 @@ class Request:
         self._settle(time)
 
     def row(self, process: int, ended: float, outcome: str) -> tuple[Any, ...]:
+        if outcome == "failed" and self.replied is None:  # A last attempt is followed by no retry.
+            self.sent = self.began if self.sent is None else self.sent
+            self.fail(ended, throttled=False)
         if self.losing_since is not None and self.replied is None:
             self.sent = None
         self._settle(ended)

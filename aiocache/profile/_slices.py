@@ -77,7 +77,7 @@ def _is_sound(batch: Records) -> NDArray[np.bool_]:
     kind, value = batch["kind"], batch["value"]
     any_value = np.isin(kind, (_trace.CLOCK, _trace.CACHE, _trace.URL))
     plausible = any_value | ((value >= 0) & (value < _LARGEST_VALUE))
-    sound: NDArray[np.bool_] = (kind <= _trace.END) & (batch["detail"] <= 2) & plausible
+    sound: NDArray[np.bool_] = (kind <= _trace.AHEAD) & (batch["detail"] <= 2) & plausible
     return sound
 
 

@@ -42,6 +42,11 @@ def verdict(facts: Facts, findings: list[Finding]) -> str:
 
 def notes(facts: Facts) -> list[str]:
     said = []
+    if facts.runs > 1:
+        said.append(
+            f"This folder holds {facts.runs:,} runs, which are counted as one. To see what a change"
+            " did, trace into an empty folder."
+        )
     if facts.waiting.who == "readers" and sum(facts.endings.values()) > 1:
         said.append(
             "A DataLoader hides some of its workers' waits. To time the training loop itself,"

@@ -21,7 +21,8 @@ AND cache IN (
         SELECT min(max(memory, shared, disk)) FROM handles h WHERE h.cache = objects.cache
     )
     UNION
-    SELECT cache FROM handles WHERE (process, iif(disk, 'disk', iif(shared, 'shared', 'memory')))
+    SELECT cache FROM handles
+    WHERE (process, CASE WHEN disk THEN 'disk' WHEN shared THEN 'shared' ELSE 'memory' END)
     IN (SELECT process, tier FROM moves WHERE kind = 'evict')
 );
 

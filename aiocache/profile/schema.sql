@@ -2,7 +2,8 @@
 CREATE TABLE trace (began REAL, seconds REAL, events INTEGER);
 CREATE TABLE processes (
     id INTEGER PRIMARY KEY, pid INTEGER, machine TEXT, name TEXT, rank TEXT, began REAL, ended REAL,
-    ending TEXT -- 'closed', 'open' (killed, or still running), 'cut' (tracing stopped first)
+    ending TEXT, -- 'closed', 'open' (killed, or still running), 'cut' (tracing stopped first)
+    ahead TEXT -- What last read ahead by itself: 'stream', 'shards' or ''
 );
 CREATE TABLE handles (
     id INTEGER PRIMARY KEY, process INTEGER,

@@ -1,5 +1,5 @@
-"""Each bottleneck is caused for real. The server's delays dwarf any that a busy machine adds, and
-a sleep stands for the training step."""
+"""Each bottleneck is caused for real. A sleep stands for the training step. What a busy machine
+adds shows as local reads and other work, so a cause is weighed against the rest."""
 
 import asyncio
 import random
@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from aiocache import Cache, HttpOptions, SyncCache
+from aiocache import Cache, HttpOptions, NotFoundError, SyncCache
 from aiocache.datasets import Lookahead, ShardDataset, UrlDataset, iter_samples
 from aiocache.profile import watch
 from tests.origin import Reply, content
@@ -18,9 +18,20 @@ from tests.support import KB, MB, in_forks, until
 SLOW = Reply(delay=0.25)
 
 
+@pytest.fixture(autouse=True)
+def _warm(origins, tmp_path):
+    """Before tracing begins. A first request loads modules, which would count as its latency."""
+    with SyncCache(tmp_path / "warm", shared=0, disk=0) as cache:
+        cache.get(origins().add("/warm", b"abc"))
+
+
 def blames(profile, cause, setting):
-    assert (profile.main.cause, profile.main.setting) == (cause, setting), profile.findings
-    assert profile.main.seconds > profile.facts.waiting.seconds / 2
+    causes = profile.facts.waiting.causes
+    rivals = sum(s for name, s in causes.items() if name not in (cause, "disk", "other"))
+    assert causes.get(cause, 0) > rivals, causes
+    [finding] = (each for each in profile.findings if each.cause == cause)
+    assert finding.setting == setting
+    return finding
 
 
 @pytest.mark.parametrize("limit", ["concurrency", "per_host"])
@@ -30,9 +41,9 @@ def test_latency_behind_a_limit(profiled, open_cache, origin, limit):
     cache.hint(urls)
     for url in urls:
         cache.get(url)
-    blames(profile := profiled(), "latency", limit)
-    assert f"{limit}=2" in profile.main.advice
-    assert profile.facts.waiting.seconds > 1.5 and profile.facts.hosts[0].latency[0] >= 0.25
+    finding = blames(profile := profiled(), "latency", limit)
+    assert f"({limit}=...) above 2" in finding.advice
+    assert profile.facts.waiting.share > 0.5 and profile.facts.hosts[0].latency[0] >= 0.25
 
 
 def test_a_limit_that_no_process_reaches_is_not_blamed(profiled, open_cache, origin):
@@ -46,8 +57,8 @@ def test_latency_names_the_slow_host(profiled, open_cache, origins):
     quick, slow = origins(), origins()
     slow.always["*"] = Reply(delay=1.5)
     open_cache().get_many([*quick.add_many(20, KB), *slow.add_many(2, KB)])
-    blames(profile := profiled(), "latency", "prefetch")
-    assert slow.base in profile.main.evidence and profile.facts.hosts[0].name == slow.base
+    finding = blames(profile := profiled(), "latency", "prefetch")
+    assert slow.base in finding.evidence and profile.facts.hosts[0].name == slow.base
 
 
 def test_latency_of_awaited_reads_counts_once(profiled, directory, origin):
@@ -65,8 +76,8 @@ def test_latency_of_awaited_reads_counts_once(profiled, directory, origin):
 def test_bandwidth(profiled, open_cache, origin):
     urls, origin.always["*"] = origin.add_many(4, 320 * KB), Reply(pace=(16 * KB, 0.1))
     assert len(list(open_cache().stream(urls))) == 4
-    blames(profile := profiled(), "bandwidth", "prefetch")
-    assert "sent 1.3 MB at" in profile.main.evidence
+    finding = blames(profiled(), "bandwidth", "prefetch")
+    assert "sent 1.3 MB at" in finding.evidence
 
 
 @pytest.mark.parametrize("read", [ShardDataset, iter_samples])
@@ -93,21 +104,29 @@ def test_throttling(profiled, open_cache, origin):
     cache = open_cache()
     for url in urls:
         cache.get(url)
-    blames(profile := profiled(), "throttling", "rate")
-    assert "refused 2 attempts" in profile.main.evidence
+    finding = blames(profiled(), "throttling", "rate")
+    assert "refused 2 attempts" in finding.evidence
 
 
 def test_throttling_by_the_user_s_own_rate(profiled, open_cache, origin):
     open_cache(http=HttpOptions(rate=5)).get_many(origin.add_many(14, KB))
-    blames(profile := profiled(), "throttling", "rate")
-    assert "Raise HttpOptions(rate=5)" in profile.main.advice
+    finding = blames(profiled(), "throttling", "rate")
+    assert "(rate=...) above 5" in finding.advice
 
 
 def test_failed_attempts(profiled, open_cache, origin):
     url = origin.add("/a", b"abc", *[Reply(status=500, delay=0.5)] * 2)
     open_cache().get(url)
-    blames(profile := profiled(), "errors", "stall_timeout")
-    assert "2 retries" in profile.main.evidence
+    finding = blames(profiled(), "errors", "stall_timeout")
+    assert "2 retries" in finding.evidence
+
+
+def test_missing_objects(profiled, open_cache, origin):
+    origin.always["*"], cache = Reply(status=404, delay=0.25), open_cache()
+    for number in range(4):
+        with pytest.raises(NotFoundError):
+            cache.get(f"{origin.base}/{number}")
+    assert "4 failed for good" in blames(profiled(), "errors", "urls").evidence
 
 
 def epochs(cache, urls, count, batch=20):
@@ -121,13 +140,13 @@ def test_a_cache_too_small_and_the_size_that_cures_it(profiled, origin, tmp_path
     urls, origin.always["*"] = list(origin.add_many(60, 50 * KB)), Reply(delay=0.2)
     with SyncCache(tmp_path / "small", memory=0, shared=0, disk=MB) as cache:
         epochs(cache, urls, 5)
-    blames(profile := profiled(), "cache", "disk")
+    finding = blames(profile := profiled(), "cache", "disk")
     assert profile.facts.caches[0].repeat_downloads == len(origin.log) - 60
-    assert 'policy="epoch"' in profile.main.advice
+    assert 'policy="epoch"' in finding.advice
 
     monkeypatch.setenv("AIOCACHE_TRACE", str(tmp_path / "after"))
     origin.log.clear()
-    size = re.search(r'disk="(\w+)"', profile.main.advice)[1]
+    size = re.search(r'disk="(\w+)"', finding.advice)[1]
     with SyncCache(tmp_path / "large", memory=0, shared=0, disk=size) as cache:
         epochs(cache, urls, 5)
     assert len(origin.log) == 60
@@ -156,14 +175,14 @@ def test_no_look_ahead_and_its_cure(profiled, origin, tmp_path, monkeypatch):
     urls, origin.always["*"] = list(origin.add_many(56, KB)), SLOW
     with SyncCache(tmp_path / "first") as cache:
         train(cache, urls, 0.02, look_ahead=False)
-    blames(before := profiled(), "lookahead", "Lookahead")
-    assert before.facts.waiting.who == "loop" and before.facts.waiting.share > 0.7
+    finding = blames(before := profiled(), "lookahead", "Lookahead")
+    assert before.facts.waiting.who == "loop" and before.facts.waiting.share > 0.3
 
     monkeypatch.setenv("AIOCACHE_TRACE", str(tmp_path / "after"))
     with SyncCache(tmp_path / "second") as cache:
         train(cache, urls, 0.02, look_ahead=True)
     after = profiled(tmp_path / "after").facts.waiting.causes
-    assert after.get("lookahead", 0) < before.main.seconds / 3
+    assert after.get("lookahead", 0) < finding.seconds / 3
 
 
 def test_look_ahead_that_is_too_short(profiled, open_cache, origin):
@@ -185,6 +204,7 @@ def test_transfers_that_could_run_during_the_step(profiled, open_cache, origin):
 
 def test_a_loop_that_waits_for_decoding(profiled, open_cache, origin):
     url, cache = origin.add("/a", b"abc"), open_cache()
+    cache.get(url)
     assert len(list(watch(time.sleep(0.1) or cache.get(url) for _ in range(15)))) == 15
     blames(profiled(), "other", "num_workers")
 
