@@ -1,0 +1,73 @@
+"""What a release stored opens, whole, in this version."""
+
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aiocache.transfer as tq
+from aiocache import SyncCache
+from aiocache.datasets import IndexedShardDataset, list_urls
+from tests.released.store import LARGE, RAGGED, ROWS, SAMPLES, SMALL, shuffled
+from tests.shards import plain
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def facts(request, directory, monkeypatch):
+    monkeypatch.chdir(directory.parent)
+    with tarfile.open(request.param) as archive:
+        archive.extractall(filter="tar")
+    (directory / "aiocache-UID").rename(directory / f"aiocache-{os.geteuid()}")
+    return json.loads(Path("facts.json").read_text())
+
+
+def test_there_is_a_release_to_check():
+    assert ARCHIVES
+
+
+def test_a_cache(facts, open_cache, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", base := facts["base"])
+    cache = open_cache(offline=True)
+    assert cache.stats().disk.budget == 123_000_000
+    assert cache.get_many([f"{base}/small?v=1", f"{base}/large"]) == [SMALL, LARGE]
+    assert cache.get(f"{base}/part", start=10, stop=99) == SMALL[10:99]
+    assert list(list_urls("s3://bucket/*", cache=cache)) == ["s3://bucket/a b"]
+    assert cache.get("s3://bucket/a b") == cache.lookup("value") == SMALL
+
+
+def test_a_manifest(facts):
+    with SyncCache() as cache:
+        dataset = IndexedShardDataset("shards/set.json", cache=cache)
+        assert plain(dataset[n] for n in range(len(dataset))) == SAMPLES[0] + SAMPLES[1]
+
+
+def test_a_checkpoint_goes_on_with_the_same_samples(facts):
+    dataset = shuffled()
+    dataset.load_state_dict(facts["state"])
+    assert [sample["__key__"] for sample in dataset] == facts["rest"]
+
+
+def test_a_named_queue(facts, directory):
+    tq.init(name="kept", directory=directory)
+    try:
+        client = tq.get_client()
+        meta = client.get_meta([*ROWS, "ragged"], 2, "p", task_name="begun", timeout=0)
+        data = client.get_data(meta)
+    finally:
+        tq.close()
+    assert meta.custom_meta == [{"row": 1}, {"row": 2}] and data["plain"] == ROWS["plain"][1:]
+    assert np.array_equal(data["dense"], ROWS["dense"][1:])
+    assert [row.tolist() for row in data["ragged"]] == [row.tolist() for row in RAGGED[1:]]
+
+
+def test_a_trace(facts):
+    command = [sys.executable, "-m", "aiocache", "profile", "trace", "--json"]
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert json.loads(said)["reads"] == {"memory": 2, "shared": 0, "disk": 0, "source": 1}
