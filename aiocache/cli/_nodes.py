@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import socket
+import sys
 import urllib.parse
 from collections.abc import Iterable
 from typing import Any
@@ -34,11 +35,19 @@ _KNOCK, _NAMED = 10.0, 10
 class Nodes:
     def __init__(self, flags: dict[str, Any], recipe: Recipe, on_failure: OnFailure) -> None:
         self._placement = flags["placement"] or "replicate"
-        _connect(flags["ray"])
-        self._members = Members(recipe, self._placement, flags["tar"], flags["resource"] or "CPU")
-        self._dispatcher = Dispatcher(
-            self._members, recipe.keys(), lambda *f: on_failure(Failure.of(*f))
-        )
+        resource = flags["resource"] or "CPU"
+        with contextlib.ExitStack() as exits:
+            # Until it is shut down, Ray prints its news, such as a node's death, on our stdout.
+            exits.enter_context(contextlib.redirect_stdout(sys.stderr))
+            exits.callback(_ray.ray.shutdown)
+            _connect(flags["ray"])
+            self._members = Members(recipe, self._placement, flags["tar"], resource)
+            exits.callback(self._members.close)
+            self._dispatcher = Dispatcher(
+                self._members, recipe.keys(), lambda *f: on_failure(Failure.of(*f))
+            )
+            exits.callback(self._dispatcher.close)
+            self._exits = exits.pop_all()
         self.room = min(self._members.rooms, key=lambda room: room.budget)
 
     def counts(self) -> Counts:
@@ -69,8 +78,7 @@ class Nodes:
         return Verdict(not lost, fields, lines)
 
     def close(self) -> None:
-        with contextlib.closing(self._members):
-            self._dispatcher.close()
+        self._exits.close()
 
 
 def _connect(address: str) -> None:

@@ -84,9 +84,9 @@ def test_a_new_node_takes_only_its_share_and_from_its_peers(site, origin, tmp_pa
     assert report.ok and old == before and len(origin.log) == 400
     assert 50 < report.copied == len(new) < 150
 
-    gate = threading.Event()
-    url = origin.add("/held", b"x", Reply(wait=gate))
-    process = site.start(url, "--resource", "fast")
+    url = origin.add("/held", b"x", Reply(wait=threading.Event()))
+    process = site.start(url, "--resource", "fast", "--json")
     origin.wait_for(lambda: origin.requests("/held"), 60)
     site.kill(node)
-    assert "Every node has been lost" in site.finish(process, 2)[1]
+    result, _ = site.finish(process, 2)  # Ray's own news of the death is not among the JSON.
+    assert "Every node has been lost" in result["error"] and len(result["lost_nodes"]) == 1
