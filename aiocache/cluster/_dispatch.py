@@ -31,6 +31,7 @@ from aiocache.errors import CacheError
 OnFailure = Callable[[str, str | None, Exception], None]
 
 #: Nodes are asked for their progress this often, or less so as to keep to so many calls a second.
+#: It is also the longest that a batch waits to be filled.
 _PULSE, _PULSES = 0.5, 200
 
 
@@ -42,7 +43,7 @@ class Dispatcher:
         self._keys = keys
         self._on_failure = on_failure
         self._ledger = Ledger(members.names)
-        self._auditing = False
+        self._auditing = self._reading = self._calling_the_roll = False
         self._error: Exception | None = None
         self._closed = False
         #: Guards all of the state, and tells of each reply.
@@ -85,6 +86,7 @@ class Dispatcher:
         self._call_the_roll()
 
     def _pass(self, batches: Iterable[list[Wanted]]) -> None:
+        self._reading = True
         for batch in batches:
             entries = [(each, fingerprint(self._keys, each[0])) for each in batch]
             with self._changed:
@@ -92,14 +94,18 @@ class Dispatcher:
                 self._ledger.add(entries)
                 self._send()
         with self._changed:
+            self._reading = False
+            self._send()
             self._wait(lambda: self._ledger.is_idle)
 
     def _call_the_roll(self) -> frozenset[int]:
         """The nodes that have been lost, up to this moment."""
         with self._changed:
+            self._calling_the_roll = True  # Or one round of pulses might follow another for ever.
             self._wait(lambda: not self._pulsing)
             self._take_pulses()
             self._wait(lambda: not self._pulsing)
+            self._calling_the_roll = False
             return self._ledger.lost
 
     def _wait(self, condition: Callable[[], bool]) -> None:
@@ -121,8 +127,8 @@ class Dispatcher:
             if owner in owners:
                 yield [(url, digest) for url, digest in entries]
 
-    def _send(self) -> None:
-        for number, node, wanted in self._ledger.orders():
+    def _send(self, *, overdue: bool = False) -> None:
+        for number, node, wanted in self._ledger.orders(short=overdue or not self._reading):
             agent = self._members.agents[node]
             call = (agent.audit if self._auditing else agent.fill).remote(wanted, self._ledger.lost)
             self._expect(call, node, functools.partial(self._settle, number))
@@ -179,17 +185,18 @@ class Dispatcher:
         while not self._closed and self._error is None:
             reply = None
             with contextlib.suppress(queue.Empty):
-                reply = self._replies.get(timeout=interval)
+                reply = self._replies.get(timeout=max(0.0, due - time.monotonic()))
             with self._changed:
                 try:
                     if reply is not None:
                         reply()
                     if self._closed:
                         return
-                    if time.monotonic() > due and not self._pulsing:
+                    if overdue := time.monotonic() > due:
                         due = time.monotonic() + interval
-                        self._take_pulses()
-                    self._send()
+                        if not (self._pulsing or self._calling_the_roll):
+                            self._take_pulses()
+                    self._send(overdue=overdue)
                 except Exception as error:
                     self._error = error
                 self._changed.notify_all()

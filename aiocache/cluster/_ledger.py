@@ -43,6 +43,8 @@ class Ledger:
         self._busy = [0] * len(names)
         #: The nodes that may have both a free slot and a queue.
         self._ready: set[int] = set()
+        #: Those that were last seen with a free slot and less than a batch.
+        self._short: set[int] = set()
         self._waiting = self._orders = 0
 
     @property
@@ -71,11 +73,18 @@ class Ledger:
             self._ready.update(owners)
             self._waiting += len(entries)
 
-    def orders(self) -> Iterator[Order]:
-        """The batches to send now."""
+    def orders(self, *, short: bool) -> Iterator[Order]:
+        """The batches to send now. Unless `short`, one that is not full waits for more entries:
+        over many nodes, a stretch of the list has only one or two for each."""
+        if short:
+            self._ready |= self._short
+            self._short.clear()
         while self._ready:
             queue = self._queues[node := self._ready.pop()]
             while queue and self._busy[node] < SLOTS:
+                if not short and len(queue) < self._batch_size:
+                    self._short.add(node)
+                    break
                 entries = [queue.popleft() for _ in range(min(len(queue), self._batch_size))]
                 self._waiting -= len(entries)
                 self._busy[node] += 1

@@ -22,6 +22,8 @@ GONE: tuple[type[Exception], ...] = (
     ray.exceptions.ActorUnschedulableError,
     ray.exceptions.TaskUnschedulableError,
     ray.exceptions.ObjectLostError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.OutOfMemoryError,  # Ray has killed it to relieve its node.
 )
 
 

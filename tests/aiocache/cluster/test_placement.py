@@ -54,7 +54,7 @@ def test_the_ledger_finishes_each_entry_once_whoever_dies(seed):
     rest, out, finished = list(entries), [], []
     while rest or not ledger.is_idle:
         ledger.add([rest.pop() for _ in range(min(len(rest), chance.randrange(40)))])
-        orders = list(ledger.orders())
+        orders = list(ledger.orders(short=chance.random() < 0.3))
         assert not {order.node for order in orders} & ledger.lost
         out += orders
         assert all(n <= SLOTS for n in collections.Counter(order.node for order in out).values())
