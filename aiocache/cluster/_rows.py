@@ -40,7 +40,8 @@ def of_urls(urls: list[str], recipe: Recipe, on_error: OnError) -> Iterator[Any]
 
     def rows() -> Iterator[dict[str, Any]]:
         good = 0
-        with contextlib.closing(cache.stream(urls, return_exceptions=True)) as stream:
+        stream = cache.stream(urls, ordered=False, return_exceptions=True)
+        with contextlib.closing(stream):
             for url, data in stream:
                 if not isinstance(data, Exception):
                     good += 1
