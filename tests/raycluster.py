@@ -13,6 +13,7 @@ Nothing here names an address but loopback, which takes more than Ray's switches
   platform has no clusters. It then takes 127.0.0.1, and listens only there.
 - A node with TPUs asks Google's metadata service about them. Nodes declare that they have none.
 - Ray Data queries a Prometheus server for its usage report, which is off.
+- Nodes are sealed against the user's cloud credentials and the metadata servers, as tests are.
 
 Each node runs under a keeper: this file as a program. When the keeper's stdin closes, as it also
 does if the tests are killed, the keeper kills its own descendants and nothing else.
@@ -30,6 +31,8 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.buckets import servers
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {
@@ -114,6 +117,8 @@ class RayCluster:
         options = {**self._options, **options, "gcs_address": self.address}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         inherited = {k: v for k, v in inherited.items() if not k.lower().endswith("_proxy")}
+        inherited = {k: v for k, v in inherited.items() if not servers.is_vendors(k)}
+        inherited |= servers.sealed(self.folder)
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         own = {name: str(value) for name, value in environment.items()}
         # A node that was given no cache folder must not reach the user's.

@@ -3,6 +3,7 @@
 Only an object's owner asks the origin for it, and only if no node that it has asked has a copy.
 Under `replicate` the owner then has the others copy it. Each node that has the whole batch serves
 further nodes, so one object reaches N nodes in about log N steps. No bytes pass the driver.
+What the owner has no room to pass on, a node with more room fetches in its place.
 """
 
 from __future__ import annotations
@@ -47,12 +48,13 @@ class Batch:
         adopted = await self._adopt(lacking, theirs)
         ours = await self._fetch(distinct)
         if self._roster.replicate:
-            unsent = await self._spread(ours, theirs)
+            sent = await self._spread(ours, theirs)
             # Damage shows only when a copy is read. What was fetched just now did not fit.
-            if again := [each for each in unsent if each in before or each in adopted]:
+            if again := list((ours.keys() - sent) & (before.keys() | adopted)):
                 theirs = await self._survey_all(dict.fromkeys(self._peers, again))
                 await self._adopt(again, theirs)
-                await self._spread(await self._fetch(again), theirs)
+                sent |= await self._spread(await self._fetch(again), theirs)
+            await self._hand_over([each for each in distinct if each not in sent])
             if self._roster.tar:
                 await self._index_everywhere(list(ours))
         self._outcome.size = sum(held.size for held in ours.values())
@@ -141,7 +143,7 @@ class Batch:
         return await self._survey(self._me, [each for each in wanted if not self._error(each)])
 
     async def _spread(self, ours: Holdings, theirs: dict[int, Holdings]) -> set[Wanted]:
-        """Returns what this node could not give after all."""
+        """Returns all but what this node could not give after all."""
         sources: asyncio.Queue[int] = asyncio.Queue()
         unsent: set[Wanted] = set()
 
@@ -171,7 +173,23 @@ class Batch:
 
         enlist(self._me)
         await asyncio.gather(*map(bring_up, random.sample(list(theirs), len(theirs))))
-        return unsent
+        return ours.keys() - unsent
+
+    async def _hand_over(self, unsent: list[Wanted]) -> None:
+        """The roomiest node has nobody to hand them to, so this happens once at most."""
+        wanted = [each for each in unsent if self._agent.target(each) and not self._error(each)]
+        if not wanted:
+            return
+        alive = [node for node in self._peers if node not in self._outcome.unreachable]
+        node = max([self._me, *alive], key=self._roster.budgets.__getitem__)
+        if node != self._me and (
+            theirs := await self._call(node, "fill", wanted, self._lost | {self._me})
+        ):
+            self._outcome.tally.downloaded_bytes += theirs.tally.downloaded_bytes
+            self._outcome.tally.copied += theirs.tally.copied
+            self._outcome.tally.copied_bytes += theirs.tally.copied_bytes
+            self._outcome.unreachable |= theirs.unreachable
+            self._note(theirs.failures)
 
     async def _index_everywhere(self, shards: list[Wanted]) -> None:
         for failures in await asyncio.gather(

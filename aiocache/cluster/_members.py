@@ -42,7 +42,10 @@ class Members:
 
     def _introduce(self, empty: frozenset[int], tar: bool) -> None:
         labels = [node.label for node in self.nodes]
-        roster = ray.put(Roster(self.agents, self.names, labels, empty, self.replicate, tar))
+        budgets = [room.budget for room in self.rooms]
+        roster = ray.put(
+            Roster(self.agents, self.names, labels, budgets, empty, self.replicate, tar)
+        )
         meetings = [agent.meet.remote(roster, n) for n, agent in enumerate(self.agents)]
         _ray.results_of(self.nodes, meetings)
 

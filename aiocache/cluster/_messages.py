@@ -23,6 +23,7 @@ class Roster(NamedTuple):
     agents: list[Any]
     names: list[str]
     labels: list[str]
+    budgets: list[int]
     #: Those whose caches held nothing at the start.
     empty: frozenset[int]
     replicate: bool

@@ -15,6 +15,7 @@ from aiocache import CacheError, CacheWarning, NotFoundError, SyncCache, fetcher
 from aiocache.cluster import prefetch
 from aiocache.datasets import ShardDataset
 from aiocache.fetchers import _registry
+from tests.buckets.fakes import FakeGcs
 from tests.origin import Reply, content
 from tests.shards import serve
 from tests.support import KB, MB, own_folder, run_python
@@ -89,11 +90,12 @@ def test_a_damaged_copy_is_not_passed_on(site, origin):
     assert site.holdings(objects) == [objects] * 3
 
 
-def test_a_node_without_room_is_named(site, origin):
-    objects, node = origin.add_many(12, 2 * MB), site.cluster.nodes[2]
-    with site.cache(node, disk="12MB"), pytest.warns(CacheWarning, match=f"node .*{node.id[:8]}"):
+def test_a_node_without_room_is_named_and_costs_the_others_nothing(site, origin):
+    objects = origin.add_many(12, 512 * KB) | origin.add_many(12, 5 * MB, "/big")
+    node = site.cluster.nodes[2]
+    with site.cache(node, disk="4MB"), pytest.warns(CacheWarning, match=f"node .*{node.id[:8]}"):
         report = prefetch(objects, cache_options={**site.options, "disk": "1GB"})
-    assert not report.ok and not report.failed and 6 <= report.not_kept == len(report.failures)
+    assert not report.ok and not report.failed and 16 <= report.not_kept == len(report.failures)
     assert all(node.id[:8] in str(error) for _, error in report.failures)
     assert site.holdings(objects)[:2] == [objects] * 2
 
@@ -198,3 +200,14 @@ def test_a_registered_source_reaches_the_nodes(site, origin, monkeypatch):
     pattern = names[0].removesuffix("0") + "{0..11}"
     assert prefetch(pattern, cache_options=site.options).ok and asked_once(origin, objects)
     assert site.holdings(names) == [dict(zip(names, objects.values(), strict=True))] * 3
+
+
+def test_a_bucket_s_glob_and_endpoint_come_from_the_driver(site, origin, monkeypatch):
+    bucket = FakeGcs(origin)
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", origin.base)
+    bucket.objects.update({f"set/{n} é+.jpg": content(KB, n) for n in range(9)} | {"set/x": b""})
+    objects = {f"gs://bucket/{key}": data for key, data in bucket.objects.items() if data}
+    result, _ = site.finish(site.start("gs://bucket/set/*.jpg", "--json"))
+    assert (result["total"], result["downloaded"], result["copied"]) == (9, 9, 18)
+    assert site.holdings(objects) == [objects] * 3
+    assert prefetch("gs://bucket/set/*.jpg", cache_options=site.options).already_cached == 9
