@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any
 
+from aiocache import _trace
 from aiocache._core.engine import Engine
 from aiocache._core.flights import Stored
 from aiocache._core.keys import Url
@@ -95,6 +96,8 @@ class Stream:
         return_exceptions: bool,
     ) -> None:
         self._operations = operations
+        if operations.handle.traced:
+            _trace.emit(_trace.AHEAD, _trace.STREAM)
         self._runner = operations.runner
         self._on_loop = Operations(operations.handle, LoopRunner(operations.handle))
         self._ordered = ordered

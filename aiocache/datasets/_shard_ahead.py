@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from aiocache import _fork
+from aiocache import _fork, _trace
 from aiocache._core.background import hint_ticket
 from aiocache._core.engine import Engine
 from aiocache._core.flights import Flight
@@ -23,6 +23,8 @@ class Ahead:
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
+        if operations.handle.traced:
+            _trace.emit(_trace.AHEAD, _trace.SHARDS)
         self._generation = _fork.generation()
         self._asked: list[str] = []
         self._boarded = False

@@ -219,3 +219,13 @@ def test_a_healthy_run_gets_no_advice(profiled, open_cache, origin):
     profile = profiled()
     assert (profile.findings, profile.facts.waiting.seconds) == ([], 0)
     assert profile.facts.waiting.out_of > 0.3 and profile.facts.downloads == 20
+
+
+@pytest.mark.parametrize("read", ["stream", ShardDataset, iter_samples])
+def test_what_looks_ahead_by_itself_is_not_told_to(profiled, open_cache, origin, read):
+    shards = [origin.add(f"/{n}.tar", tar_of([(f"{n}.bin", b"abc")])) for n in range(4)]
+    origin.always["*"], cache = SLOW, open_cache()
+    for shard in shards:
+        assert list(cache.stream([shard]) if read == "stream" else read([shard], cache=cache))
+        time.sleep(0.1)
+    assert "looks ahead by itself" in blames(profiled(), "lookahead", "prefetch").evidence
