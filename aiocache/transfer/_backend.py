@@ -62,3 +62,10 @@ class Backend(Protocol):
 
 def closed() -> CacheError:
     return CacheError("This queue's client has been closed. Call init() and get_client() again.")
+
+
+def ended() -> CacheError:
+    return CacheError(
+        "That queue has ended: it had no name, and its last process has left. Keep one process in"
+        " it until the others have joined, or give it a name, as in init(name=...)."
+    )

@@ -30,8 +30,8 @@ class TransferQueueClient:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._member.address, self._sampler, self._polling_mode)
 
-    def _backend(self) -> Backend:
-        return self._member.backend(self._sampler, self._polling_mode)
+    def _backend(self, create: bool = False) -> Backend:
+        return self._member.backend(self._sampler, self._polling_mode, create)
 
     def _ask(self, command: str, partition_id: str, *arguments: Any) -> Any:
         return self._backend().call(command, text(partition_id, "partition_id"), *arguments)[0]

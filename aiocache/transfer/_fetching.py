@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from aiocache.transfer import _layout, _plain, _samplers, _schema
 from aiocache.transfer._backend import Backend
 from aiocache.transfer._ledger import Batch, Request
-from aiocache.transfer._operations import field_names, text
+from aiocache.transfer._operations import field_names, indexes, text
 from aiocache.transfer._samplers import GRPOGroupNSampler, RankAwareSampler, Ready, Repeating
 from aiocache.transfer._state import Claim
 from aiocache.transfer._steps import Patience, Steps
@@ -104,7 +104,7 @@ def _consult(
             return ready, version
         offered = set(ready)
         chosen = sampler.sample(ready, request.size, **config)
-        rows, consumed = (list(map(operator.index, each)) for each in chosen)
+        rows, consumed = (indexes(each, "The sampler's choice") for each in chosen)
         if not rows:
             return len(offered), version
         if not offered.issuperset(rows) and rows == refused:

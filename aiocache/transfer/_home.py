@@ -27,7 +27,7 @@ from aiocache.stores.locks import LockFile, LockTimeout
 from aiocache.stores.machine import DISK_BUDGET, SHARED_BUDGET, USES_SHARED, Machine
 from aiocache.stores.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
 from aiocache.transfer import _blocks, _journal
-from aiocache.transfer._backend import Address
+from aiocache.transfer._backend import Address, ended
 from aiocache.transfer._journal import Journal
 from aiocache.transfer._ledger import Ledger
 from aiocache.transfer._state import Settings
@@ -76,13 +76,15 @@ class Home:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(path, 0o700)
 
-    def open(self, settings: Settings) -> None:
-        """Join the queue, or make it with `settings`."""
+    def open(self, settings: Settings, create: bool) -> None:
+        """Join the queue, or with `create` make it with `settings`."""
         try:
             self._folder.open()
             if self._folder.problem is not None:
                 raise self._folder.problem
             with self.machine.door():
+                if not (create or self.words[HEAD]):
+                    raise ended()
                 self._settle_in(settings)
         except BaseException:
             self._back_out()

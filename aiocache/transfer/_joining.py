@@ -40,7 +40,7 @@ def init(
     with _joining:
         address = _address(conf, name, directory, backend)
         client = _client_for(address, conf, sampler, polling_mode)
-        client._backend()
+        client._backend(create=_address_in(conf) is None)
         _client, os.environ[_HANDED_DOWN] = client, json.dumps(address)
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # Afresh, so that it runs before Ray's own.

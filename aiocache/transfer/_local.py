@@ -43,10 +43,10 @@ _READING = frozenset(
 
 
 class LocalBackend:
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         try:
             self._home = home = Home(address.directory, _home.memory_name(address))
-            home.open(settings)
+            home.open(settings, create)
         except OSError as error:
             raise CacheError(
                 f"The queue cannot be opened ({error}). It needs 2 MB in {SHM_FOLDER} (in Docker:"

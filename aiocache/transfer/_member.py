@@ -24,8 +24,9 @@ class Member:
         self._lock = threading.Lock()
         self._closed = False
 
-    def backend(self, sampler: Any, polling_mode: bool) -> Backend:
-        """The arguments count only if there is no such queue yet."""
+    def backend(self, sampler: Any, polling_mode: bool, create: bool = False) -> Backend:
+        """The arguments count only if there is no such queue yet. An unnamed one is then made
+        only with `create`: whoever was handed its address expects its rows."""
         if (backend := self._backend) is not None:
             return backend
         with self._lock:
@@ -34,7 +35,7 @@ class Member:
             if self._backend is None:
                 chosen = _samplers.SequentialSampler() if sampler is None else sampler
                 settings = Settings(secrets.randbits(63), _samplers.describe(chosen), polling_mode)
-                self._backend = _open(self.address, settings)
+                self._backend = _open(self.address, settings, create or self.address.named)
             return self._backend
 
     def close(self) -> None:
@@ -44,12 +45,12 @@ class Member:
             backend.close()
 
 
-def _open(address: Address, settings: Settings) -> Backend:
+def _open(address: Address, settings: Settings, create: bool) -> Backend:
     if address.backend == RAY:
         from aiocache.transfer._ray import RayBackend
 
-        return RayBackend(address, settings)
-    return LocalBackend(address, settings)
+        return RayBackend(address, settings, create)
+    return LocalBackend(address, settings, create)
 
 
 def member_of(address: Address) -> Member:

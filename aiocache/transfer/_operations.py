@@ -18,6 +18,8 @@ from aiocache.transfer._steps import Patience, Steps
 from aiocache.transfer._stock import MOST_ROWS
 from aiocache.transfer.metadata import BatchMeta
 
+_INDEXES = 1 << 63
+
 
 def text(value: object, what: str) -> str:
     if not isinstance(value, str):
@@ -31,6 +33,16 @@ def field_names(fields: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text(name, "A field's name") for name in fields))
 
 
+def indexes(values: Iterable[Any], source: str) -> list[int]:
+    rows = list(map(operator.index, values))
+    if rows and not -_INDEXES <= min(rows) <= max(rows) < _INDEXES:
+        raise ValueError(
+            f"{source} has an index that does not fit in 64 bits, so it names no row. Use the"
+            " indexes that the queue gave."
+        )
+    return rows
+
+
 def rows_of(backend: Backend, meta: BatchMeta) -> Rows:
     if not isinstance(meta, BatchMeta):
         raise TypeError(f"metadata must be a BatchMeta, not a {type(meta).__name__}.")
@@ -39,7 +51,7 @@ def rows_of(backend: Backend, meta: BatchMeta) -> Rows:
             "This metadata is from another queue, or from an earlier one of the same name. Call"
             " get_meta() on this one."
         )
-    pairs = zip(meta.partition_ids, map(operator.index, meta.global_indexes), strict=True)
+    pairs = zip(meta.partition_ids, indexes(meta.global_indexes, "This metadata"), strict=True)
     stretches = itertools.groupby(pairs, operator.itemgetter(0))
     return [(text(name, "partition_id"), [row for _, row in some]) for name, some in stretches]
 

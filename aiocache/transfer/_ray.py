@@ -44,13 +44,13 @@ def exists(address: Address) -> bool:
 
 
 class RayBackend:
-    def __init__(self, address: Address, settings: Settings) -> None:
+    def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         job_name()
         self.owner = secrets.randbits(62) + 2
         self._closed = False
-        self._actor, self.settings = self._join(address, settings)
+        self._actor, self.settings = self._join(address, settings, create)
 
-    def _join(self, address: Address, settings: Settings) -> tuple[Any, Settings]:
+    def _join(self, address: Address, settings: Settings, create: bool) -> tuple[Any, Settings]:
         node = ray.get_runtime_context().get_node_id()
         keeper = ray.remote(Keeper).options(
             name=actor_name(address),
@@ -66,8 +66,13 @@ class RayBackend:
         )
         deadline, cause = time.monotonic() + _JOIN_WAIT, "its predecessor has not exited"
         while (left := deadline - time.monotonic()) > 0:
+            if not (create or exists(address)):
+                raise _backend.ended()
             try:
-                actor = keeper.remote(settings, address.named)
+                if create:
+                    actor = keeper.remote(settings, address.named)
+                else:
+                    actor = ray.get_actor(actor_name(address), NAMESPACE)
                 self._held = actor.hold.remote(self.owner)
                 if found := ray.get(actor.join.remote(self.owner, [self._held]), timeout=left):
                     return actor, found

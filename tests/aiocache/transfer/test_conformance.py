@@ -501,3 +501,36 @@ def test_a_dead_actor_is_a_clear_error(world):
     world.ray.kill(world.ray.get_actor("named-doomed", "aiocache.transfer"))
     with pytest.raises(CacheError, match="cannot be reached"):
         fetch(client, 1)
+
+
+def test_an_unnamed_queue_that_has_ended_is_not_started_again(world):
+    conf = tq.init(backend=world.name)
+    client = tq.get_client()
+    client.put(numbered(0, 2), partition_id="p")
+    pickled = pickle.dumps(client)
+    assert world.elsewhere(lambda: open_queue(conf=conf).get_partition_list()) == ["p"]
+    tq.close()
+    with pytest.raises(CacheError, match="has ended"):
+        tq.init(conf)
+    with pytest.raises(CacheError, match="has ended"):
+        pickle.loads(pickled).get_partition_list()
+    assert open_queue(backend=world.name).get_partition_list() == []
+
+
+@pytest.mark.parametrize("index", [2**63, -(2**63) - 1])
+def test_an_index_beyond_64_bits_is_refused(join, index):
+    class Wild(tq.BaseSampler):
+        def sample(self, ready_indexes, batch_size):
+            return [index], []
+
+    client = join(sampler=Wild())
+    real = client.put(numbered(0, 1), partition_id="p")
+    meta = tq.BatchMeta([*real.global_indexes, index], ["p", "p"], real.field_schema)
+    for call in (client.get_data, client.set_custom_meta, client.clear_samples):
+        with pytest.raises(ValueError, match="64 bits"):
+            call(meta)
+    with pytest.raises(ValueError, match="64 bits"):
+        client.put(numbered(5, 7), meta)
+    with pytest.raises(ValueError, match="64 bits"):
+        fetch(client, 1)
+    assert numbers(client.get_data(real)) == [0]
