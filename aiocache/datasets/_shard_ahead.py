@@ -13,13 +13,14 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._sizes import MIB
 
-#: Two shards are ahead, and more of small ones: as many as make up this many bytes.
+#: Two shards are ahead, and more of small ones: as many as make up this many bytes, if the tiers
+#: can hold them.
 _LEAST, MOST_AHEAD, _BYTES = 2, 16, 64 * MIB
 
 
 class Ahead:
-    """Unlike hints, these downloads stop with their reader, and what they have fetched cannot be
-    evicted before its turn. Their failures are left for the read itself to meet."""
+    """Unlike hints, these downloads stop with their reader, and a large shard that they have
+    fetched cannot be evicted before its turn. Failures are left for the read itself to meet."""
 
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
@@ -33,7 +34,8 @@ class Ahead:
 
     async def want(self, coming: Iterable[str], size: int | None) -> None:
         """`coming` follow the shard that has just been opened, which has `size` bytes."""
-        depth = min(MOST_AHEAD, max(_LEAST, _BYTES // (size or _BYTES)))
+        room = min(_BYTES, self._operations.handle.attach().holding_room())
+        depth = min(MOST_AHEAD, max(_LEAST, room // (size or _BYTES)))
         wanted = [url for _, url in zip(range(depth), coming, strict=False)]
         fresh = [url for url in wanted if url not in self._asked]
         self._asked = wanted

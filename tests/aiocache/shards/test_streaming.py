@@ -210,3 +210,12 @@ def test_skipping_is_bounded(cache, tmp_path):
     with pytest.raises(NotFoundError) as caught:
         list(iter_samples(f"{tmp_path}/{{0..99999}}.tar", cache=cache, on_error="skip"))
     assert "21 shards" in caught.value.__notes__[0]
+
+
+def test_reading_ahead_stays_within_a_small_cache(origin, open_cache):
+    urls, samples = serve(origin, [4] * 24, size=50_000)
+    cache, found = open_cache(memory=0, shared=0, disk="2MB"), []
+    for sample in iter_samples(urls, cache=cache):
+        until(lambda: cache.stats().downloads == len(origin.log))
+        found.append(sample)
+    assert plain(found) == samples and len(origin.log) == len(urls)
