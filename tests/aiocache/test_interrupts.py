@@ -152,8 +152,13 @@ def test_real_signals_at_random_moments(origin, directory):
     origin.always["*"] = Reply(body=DATA)
 
     def work():
-        chance, hits = random.Random(0), 0
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        chance, hits, delivered = random.Random(0), 0, []
+
+        def ctrl_c(*_):
+            delivered.append(None)  # A signal arrives some time after it is sent.
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, ctrl_c)
         with SyncCache(directory, memory=32 * KB, shared=256 * KB, disk=MB) as cache:
             for turn in range(150):
                 signal.alarm(HANG)
@@ -163,11 +168,10 @@ def test_real_signals_at_random_moments(origin, directory):
                 urls = [f"{origin.base}/{turn}/{n}" for n in range(4)]
                 try:
                     _thread.start_new_thread(timer.run, ())  # `start` could itself be hit.
-                    while not timer.finished.is_set():
+                    while len(delivered) == turn:
                         call(cache, urls)
                 except KeyboardInterrupt:
                     hits += 1
-                timer.finished.wait()
                 still_works(cache, call, urls)
             assert hits > 100 and cache.verify().damaged == 0
 
