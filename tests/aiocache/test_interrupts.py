@@ -158,6 +158,11 @@ def test_real_signals_at_random_moments(origin, directory):
             delivered.append(None)  # A signal arrives some time after it is sent.
             raise KeyboardInterrupt
 
+        def repeat(call, urls, turn):
+            """Python 3.13 lets a signal escape a `try` that ends with the loop itself."""
+            while len(delivered) == turn:
+                call(cache, urls)
+
         signal.signal(signal.SIGINT, ctrl_c)
         with SyncCache(directory, memory=32 * KB, shared=256 * KB, disk=MB) as cache:
             for turn in range(150):
@@ -168,8 +173,7 @@ def test_real_signals_at_random_moments(origin, directory):
                 urls = [f"{origin.base}/{turn}/{n}" for n in range(4)]
                 try:
                     _thread.start_new_thread(timer.run, ())  # `start` could itself be hit.
-                    while len(delivered) == turn:
-                        call(cache, urls)
+                    repeat(call, urls, turn)
                 except KeyboardInterrupt:
                     hits += 1
                 still_works(cache, call, urls)

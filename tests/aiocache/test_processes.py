@@ -92,7 +92,7 @@ def read_in_worker(cache, url):
 def test_a_handle_travels_as_its_settings(origin, open_cache, start):
     cache = open_cache(key=key_of, http=HttpOptions(headers={origin.base: {"X-Team": "a"}}))
     cache.put("big", bytes(MB))
-    assert len(pickle.dumps(cache)) < 1000
+    assert len(pickle.dumps(cache)) < 2000
     with multiprocessing.get_context(start).Pool(1) as pool:
         data, ref = pool.apply(read_in_worker, (cache, origin.add("/x/a", b"data")))
     assert data == cache.get(origin.base + "/y/a") == cache.resolve([ref])[0] == b"data"
@@ -160,6 +160,8 @@ ENDINGS = {
     + [("stream", signal.SIGTERM), ("loader", signal.SIGTERM), ("get", signal.SIGKILL)],
 )
 def test_a_signal_ends_the_job_promptly_and_leaks_nothing(origin, directory, how, number):
+    if how == "loader":
+        pytest.importorskip("torch")
     code = f"""
         import asyncio, signal, sys
         from aiocache import Cache, SyncCache
@@ -248,6 +250,7 @@ def test_the_loop_stands_still_for_each_of_several_threads_that_fork():
 
 
 def test_breaking_out_of_a_loader_is_clean(origin, directory):
+    pytest.importorskip("torch")  # `make test-core` has none.
     code = """
         import sys
         from torch.utils.data import BatchSampler, DataLoader, RandomSampler

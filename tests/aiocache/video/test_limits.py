@@ -74,9 +74,10 @@ def test_frames_do_not_need_the_store_to_take_the_gop(cache, create, clip, monke
 
 def test_ctrl_c_ends_a_call_whose_gops_have_stalled(origin, clip, directory):
     code = """
-        import sys
+        import signal, sys
         from aiocache import SyncCache
         from aiocache.video import VideoReader
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         reader = VideoReader(cache=SyncCache(sys.argv[1]))
         try:
             reader.frames(sys.argv[2], [15, 25])
