@@ -26,6 +26,8 @@ _QUEUED, _QUEUED_SECONDS, _FORGETTING = 1.2, 0.005, 1.001
 #: The share of its time that the loop may spend on a CPU or in line for one. Load comes in bursts,
 #: so its mean rises within the first of these times and falls only within the second.
 _SPARE, _RISING, _FALLING = 0.6, 0.1, 0.5
+#: From this latency on, the load is mostly the handshakes themselves, and waiting it out loses.
+_FAR = 0.1
 #: Bytes in flight, judged by the sizes of recent objects.
 _IN_FLIGHT = 64 * MIB
 
@@ -72,7 +74,7 @@ class Window:
             return signs.silent > _LONG_SILENCE
         if signs.silent > SILENCE and signs.connecting <= 0:
             return True
-        if self._load > _SPARE:
+        if self._load > _SPARE and self._best < _FAR:
             return False
         # Until the first reply both are infinite, and the timer alone decides.
         return signs.late < _ON_TIME and signs.quickest <= self._best * _QUEUED + _QUEUED_SECONDS

@@ -3,12 +3,12 @@ import pytest
 from aiocache._core.pacing import TICK, Signs, Window
 
 
-def widened(loads):
+def widened(loads, latency=0.05):
     """Whether a full window widens at the last look. A load is the loop's share of a CPU."""
     window, busy = Window(), 0.0
     for tick, load in enumerate(loads, 1):
         busy, size = busy + load * TICK, window.size
-        window.look(Signs(size, 0, 0.0, 0.01, 0.05, now=tick * TICK, busy=busy))
+        window.look(Signs(size, 0, 0.0, 0.01, latency, now=tick * TICK, busy=busy))
     return window.size > size
 
 
@@ -23,3 +23,7 @@ def widened(loads):
 )
 def test_a_busy_loop_makes_no_more_handshakes(loads, widens):
     assert widened(loads) == widens
+
+
+def test_a_far_origin_gets_its_connections_all_the_same():
+    assert widened([0.9] * 100, latency=0.2)
