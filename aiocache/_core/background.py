@@ -63,7 +63,7 @@ class Background:
         self._heard: dict[str, float] = {}
         self._stalled = 0
         self._flying: dict[object, tuple[Flight, Owner | None]] = {}
-        self._pumping = self._closed = self._tls = False
+        self._pumping = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
         self._window = Window()
         self._last_landing = self._all_looked_at = time.monotonic()
@@ -93,7 +93,6 @@ class Background:
             origin = self._services.gates.name_of(item[0].url)
             if (queue := self._queues.get(origin)) is None:
                 queue = self._queues[origin] = collections.deque()
-                self._tls |= bool(origin) and not origin.startswith("http:")
             queue.append(item)
             self._ready[origin] = None
             self._waiting += 1
@@ -178,9 +177,7 @@ class Background:
         self._timer, now = None, time.monotonic()
         gates, stalled = self._services.gates, self._stalled
         counts = len(self._flying) + self._demanded() - stalled, gates.connecting - stalled
-        delays = now - due, now - self._last_landing, gates.quickest
-        load = (now, _busy_seconds()) if self._tls else ()
-        self._window.look(Signs(*counts, *delays, *load))
+        self._window.look(Signs(*counts, now - due, now - self._last_landing, gates.quickest))
         gates.quickest = math.inf
         if now - self._all_looked_at > 4 * TICK:
             self._all_looked_at, since = now, self._last_landing - SILENCE
@@ -234,12 +231,3 @@ class Background:
 def hint_ticket(tiers: Tiers, target: Target) -> int | None:
     """The ticket to fetch an object with, or None if there is no need. It blocks."""
     return next((ticket for _, ticket in missing(tiers, [target])), None) if target.key else None
-
-
-def _busy_seconds() -> float:
-    """A thread that sleeps a lot is woken on time even on a full machine. Its waits still show."""
-    try:
-        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
-            return sum(map(int, file.read(64).split()[:2])) / 1e9
-    except (OSError, ValueError):
-        return time.thread_time()
