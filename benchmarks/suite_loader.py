@@ -7,8 +7,9 @@ and ending the workers. Up to 256 MiB of epoch 1 may still be on its way to disk
 
 Where targets are missed:
 
-- **Against bare aiohttp.** Both cores are full. The bare loop is one process that keeps nothing,
-  while we also run the DataLoader and copy each object to shared memory and to disk.
+- **Epoch 1 with `Lookahead`.** Both cores are full, so the ratio to fsspec, which mostly waits,
+  moves with the machine's speed. The bare loop is one process that keeps nothing, while we also run
+  the DataLoader and copy each object to shared memory and to disk. The loops' profile is flat.
 - **Over TLS.** nginx does its half of the handshakes and the encryption on the same two cores. This
   machine's OpenSSL prefers the P-384 curve, at about 4 ms of CPU a side even for a resumed session,
   so the connections that hide the latency take much of so short an epoch.

@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from benchmarks import page as benchmarks_page
+from benchmarks.results import Results
 from examples._origin import Origin, jpeg
 from tests.support import ROOT
 
@@ -42,3 +44,7 @@ def test_the_links_lead_somewhere(page):
         titles = re.findall(r"^#+ (.*)", text, re.M)
         anchors = {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_the_benchmarks_page_is_what_the_results_give():
+    assert benchmarks_page.PAGE.read_text() == benchmarks_page.render(Results.load())
