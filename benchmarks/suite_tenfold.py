@@ -1,8 +1,8 @@
 """DataLoader, ten times the size
 
 The same with 40,000 objects, 4 GB, so that starting workers and connections counts for little. The
-targets were set for the usual size. The tar shards' section has its own tenfold case. Why epoch 1 is
-slower here than at the usual size has not been profiled. The TLS case has no figure yet.
+targets were set for the usual size. The tar shards' section has its own tenfold case. Why epoch 1
+is slower here than at the usual size has not been profiled. The TLS case has no figure yet.
 """
 
 from benchmarks import suite_loader
