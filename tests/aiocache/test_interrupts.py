@@ -180,3 +180,4 @@ def test_real_signals_at_random_moments(origin, directory):
             assert hits > 100 and cache.verify().damaged == 0
 
     in_a_child(work)
+    SyncCache(directory).close()  # In place of the reaper, for a `close` that was cut short.
