@@ -40,9 +40,11 @@ class Backlog:
     def tail(self) -> int:
         return self._words[BACKLOG_TAIL]
 
+    def limit(self) -> int:
+        return min(LARGEST, self._words[layout.SHARED_BUDGET] // 2)
+
     def is_full(self) -> bool:
-        limit = min(LARGEST, self._words[layout.SHARED_BUDGET] // 2)
-        return len(self) >= layout.BACKLOG - layout.INTENTS or self.size() > limit
+        return len(self) >= layout.BACKLOG - layout.INTENTS or self.size() > self.limit()
 
     def push(self, key: bytes, size: int) -> None:
         words = self._words

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 
 Buffer = bytes | bytearray | memoryview
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED, _MAP_NORESERVE, _RWF_DONTCACHE = 0x10, 0x4000, 0x80
 _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -49,6 +49,15 @@ class File:
         done = os.pwritev(self.fd, parts, offset)
         if done != sum(map(len, parts)):
             self._finish(offset, parts, done)
+
+    def write_uncached(self, offset: int, *parts: Buffer) -> None:
+        """`write`, but the pages leave the page cache once they are on the device. That takes
+        Linux 6.14 and a file system that can do it."""
+        try:
+            done = os.pwritev(self.fd, parts, offset, _RWF_DONTCACHE)
+        except (OSError, NotImplementedError):
+            return self.write(offset, *parts)  # It meets any other trouble again.
+        return self._finish(offset, parts, done) if done != sum(map(len, parts)) else None
 
     def _finish(self, offset: int, parts: Sequence[Buffer], done: int) -> None:
         """Go on after a short write, which raises its cause if the medium is full."""

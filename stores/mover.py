@@ -189,6 +189,7 @@ class Mover:
 
         def some(writer: Writer, room: RoomMaker) -> None:
             tail, keys = backlog.tail(), backlog.peek(_BATCH, _BATCH_BYTES)
+            writer.is_spare_copy = self._is_spare(keys)
             self._copying(keys, Arrival.NEW)(writer, room)
             backlog.pop(tail + len(keys))
 
@@ -201,6 +202,16 @@ class Mover:
                 return
             if not wait and backlog.tail() < goal:
                 time.sleep(0.001)  # Locks are not fair: let those who are polling have a turn.
+
+    def _is_spare(self, keys: list[bytes]) -> bool:
+        """While `epoch` has room for everything in shared memory, the page cache would only hold
+        it a second time. But a disk that falls behind needs the page cache as its buffer."""
+        shared, backlog = self._session.shared, self.backlog
+        slot = shared.slot_of(keys[0]) if shared and keys else None
+        if not (shared and slot and slot[5] & records.EPOCH):
+            return False
+        header = transaction.guarded(shared, shared.header)
+        return header is not None and not header.staging and backlog.size() < backlog.limit() // 2
 
     def _spill(self, keys: list[bytes]) -> None:
         self.flush()

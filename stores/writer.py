@@ -15,6 +15,8 @@ from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
 
 _CLOSED = (0, 0, 0, 0)
 _RUN_BYTES, _RUN_PARTS = 1 << 20, 768
+#: A shorter run stays in the page cache, or the next would have to read its last page back.
+_LEAST_UNCACHED = 256 << 10
 
 
 def pages(size: int) -> int:
@@ -35,6 +37,8 @@ class Writer:
         self.table = log.table
         self.budget = log.budget()
         self.segment_size = policy.segment_size(self.budget)
+        #: Whether what is queued will be read elsewhere, and so needs no place in the page cache.
+        self.is_spare_copy = False
         self._durable = log.medium.durable
         self._sound: set[int] = set()
         # Queued records: those not yet listed, and the bytes of a run that is not yet written.
@@ -92,7 +96,9 @@ class Writer:
 
     def _write_run(self) -> None:
         if self._run:
-            self.log.segment(self._run_segment).write(self._run_start, *self._run)
+            file = self.log.segment(self._run_segment)
+            uncached = self.is_spare_copy and sum(map(len, self._run)) >= _LEAST_UNCACHED
+            (file.write_uncached if uncached else file.write)(self._run_start, *self._run)
             self._run = []
 
     def _allot(self, lane: int, size: int) -> tuple[int, int]:
