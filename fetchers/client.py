@@ -108,9 +108,11 @@ class Client:
     ) -> Reply:
         routes = self._routes
         proxy = routes.proxy_for(origin)
-        if routes.tls is True and (origin.startswith("https:") or proxy):
-            with self.gates.handshake():
-                await routes.load_tls()
+        if origin.startswith("https:") or proxy:
+            self.gates.uses_tls |= origin.startswith("https:")
+            if routes.tls is True:
+                with self.gates.handshake():
+                    await routes.load_tls()
         host = self.gates.host(gate)
         slot = await self.gates.enter(host)
         try:

@@ -74,6 +74,8 @@ class Gates:
         self.active = self.connecting = 0
         #: Seconds that the quickest reply took, since whoever watches this last reset it.
         self.quickest = float("inf")
+        #: Replies so far, and whether any request has gone over TLS.
+        self.answered, self.uses_tls = 0, False
         self._short_until = 0.0
         self._hosts: dict[str, Host] = {}
         #: For each host whose gate is shut, the request that is first in its line.
@@ -185,6 +187,7 @@ class Gates:
 
     def served(self, host: Host) -> None:
         host.served += 1
+        self.answered += 1
         if host.limit < self._per_host:
             calm = host.served - host.throttled_at
             host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))

@@ -37,6 +37,23 @@ def context(authorities: tuple[str, ...]) -> ssl.SSLContext:
     return made
 
 
+class SharedBuffer:
+    """asyncio gives each TLS connection 256 KB to receive into, and copies out of it at once. One
+    buffer for all of a loop's connections takes less memory, and stays in the processor's cache.
+
+    It goes by private names, and does nothing on a loop that lacks them.
+    """
+
+    def __init__(self) -> None:
+        self._first: tuple[bytearray, memoryview] | None = None
+
+    def give_to(self, transport: asyncio.Transport | None) -> None:
+        layer: Any = getattr(transport, "_ssl_protocol", None)
+        if hasattr(layer, "_ssl_buffer") and hasattr(layer, "_ssl_buffer_view"):
+            self._first = self._first or (layer._ssl_buffer, layer._ssl_buffer_view)
+            layer._ssl_buffer, layer._ssl_buffer_view = self._first
+
+
 def keep_session(transport: asyncio.Transport | None) -> None:
     """Call it after a connection's first reply, since TLS 1.3 sends its tickets late."""
     link = None if transport is None else transport.get_extra_info("ssl_object")

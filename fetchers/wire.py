@@ -18,7 +18,7 @@ from yarl import URL
 
 from aiocache.fetchers import urls
 from aiocache.fetchers.gates import Gates
-from aiocache.fetchers.tls import keep_session
+from aiocache.fetchers.tls import SharedBuffer, keep_session
 
 #: Seconds for which an unused connection is kept.
 _KEEP_ALIVE = 15.0
@@ -103,6 +103,7 @@ class Wire:
         self._loop = asyncio.get_running_loop()
         self._connector = aiohttp.TCPConnector(limit=0, ttl_dns_cache=60)
         self._in_use = 0
+        self._buffer = SharedBuffer()
         #: Oldest first, over all hosts and for each.
         self._idle: dict[_Line, None] = {}
         self._idle_by_origin: dict[str, dict[_Line, None]] = {}
@@ -147,6 +148,7 @@ class Wire:
         with self._gates.handshake():
             async with asyncio.timeout(self._stall_timeout):
                 connection = await self._connector.connect(request, [], _NO_TIMEOUT)
+        self._buffer.give_to(connection.transport)
         return _Line(connection, request, origin)
 
     async def _exchange(self, line: _Line, target: str, headers: dict[str, str]) -> Response:

@@ -18,7 +18,7 @@ from typing import Protocol
 from aiocache import _trace
 from aiocache._core.flights import Flight
 from aiocache._core.keys import Keys, Target, Url
-from aiocache._core.pacing import SILENCE, TICK, Signs, Window, ceiling
+from aiocache._core.pacing import SILENCE, TICK, Signs, Window, Worth, ceiling
 from aiocache._core.services import Services
 from aiocache._core.sorting import missing, to_fetch
 from aiocache.errors import CacheError
@@ -65,7 +65,7 @@ class Background:
         self._flying: dict[object, tuple[Flight, Owner | None]] = {}
         self._pumping = self._closed = False
         self._timer: asyncio.TimerHandle | None = None
-        self._window = Window()
+        self._window, self._worth = Window(), Worth(_load)
         self._last_landing = self._all_looked_at = time.monotonic()
         self._changed = asyncio.Event()
 
@@ -177,7 +177,14 @@ class Background:
         self._timer, now = None, time.monotonic()
         gates, stalled = self._services.gates, self._stalled
         counts = len(self._flying) + self._demanded() - stalled, gates.connecting - stalled
-        self._window.look(Signs(*counts, now - due, now - self._last_landing, gates.quickest))
+        signs = Signs(*counts, now - due, now - self._last_landing, gates.quickest)
+        if not gates.uses_tls:
+            self._window.look(signs)
+        elif self._waiting:
+            self._worth.look(now, gates.answered, self._window.size, signs.connecting > 0)
+            self._window.look(signs, self._worth.size)
+        else:
+            self._worth.pause()
         gates.quickest = math.inf
         if now - self._all_looked_at > 4 * TICK:
             self._all_looked_at, since = now, self._last_landing - SILENCE
@@ -226,6 +233,17 @@ class Background:
             return []
         self._sorting.cancel()
         return [self._sorting]
+
+
+def _load() -> float:
+    """This thread's seconds of work. Waiting for a core counts twice, since a machine that has none
+    to spare would take a handshake's time from the other workers too."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(128).split()[1]) / 1e9
+    except (OSError, LookupError, ValueError):
+        queued = 0.0
+    return time.thread_time() + 2 * queued
 
 
 def hint_ticket(tiers: Tiers, target: Target) -> int | None:

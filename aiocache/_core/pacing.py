@@ -4,11 +4,15 @@ More requests help only while the process is waiting out the latency. Once it, t
 server is the limit, each further connection costs a handshake and gains nothing. So the window
 widens only while the loop's timer fires on time, few handshakes are going on, and replies come
 about as quickly as they ever did.
+
+A TLS handshake can cost the CPU of ten downloads, too much to find the limit by passing it. There
+the window grows only to the size at which the loop's last round of downloads would have filled it.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocache._sizes import MIB
@@ -25,6 +29,9 @@ _LONG_SILENCE = 2.0
 _QUEUED, _QUEUED_SECONDS, _FORGETTING = 1.2, 0.005, 1.001
 #: Bytes in flight, judged by the sizes of recent objects.
 _IN_FLIGHT = 64 * MIB
+#: A round lasts this long at least. It lets the window grow if the loop's load was under `_SLACK`,
+#: by no more than `_MOST_GROWTH` times.
+_ROUND, _SLACK, _MOST_GROWTH = 0.15, 0.65, 3
 
 
 class Signs(NamedTuple):
@@ -48,10 +55,13 @@ class Window:
         self.size = _FIRST
         self._best = math.inf
 
-    def look(self, signs: Signs) -> None:
+    def look(self, signs: Signs, worth: float = math.inf) -> None:
+        """`worth` is the size past which no connection pays for its handshake."""
         self._best = min(self._best * _FORGETTING, signs.quickest)
         if signs.flying >= self.size and self._may_widen(signs):
-            self.size += _STEP
+            self.size += (
+                _STEP if signs.silent > SILENCE else int(max(0, min(_STEP, worth - self.size)))
+            )
 
     def _may_widen(self, signs: Signs) -> bool:
         if signs.connecting > max(4, signs.flying // 4):
@@ -60,3 +70,42 @@ class Window:
             return True
         # Until the first reply both are infinite, and the timer alone decides.
         return signs.late < _ON_TIME and signs.quickest <= self._best * _QUEUED + _QUEUED_SECONDS
+
+
+class Worth:
+    """The window that would keep the loop busy, judged by rounds of one window's downloads.
+
+    Args:
+        load: Seconds for which the loop has been at work so far.
+    """
+
+    def __init__(self, load: Callable[[], float]) -> None:
+        self.size = float(_FIRST)
+        self._load = load
+        self._round: _Round | None = None
+        self._growing = False
+
+    def look(self, now: float, landed: int, window: int, connecting: bool) -> None:
+        """`landed` counts all downloads so far. It is called only while others wait their turn."""
+        began = self._round
+        if began and landed - began.landed >= began.window and now - began.time >= _ROUND:
+            if (share := (self._load() - began.load) / (now - began.time)) < _SLACK:
+                self.size = max(self.size, began.window / max(share, 1 / _MOST_GROWTH))
+            began = None
+        elif began is not None and self._growing and not connecting and began.is_growing:
+            began = None  # The handshakes are over, and say nothing of the downloads.
+        if began is None:
+            self._round = _Round(now, self._load(), landed, window, connecting)
+        self._growing = connecting
+
+    def pause(self) -> None:
+        """Nothing waits, so an idle loop is no sign of too small a window."""
+        self._round = None
+
+
+class _Round(NamedTuple):
+    time: float
+    load: float
+    landed: int
+    window: int
+    is_growing: bool
