@@ -74,6 +74,8 @@ class RoomMaker:
         self._effort = effort
         self._looked_at = 0
         self._turn_ends = 0.0
+        if not effort.quick:
+            writer.log.review_loans()
 
     def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
         """The lane that now has room for `size` more bytes, or None to bypass this tier."""
@@ -94,6 +96,10 @@ class RoomMaker:
         """Find room for `extra` more bytes of a pinned blob."""
         room, lane = self._writer.room(), STAGING if flags & records.EPOCH else None
         return row.size + extra <= room and self._free(extra, room, lane)
+
+    def shrink(self) -> bool:
+        """Evict what no longer fits, now that a queue has borrowed its room."""
+        return self._free(0, self._writer.room(), None)
 
     def _may_stay(self, size: int, room: int, arrival: Arrival) -> bool:
         keep = room - policy.staging_reserve(self._writer.budget, self._header.staging, size)

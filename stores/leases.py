@@ -8,14 +8,12 @@ show here, so a name tells which boot made it, and another boot's lease is left 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 import secrets
 import time
-from pathlib import Path
 
-from aiocache.stores import media
+from aiocache.stores import machine, media
 from aiocache.stores.blobs import Blob
 from aiocache.stores.files import File, memory_file
 from aiocache.stores.tiers import Tiers
@@ -54,7 +52,8 @@ class Lease:
         sweep(tiers)
         suffix = _SUFFIX.search(name)
         while True:
-            path = f"{folder}/lease-{_boot()}{secrets.token_hex(8)}{suffix[0] if suffix else ''}"
+            unique = machine.boot() + secrets.token_hex(8)
+            path = f"{folder}/lease-{unique}{suffix[0] if suffix else ''}"
             self._made = path
             if isinstance(content, Blob):
                 if content.log is None or content.log is not tiers.disk:
@@ -79,14 +78,6 @@ def _folder(tiers: Tiers) -> str:
     return f"{tiers.session.folder.path}/leases"
 
 
-@functools.cache
-def _boot() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
-    except OSError:
-        return secrets.token_hex(4)
-
-
 def sweep(tiers: Tiers) -> None:
     with contextlib.suppress(OSError):
         for entry in list(os.scandir(_folder(tiers))):
@@ -98,7 +89,7 @@ def sweep(tiers: Tiers) -> None:
 def _remove_if_left(path: str, boot: str) -> None:
     file, probe = (File(os.open(path, os.O_RDWR | os.O_NOFOLLOW)) for _ in range(2))
     if file.seize():
-        pins_show = boot == _boot() and not probe.seize()
+        pins_show = boot == machine.boot() and not probe.seize()
         if pins_show or time.time() - os.fstat(file.fd).st_ctime > _DAY:
             os.unlink(path)
         file.unlock()

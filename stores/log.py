@@ -52,6 +52,9 @@ class Log:
     def __init__(self, medium: media.Medium, budget: Callable[[], int], created: float) -> None:
         self.medium = medium
         self.budget = budget
+        #: The part of the budget that queues have borrowed, and a call that checks that figure.
+        self.lent: Callable[[], int] = int
+        self.review_loans: Callable[[], None] = lambda: None
         self.mutex = Mutex(None)
         #: For the `epoch` policy: when the handle was made, and what this process has seen since.
         self.created = created

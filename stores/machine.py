@@ -13,12 +13,14 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import itertools
 import os
 import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from aiocache.errors import CacheError, FormatError
 from aiocache.stores.files import File, memory_file
@@ -36,6 +38,7 @@ MEMBERS = 1024
 
 # The block, in 8-byte words.
 _FOLDER_ID, SHARED_BUDGET, DISK_BUDGET, _WARNED, DISK_PAUSED_UNTIL = 1, 2, 3, 4, 5
+SHARED_LENT, DISK_LENT = 6, 7
 BACKLOG_HEAD, BACKLOG_TAIL, BACKLOG_PUSHED, BACKLOG_DONE = 8, 9, 10, 11
 _ROW = 16
 _MEMBERS_AT = 64
@@ -216,6 +219,40 @@ class Machine:
         warned = self.words[_WARNED]
         self.words[_WARNED] = warned | topic
         return not warned & topic
+
+
+class Visitor:
+    """A control block's words for a process that is no member. It may be cut, so is not mapped."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+
+    def __getitem__(self, word: int) -> int:
+        return int.from_bytes(self._file.read(8 * word, 8), "little")
+
+    def __setitem__(self, word: int, value: int) -> None:
+        self._file.write(8 * word, value.to_bytes(8, "little"))
+
+
+Words = memoryview | Visitor
+
+
+def visit(name: str) -> Visitor | None:
+    """None if there is no such control block, or its first member has yet to set it up."""
+    try:
+        words = Visitor(File(SharedMedium(name).open(CONTROL)))
+    except OSError:
+        return None
+    return words if words[0] == _MAGIC else None
+
+
+@functools.cache
+def boot() -> str:
+    """Eight characters that tell this start of this host from any other."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return secrets.token_hex(4)
 
 
 def _remove(medium: SharedMedium, keep: str | None = None) -> None:

@@ -41,6 +41,11 @@ def room(budget: int, index_bytes: int) -> int:
     return budget - index_bytes - segment_size(budget)
 
 
+def lendable(budget: int) -> int:
+    """What queues may borrow. Without the rest, processes could not share a download."""
+    return budget - budget // 16
+
+
 def staging_share(budget: int) -> int:
     return max(budget // 25, min(2 * segment_size(budget), budget // 4))
 

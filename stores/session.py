@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import time
 import warnings
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheWarning
 from aiocache.stores import audit, budgets, machine, reaper, transaction
 from aiocache.stores.folder import Folder
+from aiocache.stores.loans import Loans
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
 from aiocache.stores.machine import DISK_BUDGET, DISK_PAUSED_UNTIL, SHARED_BUDGET, Machine
@@ -88,6 +90,8 @@ class Session:
                 self.folder.problem = self.folder.problem or error
         for log in (self.disk, self.shared):
             _used(log)  # Makes or mends the index, which must not happen while we hold the door.
+            if log is not None:
+                self._follow_loans(log)
         with self.machine.door():
             if wishes.shared != 0 and self.shared is not None:
                 self._settle("shared", wishes.shared)
@@ -96,6 +100,15 @@ class Session:
         if self.folder.problem is not None and wishes.disk != 0:
             self._disk_failed(self.folder.problem)
         reaper.ensure(self.machine, wishes.directory)
+
+    def loans(self, log: Log) -> Loans:
+        return Loans(self.folder.path, self.machine.name or "", durable=log.medium.durable)
+
+    def _follow_loans(self, log: Log) -> None:
+        loans, words = self.loans(log), self.words
+        loans.audit(words)
+        log.lent = functools.partial(words.__getitem__, loans.word)
+        log.review_loans = functools.partial(loans.review, words)
 
     def _default(self, tier: str) -> int:
         if tier == "disk":
@@ -195,5 +208,8 @@ def _attach(name: str, folder_id: int, created: float) -> tuple[Machine, SharedL
 
 
 def _used(log: Log | None) -> int:
-    header = None if log is None else transaction.guarded(log, log.header)
-    return 0 if header is None else audit.used_bytes(header)
+    """What is taken of the tier's budget, by the cache and by queues."""
+    if log is None:
+        return 0
+    header = transaction.guarded(log, log.header)
+    return log.lent() + (0 if header is None else audit.used_bytes(header))

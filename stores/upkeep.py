@@ -16,7 +16,7 @@ from aiocache.stores.index import Header, Place, Slot
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.log import Log
 from aiocache.stores.machine import Count, abandoned
-from aiocache.stores.session import Wishes
+from aiocache.stores.session import Session, Wishes
 from aiocache.stores.tiers import Tiers
 from aiocache.stores.transaction import guarded
 from aiocache.stores.writer import Writer
@@ -25,7 +25,8 @@ from aiocache.stores.writer import Writer
 @dataclass(frozen=True, slots=True)
 class TierStats:
     """Bytes, except `entries`, `hits` and `evictions`. `pinned` is the part of `used` that has been
-    dropped but that views or open files keep alive."""
+    dropped but that views or open files keep alive. `queued` is what transfer queues have taken of
+    the budget, beside `used`."""
 
     budget: int
     used: int
@@ -33,6 +34,7 @@ class TierStats:
     entries: int
     hits: int
     evictions: int
+    queued: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,27 +88,30 @@ def stats(tiers: Tiers) -> Stats:
         len(memory.entries),
         totals.pop("memory_hits"),
         memory.evictions,
+        0,
     )
     return Stats(
         directory=tiers.session.folder.directory,
         handles=machine.members(),
         memory=own,
-        shared=_tier_stats(tiers.session.shared, totals.pop("shared_hits")),
-        disk=_tier_stats(tiers.session.disk, totals.pop("disk_hits")),
+        shared=_tier_stats(tiers.session, tiers.session.shared, totals.pop("shared_hits")),
+        disk=_tier_stats(tiers.session, tiers.session.disk, totals.pop("disk_hits")),
         backlog=tiers.mover.backlog.size(),
         **totals,
     )
 
 
-def _tier_stats(log: Log | None, hits: int) -> TierStats:
+def _tier_stats(session: Session, log: Log | None, hits: int) -> TierStats:
     header = None if log is None else guarded(log, log.header)
     if log is None or header is None:
-        return TierStats(0, 0, 0, 0, hits, 0)
+        return TierStats(0, 0, 0, 0, hits, 0, 0)
     if header.retired:
         with contextlib.suppress(LockTimeout, OSError):
             header = transaction.write(log, _reclaim, 0.1)
-    used = audit.used_bytes(header)
-    return TierStats(log.budget(), used, header.retired, header.entries, hits, header.evictions)
+    used, queued = audit.used_bytes(header), session.loans(log).audit(session.words)
+    return TierStats(
+        log.budget(), used, header.retired, header.entries, hits, header.evictions, queued
+    )
 
 
 def _reclaim(writer: Writer) -> Header:

@@ -43,7 +43,8 @@ class Writer:
         self._run_segment = self._run_start = 0
 
     def room(self) -> int:
-        return policy.room(self.budget, (self.header.buckets + 2) * PAGE)
+        room, lent = policy.room(self.budget, (self.header.buckets + 2) * PAGE), self.log.lent()
+        return room - min(lent, policy.lendable(self.budget)) if lent else room
 
     def find(self, key: bytes) -> Place | None:
         return self.index.find(key, self.header.buckets)

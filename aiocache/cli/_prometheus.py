@@ -25,6 +25,7 @@ _BY_TIER = [
     ("entries", "tier_entries", "Entries in the tier."),
     ("used", "tier_used_bytes", "Bytes that the tier takes."),
     ("pinned", "tier_pinned_bytes", "Dropped bytes that views or open files keep alive."),
+    ("queued", "tier_queued_bytes", "Bytes of the budget that transfer queues have taken."),
     ("budget", "tier_budget_bytes", "The most bytes that the tier may take."),
 ]
 

@@ -67,9 +67,10 @@ def look(folder: Folder) -> Stats:
         found = cache.stats()
         stored = cache._handle.attach().session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
-    shared = found.shared.budget or stored.get("shared") or budgets.default_shared()
+    shared = found.shared.budget or stored.get("shared")
+    shared = shared or budgets.default_shared(found.shared.queued)
     disk = found.disk.budget or stored.get("disk")
-    disk = disk or budgets.default_disk(folder.path, found.disk.used)
+    disk = disk or budgets.default_disk(folder.path, found.disk.used + found.disk.queued)
     return dataclasses.replace(
         found,
         handles=found.handles - 1,
@@ -109,6 +110,11 @@ def _describe(found: Stats, rates: dict[str, float]) -> str:
         )
     if pinned := found.shared.pinned + found.disk.pinned:
         lines.append(f"{format_size(pinned)} was dropped but is kept alive by views or open files.")
+    if found.shared.queued or found.disk.queued:
+        lines.append(
+            f"Transfer queues have {format_size(found.shared.queued)} of the shared budget and"
+            f" {format_size(found.disk.queued)} of the disk budget."
+        )
     if not found.handles:
         return "\n".join([*lines, "No process is using the cache. Hits are counted while one is."])
     lines += [

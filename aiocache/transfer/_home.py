@@ -1,7 +1,8 @@
 """Where a local queue lives, and what becomes of it when its last process goes.
 
 A queue is a group of shared-memory files like a cache's, with the same control block and reaper,
-and a folder beside the cache's files. The cache knows of neither, so it cannot evict or clear them.
+and a folder beside the cache's files. The cache sees only what they have borrowed of its budgets,
+so it cannot evict or clear them.
 
 The last member out deletes a queue, unless it is named and has rows. Then it *parks* it: it copies
 the blocks to disk, renames a dump into place, and zeroes the head. Shared memory is the truth while
@@ -14,31 +15,29 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import re
 import secrets
 import time
 import warnings
 
 from aiocache.errors import CacheError, CacheWarning
-from aiocache.stores import budgets, machine, reaper
+from aiocache.stores import machine, queue_files, reaper
 from aiocache.stores.files import File
 from aiocache.stores.folder import Folder
 from aiocache.stores.locks import LockFile, LockTimeout
-from aiocache.stores.machine import DISK_BUDGET, SHARED_BUDGET, USES_SHARED, Machine
+from aiocache.stores.machine import USES_SHARED, Machine
 from aiocache.stores.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
-from aiocache.transfer import _blocks, _journal
+from aiocache.stores.queue_files import CONTENTS, LOCK, QUEUES, SITES
+from aiocache.transfer import _blocks, _journal, _loan
 from aiocache.transfer._backend import Address, ended
 from aiocache.transfer._journal import Journal
 from aiocache.transfer._ledger import Ledger
+from aiocache.transfer._loan import Loan
 from aiocache.transfer._state import Settings
 from aiocache.transfer._stock import DISK, SHARED
 
 # A queue has no downloads, so the words of their claims are free.
-HEAD, _SITE = machine.CLAIMS_AT, machine.CLAIMS_AT + 1
-_NAMED, _PARKED, _DRAFT, _LOCK = "queue-", "ledger", "ledger-draft", "lock"
-_OURS = re.compile(r"(block|journal)-[0-9a-f]+|ledger|ledger-draft")
-_UNNAMED = re.compile(r"unnamed-([0-9a-f]{16})")
-_SITES = 1 << 60
+HEAD, _SITE, _LOANS = range(machine.CLAIMS_AT, machine.CLAIMS_AT + 3)
+_NAMED, _PARKED, _DRAFT = "queue-", "ledger", "ledger-draft"
 #: Seconds to wait for the door, which is held for as long as parking takes.
 _DOOR_WAIT = 120.0
 
@@ -56,12 +55,17 @@ class Home:
         self._name = name
         self._named = name.startswith(_NAMED)
         own = f"named-{name.rpartition('-')[2]}" if self._named else f"unnamed-{name}"
-        self.path = f"{self._folder.path}/queues/{own}"
+        self.path = f"{self._folder.path}/{QUEUES}/{own}"
         self.media: list[Medium] = [SharedMedium(name), FolderMedium(self.path, self._make_folder)]
         self._presence: LockFile | None = None
         self.machine = self._enter()
         self.words = self.machine.words
         self.journal = Journal(self.media, self.words[HEAD:][:1])
+        self.loans = [
+            Loan(self._folder, medium, self.words[_LOANS + tier * _loan.WORDS :])
+            for tier, medium in enumerate(self.media)
+        ]
+        self._ended = False
 
     def _enter(self) -> Machine:
         deadline = time.monotonic() + _DOOR_WAIT
@@ -90,8 +94,6 @@ class Home:
             self._back_out()
             raise
         reaper.ensure(self.machine, self._folder.directory, f"{__name__}:reap")
-        if self.machine.first:
-            self._sweep()
 
     def _back_out(self) -> None:
         if self.words[HEAD]:
@@ -103,7 +105,7 @@ class Home:
     def _settle_in(self, settings: Settings) -> None:
         first = not self.machine.locks.held_by_others(USES_SHARED)
         if first:
-            self.words[_SITE] = secrets.randbelow(_SITES - 2) + 1
+            self.words[_SITE] = secrets.randbelow(SITES - 2) + 1
         existed = os.path.isdir(self.path)
         self._be_present(first)
         if self.words[HEAD] and first and not self._has_journal():
@@ -117,7 +119,10 @@ class Home:
                 self._warn_of_loss()
         if first:
             self._remove_strays()
-        self._adopt_budgets(first)
+        for loan, used in zip(self.loans, self.journal.ledger.stock.used, strict=True):
+            if first:
+                loan.open(used)
+            loan.refresh()
         self.machine.locks.try_lock(USES_SHARED, shared=True)
 
     def _warn_of_loss(self) -> None:
@@ -135,10 +140,10 @@ class Home:
     def _be_present(self, first: bool) -> None:
         """Each member locks a byte that only this control block's members know, so a lock on any
         other shows a process with the same folder and other shared memory."""
-        self._presence = lock = LockFile(lambda: self.media[DISK].open(_LOCK, os.O_CREAT))
+        self._presence = lock = LockFile(lambda: self.media[DISK].open(LOCK, os.O_CREAT))
         lock.try_lock(site := self.words[_SITE], shared=True)
         deadline = time.monotonic() + 2  # A member that has just left may not have let go yet.
-        while first and (lock.held_by_others(0, site) or lock.held_by_others(site + 1, _SITES)):
+        while first and (lock.held_by_others(0, site) or lock.held_by_others(site + 1, SITES)):
             if time.monotonic() > deadline:
                 raise CacheError(
                     f"The queue in {self.path} is in use by processes that have another"
@@ -163,28 +168,8 @@ class Home:
     def _remove(self, keep: set[tuple[int, str]]) -> None:
         for tier, medium in enumerate(self.media):
             for name in medium.names():
-                if _OURS.fullmatch(name) and (tier, name) not in keep:
+                if CONTENTS.fullmatch(name) and (tier, name) not in keep:
                     medium.unlink(name)
-
-    def _adopt_budgets(self, first: bool) -> None:
-        stored, used = self._folder.settings, self.journal.ledger.stock.used
-        if first or "shared" in stored:
-            self.words[SHARED_BUDGET] = stored.get("shared") or budgets.default_shared(used[SHARED])
-        if first or "disk" in stored:
-            default = budgets.default_disk(self.path, used[DISK])
-            self.words[DISK_BUDGET] = stored.get("disk") or default
-
-    def budget(self, tier: int) -> int:
-        return self.words[DISK_BUDGET if tier == DISK else SHARED_BUDGET]
-
-    def _sweep(self) -> None:
-        """Remove the folders of unnamed queues whose reaper was killed with them."""
-        queues = os.path.dirname(self.path)
-        for match in filter(None, map(_UNNAMED.fullmatch, os.listdir(queues))):
-            medium = FolderMedium(f"{queues}/{match[0]}", lambda: None)
-            with contextlib.suppress(OSError):
-                if machine.abandoned(match[1], remove=True) and not _is_in_use(medium):
-                    _remove_folder(medium)
 
     def leave(self) -> None:
         try:
@@ -203,8 +188,12 @@ class Home:
         self.journal.close()
         if self._presence is not None:
             self._presence.close()
+        for loan in self.loans if self._ended else ():
+            with contextlib.suppress(OSError):
+                loan.announce()
 
     def _finish(self) -> None:
+        self._ended = True
         if self._named and not self.words[HEAD]:
             return  # It is parked already.
         if self._named and os.path.isdir(self._folder.path):
@@ -212,7 +201,7 @@ class Home:
             if not self.journal.ledger.is_empty():
                 self._park()
                 return
-        _remove_folder(self.media[DISK])
+        queue_files.remove_folder(self.media[DISK])
         self.words[HEAD] = 0
 
     def _park(self) -> None:
@@ -224,13 +213,16 @@ class Home:
             stock.seal(block)
         for block in list(stock.garbage):
             stock.deleted(block)
+        for entry in stock.blocks.values():
+            entry[1] = entry[2]  # None will be filled further.
+        stock.used = [0, sum(entry[1] for entry in stock.blocks.values())]
+        self.loans[DISK].take(stock.used[DISK])
         pieces: dict[int, list[int]] = {}
         for number, piece in stock.pieces.items():
             if stock.blocks[piece.block][0] == SHARED:
                 pieces.setdefault(piece.block, []).append(number)
         for block, numbers in pieces.items():
             self._move_to_disk(ledger, block, numbers)
-        stock.used = [0, sum(stock.used)]
         _journal.write_dump(File(disk.open(_DRAFT, os.O_CREAT | os.O_TRUNC)), ledger)
         os.replace(disk.path(_DRAFT), disk.path(_PARKED))
         self.words[HEAD] = 0
@@ -246,19 +238,6 @@ class Home:
         _blocks.copy(source, File(self.media[DISK].open(name, os.O_CREAT | os.O_TRUNC)))
         for n in numbers:
             pieces[n] = pieces[n]._replace(checksum=_blocks.checksum_of(source, pieces[n]))
-
-
-def _is_in_use(medium: Medium) -> bool:
-    with contextlib.closing(LockFile(lambda: medium.open(_LOCK))) as lock:
-        return lock.held_by_others(0, _SITES)
-
-
-def _remove_folder(medium: Medium) -> None:
-    for name in filter(_OURS.fullmatch, medium.names()):
-        medium.unlink(name)
-    medium.unlink(_LOCK)
-    with contextlib.suppress(OSError):
-        os.rmdir(medium.path(""))
 
 
 def stopped() -> CacheError:

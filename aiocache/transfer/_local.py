@@ -2,7 +2,8 @@
 
 Data is written before the event that lists it, so a row is never ready before it is whole. A small
 put goes into its tier's open block, under the lock. A large one reserves a block, fills it without
-the lock, then lists it; if its writer dies, the next process to look takes the block back.
+the lock, then lists it; if its writer dies, the next process to look takes the block back. Any put
+that needs a larger loan is made like a large one, since the cache gives way outside the lock too.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from typing import Any, TypeVar
 
 from aiocache._sizes import KIB, MIB, format_size
 from aiocache.errors import CacheError, EvictedError
-from aiocache.stores import budgets
 from aiocache.stores.files import File
 from aiocache.stores.locks import LockTimeout, Mutex
 from aiocache.stores.machine import CLAIMS_LOCK
@@ -28,6 +28,7 @@ from aiocache.transfer._blocks import BlockReader
 from aiocache.transfer._home import HEAD, Home
 from aiocache.transfer._layout import Run, aligned
 from aiocache.transfer._ledger import Ledger
+from aiocache.transfer._loan import Request
 from aiocache.transfer._state import Rows, Settings
 from aiocache.transfer._stock import DISK, SHARED
 
@@ -110,8 +111,11 @@ class LocalBackend:
         return answer
 
     def _collect(self) -> bool:
-        """Delete garbage, without the lock. A failure must not hide the call's own success."""
-        if self._journal.ledger.stock.garbage:
+        """Delete garbage, without the lock, and repay its room. A failure must not hide the call's
+        own success."""
+        stock, (shared, disk) = self._journal.ledger.stock, self._home.loans
+        used = stock.used
+        if stock.garbage or shared.is_excessive(used[SHARED]) or disk.is_excessive(used[DISK]):
             with contextlib.suppress(CacheError, OSError):
                 self._delete_garbage()
                 return True
@@ -121,18 +125,24 @@ class LocalBackend:
         found = self._read(lambda it: {b: it.stock.blocks[b][0] for b in it.stock.garbage})
         for block, tier in found.items():
             self._home.media[tier].unlink(_blocks.name_of(block))
-        self._change(lambda ledger: ledger.emit("deleted", list(found)))
+
+        def forget(ledger: Ledger) -> None:
+            if found:
+                ledger.emit("deleted", list(found))
+            for loan, used in zip(self._home.loans, ledger.stock.used, strict=True):
+                loan.repay(used)
+
+        self._change(forget)
 
     def store(self, put: Put) -> tuple[int | None, int]:
         size = sum(aligned(column.size) for column in put.columns)
         self._check_size(size)
-        write = self._append if size <= _SMALL else self._fill
         version = self._home.words[HEAD]
         for tier in (SHARED, DISK):
             try:
-                first = write(put, tier, size)
+                first = self._write(put, tier, size)
                 if first is None and self._collect():
-                    first = write(put, tier, size)
+                    first = self._write(put, tier, size)
             except OSError as error:
                 if not _blocks.is_full(error):
                     raise
@@ -144,34 +154,31 @@ class LocalBackend:
         return first, version or self._home.words[HEAD]
 
     def _check_size(self, size: int) -> None:
-        shared, disk = self._home.budget(SHARED), self._home.budget(DISK)
-        if size > max(shared, disk):
+        shared, disk = self._home.loans
+        if size <= shared.limit() or size <= disk.limit():
+            return
+        shared.refresh()
+        disk.refresh()
+        if size > max(shared.limit(), disk.limit()):
             raise QueueFullError(
-                f"This put of {format_size(size)} is larger than both the shared budget"
-                f" ({format_size(shared)}) and the disk budget ({format_size(disk)}). Put fewer"
-                " rows at a time, or raise a budget with SyncCache(directory, shared=, disk=)."
+                f"This put of {format_size(size)} is larger than both what queues may take of the"
+                f" shared budget ({format_size(shared.limit())}) and of the disk budget"
+                f" ({format_size(disk.limit())}). Put fewer rows at a time, or raise a budget with"
+                " SyncCache(directory, shared=, disk=)."
             )
 
-    def _room(self, ledger: Ledger, tier: int, size: int) -> int:
-        """Bytes that the tier may still take. An empty open block is not left in the way."""
-        stock, budget = ledger.stock, self._home.budget(tier)
-        room = budget - stock.used[tier]
-        if room < size and (block := stock.open[tier]) and not stock.blocks[block][3]:
-            ledger.emit("seal", block)
-        if tier == DISK:
-            return min(room, budgets.free_space(self._home.path) or room)
-        # A full /dev/shm would kill a DataLoader's workers with SIGBUS.
-        spared = min(budgets.shared_memory_size() // 4, budget)
-        return min(room, (budgets.free_space(SHM_FOLDER) or room + spared) - spared)
+    def _write(self, put: Put, tier: int, size: int) -> int | None:
+        first = self._append(put, tier, size) if size <= _SMALL else None
+        return self._fill(put, tier, size) if first is None else first
 
     def _append(self, put: Put, tier: int, size: int) -> int | None:
         def append(ledger: Ledger) -> int | None:
             _check(ledger, put)
-            stock = ledger.stock
+            stock, loan = ledger.stock, self._home.loans[tier]
             if (file := self._open_block(ledger, tier, size)) is None:
-                if (room := self._room(ledger, tier, size)) < size:
+                if (room := loan.room(stock.used[tier])) < size:
                     return None
-                usual = min(_OPEN_BLOCK, self._home.budget(tier) // 16, room)
+                usual = min(_OPEN_BLOCK, loan.budget // 16, room)
                 ledger.emit("reserve", tier, max(size, usual), 0)
                 file = self._create(tier, stock.open[tier])
             number = stock.open[tier]
@@ -198,21 +205,30 @@ class LocalBackend:
         return File(self._home.media[tier].open(_blocks.name_of(block), os.O_CREAT | os.O_TRUNC))
 
     def _fill(self, put: Put, tier: int, size: int) -> int | None:
-        block = 0
+        block, loan = 0, self._home.loans[tier]
 
-        def reserve(ledger: Ledger) -> None:
+        def reserve(ledger: Ledger) -> Request | None:
             nonlocal block
             _check(ledger, put)
-            if self._room(ledger, tier, size) >= size:
-                block = ledger.stock.next_block
+            stock, request = ledger.stock, None
+            used = stock.used[tier]
+            if loan.room(used) >= size or (request := loan.ask(used, size)):
+                block = stock.next_block
                 ledger.emit("reserve", tier, size, self.owner)
+            elif (idle := stock.open[tier]) and not stock.blocks[idle][3]:
+                ledger.emit("seal", idle)  # An empty open block is not left in the way.
+            return request
 
         def abandon(ledger: Ledger) -> None:
             if ledger.stock.reserved.get(block) == self.owner:
                 ledger.emit("seal", block)
 
         try:
-            self._change(reserve)
+            if request := self._change(reserve)[0]:
+                if not loan.press(request):
+                    self._change(abandon)
+                    return None
+                self._change(lambda _: loan.grant(request))
             if not block:
                 return None
             pieces = _blocks.write(self._create(tier, block), tier, block, 0, put.columns)

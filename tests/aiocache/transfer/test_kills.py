@@ -87,6 +87,8 @@ def audit(client):
     assert not stock.reserved and not stock.pieces and not stock.garbage
     assert sum(path.stat().st_size > WIDE * 8 for path in files(client, 0, "block")) == 0
     assert len(files(client, 0, "journal")) <= 2
+    for loan, used in zip(client._backend()._home.loans, stock.used, strict=True):
+        assert used <= loan._lender.lent() <= used + 2 * loan._step
 
 
 @pytest.fixture(params=["frames", "dumps"])
@@ -156,7 +158,7 @@ KILLED_JOB = """
 
 def killed_job(name, reaped="reaped"):
     paths = python(KILLED_JOB, name, reaped, stderr=subprocess.DEVNULL).communicate()[0].split()
-    assert len(paths) == 3
+    assert len(paths) == 4
     return lambda: not any(map(os.path.exists, paths))
 
 

@@ -1,0 +1,105 @@
+"""One of a cache's tiers as a queue sees it: its budget, its use, and having it give way.
+
+A queue is no member of the cache, so it neither fixes the budgets nor keeps the shared tier alive.
+It attaches only to evict. It records its loan before it reads the tier's header, and a writer marks
+that header busy before it reads the loans, so at least one of the two sees the other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from aiocache.errors import CacheError
+from aiocache.stores import audit, machine, media, policy
+from aiocache.stores.files import File
+from aiocache.stores.folder import Folder
+from aiocache.stores.index import Index, IndexDamaged
+from aiocache.stores.janitor import PERIOD
+from aiocache.stores.loans import Loans
+from aiocache.stores.media import FolderMedium, Medium, SharedMedium
+from aiocache.stores.session import Wishes
+from aiocache.stores.tiers import Tiers
+
+
+class Lender:
+    def __init__(self, folder: Folder, *, durable: bool) -> None:
+        self._folder = folder
+        self._durable = durable
+        self._name = name = folder.machine_name()
+        self._medium: Medium = (
+            FolderMedium(folder.path, folder.restore) if durable else SharedMedium(name)
+        )
+        self.loans = Loans(folder.path, name, durable=durable)
+
+    def budget(self) -> int:
+        """The one that open handles go by, else the stored one, else 0."""
+        words = machine.visit(self._name)
+        word = machine.DISK_BUDGET if self._durable else machine.SHARED_BUDGET
+        if words is not None and (budget := words[word]):
+            return budget
+        with contextlib.suppress(OSError, CacheError):
+            return int((self._folder.read() or {}).get("disk" if self._durable else "shared", 0))
+        return 0
+
+    def lent(self) -> int:
+        """The total of the loans. The cache hears of it too."""
+        return self.loans.count(machine.visit(self._name))
+
+    def used(self) -> int:
+        return self._look()[0]
+
+    def _look(self) -> tuple[int, bool]:
+        """The bytes that the cache takes, and whether a writer may be adding to them."""
+        try:
+            index = Index(File(self._medium.open(media.INDEX)))
+            for _ in range(3):  # A writer may be saving the header.
+                with contextlib.suppress(IndexDamaged):
+                    header, busy = index.load()
+                    return audit.used_bytes(header), busy
+        except OSError:
+            return 0, False
+        return 0, True
+
+    def give_way(self, budget: int, lent: int) -> bool:
+        """Evict until the cache fits beside the loans. False if views or a stopped process keep it
+        from that."""
+        used, busy = self._look()
+        if used <= _share(budget, lent) and not busy:
+            return True
+        with contextlib.suppress(OSError, CacheError):
+            # With every tier off, so that a job which starts meanwhile sets the budgets.
+            tiers = Tiers(Wishes(self._folder.directory, 0, 0, 0), quiet=True)
+            try:
+                self._evict(tiers, budget)
+            finally:
+                tiers.close(hurry=True)
+        return self._excess(budget) <= 0
+
+    def _excess(self, budget: int) -> int:
+        return self.used() - _share(budget, self.lent())
+
+    def _evict(self, tiers: Tiers, budget: int) -> None:
+        log = tiers.session.disk if self._durable else tiers.session.shared
+        if log is None:
+            return
+        log.budget = lambda: budget  # The control block has none if no handle has the tier on.
+        before, waited = self._excess(budget), False
+        while True:
+            # If it only takes a writer to finish, a stopped one is not worth the usual wait.
+            timeout = PERIOD if before <= 0 else None
+            done = tiers.mover.in_tier(
+                log, lambda _, room: room.shrink(), urgent=True, timeout=timeout
+            )
+            if (excess := self._excess(budget)) <= 0:
+                return
+            if excess >= before:
+                if waited or done is None:
+                    return
+                time.sleep(2 * PERIOD)  # Idle readers have been asked to let go of their mappings.
+                waited = True
+            before = excess
+
+
+def _share(budget: int, lent: int) -> int:
+    return budget - min(lent, policy.lendable(budget))
