@@ -5,6 +5,7 @@ They come here in place of reaching into a cache's attributes, so that those can
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from aiocache._core import keys, ranges, values
 from aiocache._core.base import CacheBase
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache._core.runners import drive
+from aiocache._core.runners import LoopRunner, ThreadRunner, drive
+from aiocache._core.traced_runner import for_caller
 from aiocache.stores.machine import Count
+from aiocache.stores.tiers import Tiers
 
 
 class HeldVersion(NamedTuple):
@@ -27,9 +30,29 @@ def operations(cache: CacheBase) -> Operations:
     return cache._operations
 
 
-def attach(cache: CacheBase) -> None:
+def operations_under(runner: type[LoopRunner | ThreadRunner], cache: CacheBase) -> Operations:
+    """For a caller that blocks or awaits as `runner` does, whichever kind of cache it was given."""
+    return Operations(cache._handle, for_caller(runner, cache._handle))
+
+
+def loop_operations(cache: CacheBase) -> Operations:
+    """For work on the cache's loop. No user waits for its steps, so a trace leaves them out."""
+    return Operations(cache._handle, LoopRunner(cache._handle))
+
+
+def tiers(cache: CacheBase) -> Tiers:
+    return cache._handle.attach()
+
+
+def attach(cache: CacheBase, *, quiet: bool = True) -> None:
     """Join the tiers now, so that they outlast this process's workers."""
-    cache._handle.attach()
+    cache._handle.attach(quiet=quiet)
+
+
+async def close(cache: CacheBase) -> None:
+    """Close a cache whose `loop_operations` have run on the caller's own loop."""
+    await cache._handle.stop_engine()
+    await asyncio.to_thread(cache._handle.close)
 
 
 def is_closed(cache: CacheBase) -> bool:
@@ -62,10 +85,10 @@ def drop_hints(cache: CacheBase) -> None:
 
 def held_version(cache: CacheBase, target: Target, since: float) -> HeldVersion | None:
     """The version that the cache would serve without asking the source."""
-    tiers = cache._handle.attach()
-    if whole := tiers.summary(target.key):
+    held = tiers(cache)
+    if whole := held.summary(target.key):
         return HeldVersion(whole.size, f"{whole.checksum:x}") if whole.checked >= since else None
-    outline = ranges.find_outline(tiers, target, since)
+    outline = ranges.find_outline(held, target, since)
     return None if outline is None else HeldVersion(outline.size, outline.token.hex())
 
 

@@ -12,12 +12,10 @@ import warnings
 from typing import Any
 
 import aiocache
-from aiocache._core import copies, dedicated
+from aiocache._core import copies, dedicated, seam
 from aiocache._core.copies import Held, Piece
 from aiocache._core.keys import Target
-from aiocache._core.operations import Operations
 from aiocache._core.prefetching import Prefetch
-from aiocache._core.runners import LoopRunner
 from aiocache.cluster._batch import Batch
 from aiocache.cluster._messages import Failure, Hello, Outcome, Pulse, Roster, Taken, Wanted
 from aiocache.cluster._placement import Placement, identify
@@ -44,9 +42,9 @@ class Agent:
         warnings.showwarning = self._note_warning
         dedicated.tune_for_downloads(reused=2 * copies.PIECE)
         self._cache = recipe.open(memory=0)
-        handle = self._cache._handle
+        self._operations = seam.loop_operations(self._cache)
+        handle = self._operations.handle
         self.keys, self._tiers, self._engine = handle.keys, handle.attach(), handle.engine()
-        self._operations = Operations(handle, LoopRunner(handle))
         dedicated.write_straight_to_disk(self._engine)
         self._taker = Taker(self._engine)
         self._packing = asyncio.Semaphore(_PACKING)
@@ -146,8 +144,7 @@ class Agent:
         index_shard(self._cache, url)
 
     async def close(self) -> None:
-        await self._cache._handle.stop_engine()
-        await asyncio.to_thread(self._cache.close)
+        await seam.close(self._cache)
 
 
 def _portable(error: Exception) -> Exception:

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from aiocache._core import settings
+from aiocache._core import seam, settings
 from aiocache._core.keys import Keys, Url, as_text
 from aiocache._core.operations import each_url
 from aiocache._sync import SyncCache
@@ -50,7 +50,7 @@ class Recipe:
         wishes = self._settings.wishes._replace(**changes)
         cache = SyncCache.__new__(SyncCache)
         cache.__setstate__(dataclasses.replace(self._settings, wishes=wishes))
-        cache._handle.attach(quiet=False)
+        seam.attach(cache, quiet=False)
         return cache
 
     @contextlib.contextmanager

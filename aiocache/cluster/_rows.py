@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from aiocache._core import seam
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.cluster import _placement
@@ -31,7 +32,7 @@ def _cache(recipe: Recipe) -> SyncCache:
 
 def identify(recipe: Recipe) -> _placement.Identity:
     with recipe.open() as cache:
-        return _placement.identify(cache._handle.attach())
+        return _placement.identify(seam.tiers(cache))
 
 
 def of_urls(urls: list[str], recipe: Recipe, on_error: OnError) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aiocache import _fork
+from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
@@ -52,7 +53,7 @@ class IndexedShardDataset(RemoteDataset):
         self._views = views
         self._indexer = Indexer(self.cache, Naming(last_dot, select, rename))
         self._shards = self._indexer.count_all(
-            drive(ShardList(self.cache._operations, urls).all()),
+            drive(ShardList(seam.operations(self.cache), urls).all()),
             lambda error: self._errors.passes_over(error, self.cache),
         )
         counts = (shard.samples or 0 for shard in self._shards)
@@ -117,5 +118,5 @@ class IndexedShardDataset(RemoteDataset):
     def _hint(self, indices: list[Any]) -> None:
         if places := self._elsewhere(indices):
             access = self._access()
-            runner = self.cache._operations.runner
+            runner = seam.operations(self.cache).runner
             runner.post(lambda engine: engine.spawn(access.fetch_all(places, keep=False)))

@@ -9,10 +9,10 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from typing import Any
 
 from aiocache._cache import Cache
+from aiocache._core import seam
 from aiocache._core.base import CacheBase
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
-from aiocache._core.traced_runner import for_caller
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
@@ -49,7 +49,7 @@ def iter_samples(
     """
     naming, policy = Naming(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     cache = default_cache() if cache is None else _checked(cache)
-    operations = Operations(cache._handle, for_caller(ThreadRunner, cache._handle))
+    operations = seam.operations_under(ThreadRunner, cache)
     return _iterate(_Tour(operations, urls, naming, views, Skipping(policy, cache)))
 
 
@@ -74,7 +74,7 @@ async def aiter_samples(
     naming, policy = Naming(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     async with contextlib.AsyncExitStack() as stack:
         cache = await stack.enter_async_context(Cache(policy="epoch")) if cache is None else cache
-        operations = Operations(_checked(cache)._handle, for_caller(LoopRunner, cache._handle))
+        operations = seam.operations_under(LoopRunner, _checked(cache))
         tour = _Tour(operations, urls, naming, views, Skipping(policy, cache))
         stack.callback(tour.close)
         while (batches := await tour.next()) is not None:

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache.datasets._shard_ahead import Ahead
 from aiocache.datasets._shard_manifest import Listed
@@ -53,7 +54,7 @@ class Feed:
         self, indexer: Indexer, shards: Sequence[Listed], views: bool, plan: Plan, cursor: Cursor
     ) -> None:
         self._indexer = indexer
-        self._operations = indexer.cache._operations
+        self._operations = seam.operations(indexer.cache)
         self._shards = shards
         self._views = views
         self._plan = plan

@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
+from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.datasets._shard_manifest import FORMAT, Listed, is_manifest, portable_names
@@ -29,7 +30,7 @@ class Written(NamedTuple):
 
 def shard_urls(cache: SyncCache, specs: Shards) -> Iterator[str]:
     """The shards that the specs stand for, those of manifests included."""
-    shards = ShardList(cache._operations, specs)
+    shards = ShardList(seam.operations(cache), specs)
     while listed := drive(shards.next()):
         yield listed.url
 
@@ -57,7 +58,7 @@ def write_manifest(
     if not is_manifest(path):
         raise ValueError(f"A manifest is known by its name, so {path} must end in .json.")
     index_path = f"{path[:-5]}.idx"
-    shards = [listed.url for listed in drive(ShardList(cache._operations, specs).all())]
+    shards = [listed.url for listed in drive(ShardList(seam.operations(cache), specs).all())]
     names, made_from = portable_names(shards, os.path.dirname(path))
     with replacing(path) as manifest, replacing(index_path) as index:
         entries = _write_listings(Indexer(cache, Naming()), shards, index, on_shard)

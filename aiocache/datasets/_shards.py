@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
+from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.datasets import _shard_ranks as job
@@ -84,7 +85,7 @@ class ShardDataset:
         self.transform = checked_transform(transform)
         self._views = views
         self._indexer = indexer = Indexer(self.cache, Naming(last_dot, select, rename))
-        self._shards = drive(ShardList(self.cache._operations, urls).all())
+        self._shards = drive(ShardList(seam.operations(self.cache), urls).all())
         self._names = f"{draw(*(_last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None
         self._epoch = SharedEpoch()

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache import _fork
+from aiocache._core import seam
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._sizes import GIB, MIB
@@ -60,7 +61,7 @@ class Access:
         #: Until a sample has needed the network, there is nothing to fetch ahead.
         self.has_missed = False
         self._indexer = indexer
-        self._operations = indexer.cache._operations
+        self._operations = seam.operations(indexer.cache)
         self._shards = shards
         self._views = views
         self._layouts: dict[int, Layout] = {}

@@ -13,10 +13,10 @@ import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
-from aiocache._core import keys, values
+from aiocache._core import keys, seam, values
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache._core.runners import LoopRunner, drive
+from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import FORMAT, Layout, lay_out
@@ -44,10 +44,10 @@ class Indexer:
 
     @property
     def operations(self) -> Operations:
-        return Operations(self.cache._handle, LoopRunner(self.cache._handle))
+        return seam.loop_operations(self.cache)
 
     def run(self, job: Callable[[], Awaitable[T]]) -> T:
-        return drive(self.cache._operations.runner.on_loop(lambda _: job()))
+        return drive(seam.operations(self.cache).runner.on_loop(lambda _: job()))
 
     def counts_hold(self, shard: Listed) -> bool:
         return shard.samples is not None and self.naming == Naming()
@@ -85,7 +85,7 @@ class Indexer:
     def knows_all(self, shards: Sequence[Listed]) -> bool:
         """Whether counts can be had without reading a shard."""
         unknown = [s for s in shards if not self.counts_hold(s) and s.published is None]
-        targets = [self.cache._operations.target(shard.url) for shard in unknown]
+        targets = [seam.operations(self.cache).target(shard.url) for shard in unknown]
         if not all(self.cache.lookup(_pointer(target, False)) for target in targets):
             return False
 
