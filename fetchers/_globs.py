@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import fnmatch
 import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Protocol
 
+from aiocache._tasks import each_of
 from aiocache.fetchers import urls
 from aiocache.fetchers._buckets.base import Page
 from aiocache.fetchers._buckets.hub import is_repository
@@ -125,20 +125,16 @@ async def _list_all(
     lister: Lister, root: str, prefixes: list[str], deep: bool, take: Callable[[Page], bool]
 ) -> None:
     """Until `take` returns False."""
-    waiting = iter(prefixes)
+    wanted = True
 
-    async def work() -> None:
-        for prefix in waiting:
+    async def work(prefix: str) -> None:
+        nonlocal wanted
+        if wanted:
             async for page in lister.pages(root, prefix, deep):
-                if not take(page):
+                if not (wanted := take(page)):
                     return
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in prefixes[:_AT_ONCE]:
-                group.create_task(work())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    await each_of(work, prefixes, _AT_ONCE)
 
 
 def _start(segment: str) -> str:

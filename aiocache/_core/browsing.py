@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import glob
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from aiocache._core import listings
 from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, drive
+from aiocache._tasks import each_of
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of
@@ -28,29 +28,18 @@ def each(
 ) -> list[Any]:
     """`call(operations, item)` for all items, concurrently on the loop."""
     there = Operations(operations.handle, LoopRunner(operations.handle))
-    results: list[Any] = [None] * len(items)
-    waiting = enumerate(items)
 
-    async def work() -> None:
-        for position, item in waiting:
-            try:
-                results[position] = await call(there, item)
-            except Exception as error:
-                if not return_exceptions:
-                    raise
-                results[position] = error
-
-    async def run(_: Engine) -> None:
+    async def work(item: T) -> Any:
         try:
-            async with asyncio.TaskGroup() as group:
-                for _item in items[:_AT_ONCE]:
-                    group.create_task(work())
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+            return await call(there, item)
+        except Exception as error:
+            if not return_exceptions:
+                raise
+            return error
 
-    if items:
-        drive(operations.runner.on_loop(run))
-    return results
+    if not items:
+        return []
+    return drive(operations.runner.on_loop(lambda _: each_of(work, items, _AT_ONCE)))
 
 
 def matching(operations: Operations, pattern: str) -> list[str]:

@@ -10,10 +10,11 @@ from typing import Any
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._tasks import each_of
 from aiocache.datasets._shard_ahead import Ahead
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._shard_plan import Plan
-from aiocache.datasets._tar_indexer import Indexer, each_of, miscounted, outdated
+from aiocache.datasets._tar_indexer import Indexer, miscounted, outdated
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_sources import Ranges
 from aiocache.datasets._tar_stream import SampleStream

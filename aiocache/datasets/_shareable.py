@@ -55,9 +55,8 @@ class SharedEpoch:
     keeps the number and goes its own way.
     """
 
-    def __init__(self, value: int = 0) -> None:
+    def __init__(self) -> None:
         self.__setstate__((SharedBuffer(8),))
-        self.value = value
 
     def __getstate__(self) -> tuple[SharedBuffer]:
         return (self._buffer,)

@@ -22,9 +22,10 @@ from aiocache._core import seam
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._sizes import GIB, MIB
+from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import Layout, Member
-from aiocache.datasets._tar_indexer import Indexer, each_of, outdated
+from aiocache.datasets._tar_indexer import Indexer, outdated
 from aiocache.datasets._tar_local import LocalFile
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_unpacked import Unpacked

@@ -18,6 +18,7 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
+from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import FORMAT, Layout, lay_out
 from aiocache.datasets._tar_listing import list_members
@@ -27,7 +28,6 @@ from aiocache.fetchers import urls
 from aiocache.fetchers.tar_samples import Naming
 
 T = TypeVar("T")
-R = TypeVar("R")
 
 #: Shards indexed at once. Each download has several connections of its own.
 AT_ONCE = 8
@@ -207,25 +207,6 @@ def _pointer(target: Target, portable: bool) -> str:
 
 def _listing(digest: str) -> str:
     return f"\0tar listing {digest}"
-
-
-async def each_of(work: Callable[[T], Awaitable[R]], items: Sequence[T], at_once: int) -> list[R]:
-    """The results in order. The first failure stops the rest."""
-    results: dict[int, R] = {}
-    waiting = enumerate(items)
-
-    async def lane() -> None:
-        for number, item in waiting:
-            results[number] = await work(item)
-
-    lanes = [asyncio.create_task(lane()) for _ in range(min(at_once, len(items)))]
-    try:
-        await asyncio.gather(*lanes)
-    finally:
-        for task in lanes:
-            task.cancel()
-        await asyncio.gather(*lanes, return_exceptions=True)
-    return [results[number] for number in range(len(items))]
 
 
 def miscounted(shard: Listed, found: object) -> FormatError:
