@@ -76,6 +76,7 @@ class TransferQueueClient:
         mode: str = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
+        *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         """Consume rows that have all of `data_fields` and that this task has not had."""
@@ -92,6 +93,7 @@ class TransferQueueClient:
         mode: str = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
+        *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         order = Order(
@@ -107,19 +109,11 @@ class TransferQueueClient:
         partition_id: str,
         task_name: str,
         sampling_config: Mapping[str, Any] | None = None,
+        *,
         timeout: float | None = TIMEOUT,
     ) -> Iterator[BatchMeta]:
         """`get_meta`, but the rows go back to the task if the block raises or the process dies."""
-        order = Order(
-            data_fields,
-            batch_size,
-            partition_id,
-            "fetch",
-            task_name,
-            sampling_config,
-            timeout,
-            True,
-        )
+        order = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
         fetched = run(self._fetch(order))
         try:
             yield fetched[0]
@@ -137,18 +131,10 @@ class TransferQueueClient:
         partition_id: str,
         task_name: str,
         sampling_config: Mapping[str, Any] | None = None,
+        *,
         timeout: float | None = TIMEOUT,
     ) -> AsyncIterator[BatchMeta]:
-        order = Order(
-            data_fields,
-            batch_size,
-            partition_id,
-            "fetch",
-            task_name,
-            sampling_config,
-            timeout,
-            True,
-        )
+        order = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
         fetched = await run_async(self._fetch(order), self._settle)
         try:
             yield fetched[0]
@@ -238,3 +224,14 @@ class TransferQueueClient:
 
     async def async_check_consumption_status(self, task_name: str, partition_id: str) -> bool:
         return await asyncio.to_thread(self.check_consumption_status, task_name, partition_id)
+
+
+def _leasing(
+    fields: Iterable[str],
+    size: int,
+    partition: str,
+    task: str,
+    config: Mapping[str, Any] | None,
+    timeout: float | None,
+) -> Order:
+    return Order(fields, size, partition, "fetch", task, config, timeout, lease=True)
