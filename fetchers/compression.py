@@ -127,6 +127,8 @@ class Inflater:
             try:
                 piece = stream.decompress(data, _PIECE)
             except _FAILURES as error:
+                if "memory" in str(error).lower():  # Neither library has a class for it.
+                    raise self._too_demanding() from None
                 raise self._error(f"cannot be unpacked ({error})") from None
             if stream.eof:
                 self._stream, self._input = None, stream.unused_data + self._input
@@ -161,6 +163,14 @@ class Inflater:
                 file=self._shown,
                 offset=self.taken,
             )
+
+    def _too_demanding(self) -> FormatError:
+        return FormatError(
+            f"the {self._compression} data needs too much memory to unpack. Compress it again with"
+            " a smaller dictionary or window.",
+            file=self._shown,
+            offset=self.taken,
+        )
 
     def _error(self, problem: str) -> FormatError:
         message = f"the {self._compression} data {problem}. Copy or write the file again."

@@ -37,6 +37,8 @@ _TWO_SAMPLES = struct.Struct("<QII8xII")
 _MEMBER = np.dtype([("start", "<u8"), ("size", "<u8"), ("sum", "<u8"), ("extension", "<u4")])
 _ONE_MEMBER = struct.Struct("<QQQI")
 _AT_ONCE = 1 << 14
+#: Where a key starts is stored in 32 bits.
+_MOST_KEY_BYTES = (1 << 32) - 1
 
 #: Start, size, checksum, and the number of its extension.
 Member = tuple[int, int, int, int]
@@ -93,7 +95,7 @@ def lay_out(listing: bytes, naming: Naming, shown: str) -> bytes:
         np.asarray(extensions)[order],
         columns[:, np.asarray(rows)[order]],
     )
-    return grouped.encode(flags | _REPEATS * grouped.has_repeats(), size, text)
+    return grouped.encode(flags | _REPEATS * grouped.has_repeats(), size, text, shown)
 
 
 class _Grouped:
@@ -114,8 +116,14 @@ class _Grouped:
         pairs = self._owners * len(self._extensions) + self._kinds
         return len(np.unique(pairs)) < len(pairs) or not _TAKEN.isdisjoint(self._extensions)
 
-    def encode(self, flags: int, size: int, text: bytes) -> bytes:
+    def encode(self, flags: int, size: int, text: bytes, shown: str) -> bytes:
         keys, count = list(map(_encode, self._keys)), len(self._keys)
+        if sum(map(len, keys)) > _MOST_KEY_BYTES:
+            raise FormatError(
+                "its samples' keys add up to 4 GiB or more, which no index holds. Split it into"
+                " smaller shards.",
+                file=shown,
+            )
         samples, members = np.zeros(count + 1, _SAMPLE), np.zeros(len(self._owners), _MEMBER)
         samples["row"] = np.searchsorted(self._owners, np.arange(count + 1))
         samples["key"] = np.fromiter(itertools.accumulate(map(len, keys), initial=0), np.uint32)

@@ -1,4 +1,6 @@
+import lzma
 import random
+import zlib
 
 import pytest
 import zstandard
@@ -73,3 +75,17 @@ def test_a_bomb_is_refused_after_bounded_pieces(kind, monkeypatch):
     with pytest.raises(FormatError, match="would unpack to"):
         list(iter(inflater.take, b""))
     assert inflater.taken < 30 << 20
+
+
+def xz_with_dictionary(power):
+    """Only the header is changed, since compressing with such a dictionary takes ten times it."""
+    packed = bytearray(lzma.compress(DATA, preset=0))
+    packed[16] = 2 * (power - 12)
+    packed[20:24] = zlib.crc32(packed[12:20]).to_bytes(4, "little")
+    return bytes(packed)
+
+
+def test_an_xz_dictionary_over_the_limit_is_refused():
+    assert b"".join(unpack("xz", xz_with_dictionary(26), 999)) == DATA
+    with pytest.raises(FormatError, match=r"too much memory.*smaller dictionary"):
+        list(unpack("xz", xz_with_dictionary(30), 999))

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import FormatError
-from aiocache.datasets import IndexedShardDataset, ShardDataset, iter_samples
+from aiocache.datasets import IndexedShardDataset, ShardDataset, _tar_index, iter_samples
 from aiocache.fetchers import tar_samples
 from tests.shards import COMPRESSORS, hard_link, plain, samples_of, shard_of, special, tar_of
 
@@ -198,3 +198,15 @@ def test_one_key_in_two_shards_and_an_empty_shard(reader, cache, save):
         {"__key__": "a", "__url__": paths[0], "jpg": b"a.jpg"},
         {"__key__": "a", "__url__": paths[2], "cls": b"a.cls"},
     ]
+
+
+def test_more_keys_than_an_index_holds_are_refused_by_name(save, cache, monkeypatch):
+    samples = samples_of(5)
+    total = sum(len(sample["__key__"]) for sample in samples)
+    path = save(shard_of(samples))
+    monkeypatch.setattr(_tar_index, "_MOST_KEY_BYTES", total - 1)
+    with pytest.raises(FormatError, match="keys add up to") as caught:
+        IndexedShardDataset(path, cache=cache)
+    assert caught.value.file == path
+    monkeypatch.setattr(_tar_index, "_MOST_KEY_BYTES", total)
+    assert len(IndexedShardDataset(path, cache=cache)) == 5
