@@ -30,6 +30,7 @@ def parse():
     add("--setting", choices=settings.SETTINGS, default="plain", help="the machine")
     add("--break", choices=settings.BREAKAGES, dest="breakage", help="a safeguard to switch off")
     add("--keep-going", action="store_true", help="go on after the first finding")
+    add("--until", default="", metavar="PATTERN", help="go on until a finding of such a kind")
     return parser.parse_args()
 
 

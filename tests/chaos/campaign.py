@@ -6,6 +6,7 @@ import asyncio
 import gc
 import os
 import random
+import re
 import signal
 import time
 
@@ -78,7 +79,7 @@ class Campaign:
         """Returns whether it reached its targets."""
         options, deadline = self._options, time.monotonic() + self._options.seconds
         while (reads := sum(self.board.reads)) < options.reads or self.kills < options.kills:
-            if self.board.has_findings() and not options.keep_going:
+            if self._has_found_enough():
                 return False
             if time.monotonic() > deadline:
                 self.board.report("out of time", f"the targets took over {options.seconds:g} s")
@@ -90,6 +91,11 @@ class Campaign:
             if not self.watch.suspects_a_hang() and due and len(self._crew.pids) == WORKERS:
                 self._strike()
         return True
+
+    def _has_found_enough(self):
+        if self._options.keep_going or not self.board.has_findings():
+            return False
+        return any(re.match(self._options.until, kind) for kind, _ in self.board.findings())
 
     def _strike(self):
         chance, crew, hog = self._chance, self._crew, self.stage.hog

@@ -5,12 +5,13 @@ import os
 import re
 import resource
 import sys
+import time
 from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocache._core import runners
-from aiocache.stores import blobs, log, machine, policy, reaper, tiers
+from aiocache.stores import blobs, index, log, machine, policy, reaper, tiers
 from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
@@ -90,7 +91,7 @@ def toggle(hog):
 
 def _break_the_lock():
     """Only that of the two tiers. Claims, the door and the GOP store keep theirs."""
-    attach = log.Log.attach
+    attach, mark_busy = log.Log.attach, index.Index.mark_busy
 
     def attach_unlocked(self):
         file = attach(self)
@@ -98,7 +99,12 @@ def _break_the_lock():
             file.lock = lambda byte, timeout: None
         return file
 
-    log.Log.attach = attach_unlocked
+    def dawdle(self):
+        """With the header read. On few cores, writers would otherwise seldom overlap."""
+        time.sleep(0.002)
+        mark_busy(self)
+
+    log.Log.attach, index.Index.mark_busy = attach_unlocked, dawdle
 
 
 def _break_the_checksum():

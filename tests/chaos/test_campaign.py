@@ -33,8 +33,9 @@ def test_a_short_campaign_finds_nothing(setting):
 
 
 CAUGHT = {
-    # Writers that overlap can fail in any way, a crash included, and the first finding ends a run.
-    "lock": ("--damage=0", "(?!out of time)"),
+    # Writers that overlap can also give two segments one number, and a reader that maps one and
+    # measures the other dies of SIGBUS. A crash can have any cause, so the run goes on past it.
+    "lock": ("--damage=0", "wrong bytes"),
     "checksum": ("--damage=30", "wrong bytes"),
     "block-checksum": ("--damage=30", "wrong bytes"),
     "removal": ("", "old value"),
@@ -47,7 +48,7 @@ CAUGHT = {
 @pytest.mark.parametrize("breakage", BREAKAGES)
 def test_a_broken_safeguard_is_caught(breakage):
     options, findings = CAUGHT[breakage]
-    code, summary = campaign(f"--break={breakage}", *options.split())
+    code, summary = campaign(f"--break={breakage}", f"--until={findings}", *options.split())
     assert code == 1 and re.search(f"FOUND ({findings})", summary), summary
 
 
