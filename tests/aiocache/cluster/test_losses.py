@@ -78,13 +78,21 @@ def test_a_new_node_takes_only_its_share_and_from_its_peers(site, origin, tmp_pa
     objects = origin.add_many(400, KB)
     prefetch(objects, placement="partition", cache_options=site.options)
     before = site.holdings(objects)
-    node = site.add_node(tmp_path, resources={"fast": 1})
+    node = site.add_node(tmp_path)
     report = prefetch(objects, placement="partition", cache_options=site.options)
     *old, new = site.holdings(objects)
-    assert report.ok and old == before and len(origin.log) == 400
+    site.kill(node)
+    assert report.ok, report
+    assert old == before
+    assert len(origin.log) == 400
     assert 50 < report.copied == len(new) < 150
 
-    url = origin.add("/held", b"x", Reply(wait=threading.Event()))
+
+def test_the_command_says_so_when_its_last_node_dies(site, origin, tmp_path):
+    node = site.add_node(tmp_path, resources={"fast": 1})
+    url = origin.add("/held", b"x")
+    # Retries too, or a kill that took longer than `stall_timeout` would find the work done.
+    origin.always["/held"] = Reply(wait=threading.Event())
     process = site.start(url, "--resource", "fast", "--json")
     origin.wait_for(lambda: origin.requests("/held"), 60)
     site.kill(node)
