@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache import _fork
+from aiocache._core import seam
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._sizes import GIB, MIB
+from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import Layout, Member
-from aiocache.datasets._tar_indexer import Indexer, each_of, outdated
+from aiocache.datasets._tar_indexer import Indexer, outdated
 from aiocache.datasets._tar_local import LocalFile
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_unpacked import Unpacked
@@ -60,7 +62,7 @@ class Access:
         #: Until a sample has needed the network, there is nothing to fetch ahead.
         self.has_missed = False
         self._indexer = indexer
-        self._operations = indexer.cache._operations
+        self._operations = seam.operations(indexer.cache)
         self._shards = shards
         self._views = views
         self._layouts: dict[int, Layout] = {}
