@@ -125,9 +125,9 @@ def _address_of(area: mmap.mmap) -> int | None:
     return address
 
 
-def memory_file(name: str = "aiocache") -> File:
+def memory_file() -> File:
     """A file in RAM with no name to leak: it goes with its last descriptor or mapping."""
-    return File(os.memfd_create(name))
+    return File(os.memfd_create("aiocache"))
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Protocol, cast
 
-from aiocache._core import dedicated
+from aiocache._core import dedicated, seam
 from aiocache._core.prefetching import Prefetch
 from aiocache._core.runners import drive
 from aiocache._lists.entries import Entry
@@ -60,7 +60,7 @@ class OnThisMachine:
     def __init__(
         self, cache: SyncCache, processes: int, check: Check | None, on_failure: OnFailure
     ) -> None:
-        self.room = dedicated.room_to_keep(cache._handle.attach())
+        self.room = dedicated.room_to_keep(seam.tiers(cache))
         self._directory = str(cache.directory)
         dedicated.tune_for_downloads()
         arguments = cache, check, on_failure
@@ -84,9 +84,9 @@ class OnThisMachine:
 
 class _Solo:
     def __init__(self, cache: SyncCache, check: Check | None, on_failure: OnFailure) -> None:
-        cache._operations.runner.post(dedicated.write_straight_to_disk)
+        seam.operations(cache).runner.post(dedicated.write_straight_to_disk)
         self._prefetch = Prefetch(
-            cache._operations,
+            seam.operations(cache),
             lambda url, digest, error: on_failure(Failure.of(url, digest, error)),
             None if check is None else lambda url: check(cache, url),
         )

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from aiocache._core import seam
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
 from aiocache.cli import _options, _output, _prometheus
@@ -65,7 +66,7 @@ def look(folder: Folder) -> Stats:
     """Attaches briefly with every tier off, so a job that starts meanwhile sets the budgets."""
     with SyncCache(folder.directory, memory=0, shared=0, disk=0) as cache:
         found = cache.stats()
-        stored = cache._handle.attach().session.folder.settings
+        stored = seam.tiers(cache).session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
     shared = found.shared.budget or stored.get("shared")
     shared = shared or budgets.default_shared(found.shared.queued)

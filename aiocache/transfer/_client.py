@@ -76,7 +76,6 @@ class TransferQueueClient:
         mode: str = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
-        *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         """Consume rows that have all of `data_fields` and that this task has not had."""
@@ -93,7 +92,6 @@ class TransferQueueClient:
         mode: str = "fetch",
         task_name: str | None = None,
         sampling_config: Mapping[str, Any] | None = None,
-        *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         order = Order(
@@ -109,7 +107,6 @@ class TransferQueueClient:
         partition_id: str,
         task_name: str,
         sampling_config: Mapping[str, Any] | None = None,
-        *,
         timeout: float | None = TIMEOUT,
     ) -> Iterator[BatchMeta]:
         """`get_meta`, but the rows go back to the task if the block raises or the process dies."""
@@ -131,7 +128,6 @@ class TransferQueueClient:
         partition_id: str,
         task_name: str,
         sampling_config: Mapping[str, Any] | None = None,
-        *,
         timeout: float | None = TIMEOUT,
     ) -> AsyncIterator[BatchMeta]:
         order = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
