@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
+import warnings
 from typing import Any, NamedTuple
 
-from aiocache.errors import CacheError
+from aiocache.errors import CacheError, CacheWarning
 
 try:
     import ray
@@ -70,7 +71,7 @@ def pinned_to(node: Node) -> dict[str, Any]:
 
 
 def results_of(nodes: list[Node], calls: list[Any]) -> list[Any]:
-    """What each node answered, or None if it has died. Any other failure is raised, by its name."""
+    """What each node answered, or None if it or its process has died. Other failures are raised."""
     # Unlike `ray.get`, this lets any exception from a signal handler through.
     futures: list[concurrent.futures.Future[Any]] = [call.future() for call in calls]
     results = []
@@ -79,7 +80,15 @@ def results_of(nodes: list[Node], calls: list[Any]) -> list[Any]:
             results.append(future.result())
         except ray.exceptions.RayError as error:
             if any(each["Alive"] and each["NodeID"] == node.id for each in ray.nodes()):
-                raise failure_on(node, error) from error
+                # A call can fail long before Ray lists its node as dead.
+                if not isinstance(error, GONE) or getattr(error, "actor_init_failed", False):
+                    raise failure_on(node, error) from error
+                warnings.warn(
+                    f"Node {node.label} is left out: it has died, or our process on it has. Check"
+                    " `ray status`, and run this again to include it.",
+                    CacheWarning,
+                    stacklevel=1,
+                )
             results.append(None)
     return results
 
