@@ -178,7 +178,7 @@ def view(tiers: Tiers, blob: Blob) -> memoryview:
         return memoryview(b"")
     if blob.log is not None and blob.log is tiers.disk:
         version, shared = tiers.version(blob.entry.key), tiers.shared
-        fits = shared is not None and blob.size <= shared.budget() // 2
+        fits = shared is not None and blob.size <= shared.own_budget() // 2
         if fits and blob.is_live() and (twin := copy(tiers, blob, shared, version)):
             return memoryview(twin.map())
         blob.check()

@@ -11,13 +11,14 @@ import contextlib
 import time
 
 from aiocache.errors import CacheError
-from aiocache.stores import audit, machine, media, policy
+from aiocache.stores import audit, machine, media
 from aiocache.stores.files import File
 from aiocache.stores.folder import Folder
-from aiocache.stores.index import Index, IndexDamaged
+from aiocache.stores.index import PAGE, Header, Index, IndexDamaged
 from aiocache.stores.janitor import PERIOD
 from aiocache.stores.loans import Loans
 from aiocache.stores.media import FolderMedium, Medium, SharedMedium
+from aiocache.stores.policy import left_by_queues
 from aiocache.stores.session import Wishes
 from aiocache.stores.tiers import Tiers
 
@@ -47,25 +48,30 @@ class Lender:
         return self.loans.count(machine.visit(self._name))
 
     def used(self) -> int:
-        return self._look()[0]
+        header = self._look()[0]
+        return 0 if header is None else audit.used_bytes(header)
 
-    def _look(self) -> tuple[int, bool]:
-        """The bytes that the cache takes, and whether a writer may be adding to them."""
+    def _look(self) -> tuple[Header | None, bool]:
+        """The tier's header, and whether a writer may be adding to it."""
         try:
             index = Index(File(self._medium.open(media.INDEX)))
             for _ in range(3):  # A writer may be saving the header.
                 with contextlib.suppress(IndexDamaged):
-                    header, busy = index.load()
-                    return audit.used_bytes(header), busy
+                    return index.load()
         except OSError:
-            return 0, False
-        return 0, True
+            return None, False
+        return None, True
+
+    def could_give_way(self, budget: int, lent: int) -> bool:
+        """Whether evicting everything would do. The index never shrinks."""
+        header = self._look()[0]
+        return header is None or (header.buckets + 2) * PAGE <= left_by_queues(budget, lent)
 
     def give_way(self, budget: int, lent: int) -> bool:
         """Evict until the cache fits beside the loans. False if views or a stopped process keep it
         from that."""
-        used, busy = self._look()
-        if used <= _share(budget, lent) and not busy:
+        header, busy = self._look()
+        if not busy and (not header or audit.used_bytes(header) <= left_by_queues(budget, lent)):
             return True
         with contextlib.suppress(OSError, CacheError):
             # With every tier off, so that a job which starts meanwhile sets the budgets.
@@ -77,7 +83,7 @@ class Lender:
         return self._excess(budget) <= 0
 
     def _excess(self, budget: int) -> int:
-        return self.used() - _share(budget, self.lent())
+        return self.used() - left_by_queues(budget, self.lent())
 
     def _evict(self, tiers: Tiers, budget: int) -> None:
         log = tiers.session.disk if self._durable else tiers.session.shared
@@ -99,7 +105,3 @@ class Lender:
                 time.sleep(2 * PERIOD)  # Idle readers have been asked to let go of their mappings.
                 waited = True
             before = excess
-
-
-def _share(budget: int, lent: int) -> int:
-    return budget - min(lent, policy.lendable(budget))

@@ -1,7 +1,8 @@
 """The room that a folder's transfer queues have borrowed from one of its budgets.
 
 A *loan* is a small file among a queue's blocks, in shared memory or on disk. It is raised before
-they grow and goes when they go, so the files are the truth, whoever is killed and when.
+they grow and goes when they go, so the files are the truth, whoever is killed and when. The one on
+disk is there even if it is 0, because it also tells which host the queue is on.
 
 The cache's writers go by a copy of the total in the control block. Whoever changes a loan brings
 that up to date, with no lock that a stopped process could keep. The cache also counts for itself
@@ -11,8 +12,8 @@ now and then, for the sake of a process killed in between, and of queues on othe
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
-import re
 import struct
 import time
 from typing import NamedTuple
@@ -21,11 +22,14 @@ from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache.stores import machine, queue_files
 from aiocache.stores.files import File
+from aiocache.stores.locks import LockFile
 from aiocache.stores.machine import Words
-from aiocache.stores.media import SHM_FOLDER, SHM_PREFIX, Medium, SharedMedium
+from aiocache.stores.media import Medium
+from aiocache.stores.queue_files import LOAN, LOCK, NAMED, SITES, Queue
 
 _BODY, _CHECKSUM = struct.Struct("<Q8s"), struct.Struct("<Q")
-_UNNAMED = re.compile(r"[0-9a-f]{16}")
+#: What a file that is missing, or is no loan, gives. Other errors tell nothing of the loan.
+_NO_LOAN = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ESPIPE)
 #: Seconds between a cache's own counts.
 _REVIEW = 1.0
 _TRIES, _DAY = 8, 86400
@@ -33,83 +37,99 @@ _TRIES, _DAY = 8, 86400
 
 class _Loan(NamedTuple):
     size: int = 0
-    #: Whether another host may be using it. That host's locks may not show here.
-    foreign: bool = False
+    #: Empty if the file is missing or damaged.
+    boot: bytes = b""
 
 
 class Loans:
     def __init__(self, path: str, machine_name: str, *, durable: bool) -> None:
         self._path = path
+        self._machine_name = machine_name
         self._durable = durable
-        # The name of an unnamed queue's memory does not tell its folder, so the loan's must.
-        self._name = queue_files.LOAN if durable else f"{queue_files.LOAN}-{machine_name}"
+        # A container may share the folder and /dev/shm, yet have a shared tier of its own.
+        self._name = LOAN if durable else f"{LOAN}-{machine_name}"
         self.word = machine.DISK_LENT if durable else machine.SHARED_LENT
         self._due = 0.0
 
-    def _queues(self) -> dict[str, Medium]:
-        if self._durable:
-            return queue_files.folders(self._path)
-        try:
-            files = os.listdir(SHM_FOLDER)
-        except OSError:
-            return {}
-        end = f"-{self._name}"
-        ours = (file for file in files if file.endswith(end) and file.startswith(SHM_PREFIX))
-        names = (file[len(SHM_PREFIX) : -len(end)] for file in ours)
-        return {name: SharedMedium(name) for name in names}
+    def _queues(self) -> list[Queue]:
+        return queue_files.queues(self._path, self._machine_name)
 
-    def _read(self, queue: Medium) -> _Loan:
-        try:
-            file = File(queue.open(self._name))
-            raw = file.read(0, _BODY.size + _CHECKSUM.size)
-            body = raw[: _BODY.size]
-            if raw[_BODY.size :] != _CHECKSUM.pack(xxh3(body)):
-                return _Loan()
-            size, boot = _BODY.unpack(body)
-            foreign = boot != machine.boot().encode()
-            return _Loan(size, foreign and time.time() - os.fstat(file.fd).st_mtime < _DAY)
-        except OSError:
-            return _Loan()
+    def of(self, medium: Medium) -> int:
+        return _read(medium, self._name).size
 
-    def of(self, queue: Medium) -> int:
-        return self._read(queue).size
-
-    def record(self, queue: Medium, size: int) -> None:
-        if size:
-            body = _BODY.pack(size, machine.boot().encode())
-            File(queue.open(self._name, os.O_CREAT)).write(0, body + _CHECKSUM.pack(xxh3(body)))
-        else:
-            queue.unlink(self._name)
+    def record(self, medium: Medium, size: int) -> None:
+        body = _BODY.pack(size, machine.boot().encode())
+        File(medium.open(self._name, os.O_CREAT)).write(0, body + _CHECKSUM.pack(xxh3(body)))
 
     def count(self, words: Words | None) -> int:
         """The total, which is copied to the control block if there is one. Each copy is followed by
         another count, so a process that was slow to write an old total puts it right itself."""
         for _ in range(_TRIES):
-            total = sum(map(self.of, self._queues().values()))
+            total = sum(self.of(q.folder if self._durable else q.shared) for q in self._queues())
             if words is None or words[self.word] == total:
                 break
             words[self.word] = total
         return total
 
     def sweep(self) -> None:
-        """Free what unnamed queues left, if their reapers were killed with them."""
-        for name, queue in self._queues().items():
-            if self._durable:
-                if not self._read(queue).foreign:
-                    queue_files.remove_if_ended(name, queue)
-            elif _UNNAMED.fullmatch(name):
+        """Free what unnamed queues left in both tiers, if their reapers were killed with them."""
+        for queue in self._queues():
+            if not queue.name.startswith(NAMED):
                 with contextlib.suppress(OSError):
-                    machine.abandoned(name, remove=True)
+                    _remove_if_ended(queue)
 
-    def audit(self, words: Words | None) -> int:
-        """`count`, without the queues that have ended."""
-        if not self.count(words):
-            return 0
-        self.sweep()
-        return self.count(words)
+    def audit(self, words: Words) -> int:
+        """`count`, without the queues that have ended. If that fails, the last total stands."""
+        with contextlib.suppress(OSError):
+            self.sweep()
+            self.count(words)
+        return words[self.word]
 
     def review(self, words: Words) -> None:
         """`audit`, if it is due. Nobody borrows shared memory without telling this machine."""
         if (self._durable or words[self.word]) and time.monotonic() > self._due:
             self.audit(words)
             self._due = time.monotonic() + _REVIEW
+
+
+def _read(medium: Medium, name: str) -> _Loan:
+    try:
+        file = File(medium.open(name))
+        for _ in range(_TRIES):  # Its queue may be writing it.
+            raw = file.read(0, _BODY.size + _CHECKSUM.size)
+            if raw[_BODY.size :] == _CHECKSUM.pack(xxh3(raw[: _BODY.size])):
+                return _Loan(*_BODY.unpack_from(raw))
+    except OSError as error:
+        if error.errno not in _NO_LOAN:
+            raise
+    return _Loan()
+
+
+def _remove_if_ended(queue: Queue) -> None:
+    """Rows go at once only if they are this host's and its lock shows that nobody has them open.
+    Another host's locks may not show here, so in any doubt they are left for a day."""
+    folder = queue.folder
+    if os.path.islink(folder.path("").rstrip("/")) or _is_in_use(folder):
+        return
+
+    def remove() -> None:
+        if in_use := _is_in_use(folder):
+            return
+        boot = _read(folder, LOAN).boot
+        changed = os.stat(folder.path(LOAN if boot else "")).st_mtime
+        if (boot == machine.boot().encode() and in_use is False) or time.time() - changed > _DAY:
+            queue_files.remove_folder(folder)
+        elif not boot and not queue_files.contents(folder):
+            queue_files.remove_bare_folder(folder)
+
+    # Behind its door, since a child of the dead job may start a queue of the same name.
+    machine.abandoned(queue.name, remove=True, finish=remove)
+
+
+def _is_in_use(folder: Medium) -> bool | None:
+    """None if the lock's file has gone."""
+    try:
+        with contextlib.closing(LockFile(lambda: folder.open(LOCK))) as lock:
+            return lock.held_by_others(0, SITES)
+    except FileNotFoundError:
+        return None

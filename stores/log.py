@@ -20,7 +20,7 @@ import resource
 import time
 from collections.abc import Callable
 
-from aiocache.stores import media, records
+from aiocache.stores import media, policy, records
 from aiocache.stores.files import File
 from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot, SlotFields
 from aiocache.stores.locks import LockFile, Mutex
@@ -70,6 +70,10 @@ class Log:
         self._index_path = medium.path(media.INDEX)
         self._table_path = medium.path(media.TABLE)
         self._index_inode = self._table_inode = 0
+
+    def own_budget(self) -> int:
+        """What queues leave of the budget."""
+        return policy.left_by_queues(self.budget(), self.lent())
 
     def attach(self) -> LockFile:
         """Open index, table and lock, making them if need be. Needs the mutex's thread lock."""

@@ -272,20 +272,29 @@ def leftovers(*, remove: bool = False) -> dict[str, int]:
     return {name: size for name, size in sizes.items() if abandoned(name, remove=remove)}
 
 
-def abandoned(name: str, *, remove: bool, as_reaper: bool = False) -> bool:
-    """Memory that has a reaper is left to it, since it will first finish the writes to disk."""
+def abandoned(
+    name: str, *, remove: bool, as_reaper: bool = False, finish: Callable[[], object] = bool
+) -> bool:
+    """Memory that has a reaper is left to it, since it will first finish the writes to disk.
+    `finish` runs just before the removal, while nobody can join."""
     medium = SharedMedium(name)
     try:
         locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT if remove else 0))
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
+        # Not by way of the door: if we were stopped there, nobody could join the living.
+        if locks.held_by_others(FIRST_MEMBER, MEMBERS):
+            return False
         if not locks.try_lock(DOOR) or locks.held_by_others(FIRST_MEMBER, MEMBERS):
             return False
         if not as_reaper and locks.held_by_others(REAPER):
             return False
         if remove and os.fstat(locks.fd).st_nlink:
-            _remove(medium)
+            try:
+                finish()
+            finally:
+                _remove(medium)
         return True
     finally:
         locks.close()

@@ -46,6 +46,10 @@ def lendable(budget: int) -> int:
     return budget - budget // 16
 
 
+def left_by_queues(budget: int, lent: int) -> int:
+    return budget - min(lent, lendable(budget))
+
+
 def staging_share(budget: int) -> int:
     return max(budget // 25, min(2 * segment_size(budget), budget // 4))
 

@@ -90,7 +90,7 @@ class Session:
                 self.folder.problem = self.folder.problem or error
         for log in (self.disk, self.shared):
             _used(log)  # Makes or mends the index, which must not happen while we hold the door.
-            if log is not None:
+            if log is not None and self.folder.trusted:
                 self._follow_loans(log)
         with self.machine.door():
             if wishes.shared != 0 and self.shared is not None:
@@ -101,11 +101,15 @@ class Session:
             self._disk_failed(self.folder.problem)
         reaper.ensure(self.machine, wishes.directory)
 
-    def loans(self, log: Log) -> Loans:
+    def queued(self, log: Log) -> int:
+        """What queues have of the tier's budget, counted afresh."""
+        return self._loans(log).audit(self.words) if self.folder.trusted else 0
+
+    def _loans(self, log: Log) -> Loans:
         return Loans(self.folder.path, self.machine.name or "", durable=log.medium.durable)
 
     def _follow_loans(self, log: Log) -> None:
-        loans, words = self.loans(log), self.words
+        loans, words = self._loans(log), self.words
         loans.audit(words)
         log.lent = functools.partial(words.__getitem__, loans.word)
         log.review_loans = functools.partial(loans.review, words)

@@ -82,7 +82,7 @@ class Tiers:
     def holding_room(self) -> int:
         """Bytes that this process may fetch ahead and expect to find cached soon after."""
         logs = [log for log in (self.shared, self.disk) if log is not None]
-        staging = max((policy.staging_share(log.budget()) for log in logs), default=0)
+        staging = max((policy.staging_share(log.own_budget()) for log in logs), default=0)
         return max(self.memory.budget // 2, staging // 8)
 
     def get(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:

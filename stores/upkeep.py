@@ -108,7 +108,7 @@ def _tier_stats(session: Session, log: Log | None, hits: int) -> TierStats:
     if header.retired:
         with contextlib.suppress(LockTimeout, OSError):
             header = transaction.write(log, _reclaim, 0.1)
-    used, queued = audit.used_bytes(header), session.loans(log).audit(session.words)
+    used, queued = audit.used_bytes(header), session.queued(log)
     return TierStats(
         log.budget(), used, header.retired, header.entries, hits, header.evictions, queued
     )

@@ -13,10 +13,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiocache._core.engine import Engine
-from aiocache._sizes import MIB
+from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheError
 from aiocache.stores import upkeep
 from aiocache.stores.eviction import Arrival
+from aiocache.stores.log import Log
 from aiocache.stores.mover import Item
 from aiocache.stores.tiers import Tiers
 
@@ -24,10 +25,19 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Room(NamedTuple):
-    """The tier that has to hold the set, and its budget."""
+    """The tier that has to hold the set, and what transfer queues leave of its budget."""
 
     tier: str
     budget: int
+    queued: int = 0
+
+    def describe(self) -> str:
+        beside = f" beside {format_size(self.queued)} of transfer queues" if self.queued else ""
+        return format_size(self.budget) + beside
+
+
+def _room_in(tier: str, log: Log) -> Room:
+    return Room(tier, own := log.own_budget(), log.budget() - own)
 
 
 def room_to_keep(tiers: Tiers) -> Room:
@@ -37,13 +47,13 @@ def room_to_keep(tiers: Tiers) -> Room:
     if unwritable and not upkeep.stats(tiers).disk.entries:
         raise CacheError(f"Nothing can be kept in {folder.directory}. Name another directory.")
     if tiers.disk is not None:
-        return Room("disk", tiers.disk.budget())
+        return _room_in("disk", tiers.disk)
     if tiers.shared is None or tiers.machine.members() == 1:
         raise CacheError(
             "The disk tier is off and no running job holds the shared tier, so nothing would"
             " outlast this prefetch. Give disk= a size, in a directory of your own."
         )
-    return Room("shared", tiers.shared.budget())
+    return _room_in("shared", tiers.shared)
 
 
 def tune_for_downloads(reused: int = MIB) -> None:

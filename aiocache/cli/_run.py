@@ -57,7 +57,7 @@ def _watching(job: Job, crew: Crew, feed: Feed) -> Iterator[None]:
     if job.log_interval is None:
         yield
         return
-    tier, budget = crew.room
+    tier, budget = crew.room.tier, crew.room.describe()
     measuring, warned = threading.Event(), threading.Event()
 
     def look() -> tuple[Counts, int | None]:
@@ -69,7 +69,7 @@ def _watching(job: Job, crew: Crew, feed: Feed) -> Iterator[None]:
             warned.set()
             _output.remark(
                 f"warning: more has been downloaded than the {tier} budget of"
-                f" {format_size(budget)} holds. To keep it all, start again with a larger --{tier}."
+                f" {budget} holds. To keep it all, start again with a larger --{tier}."
             )
         return counts, feed.total()
 
@@ -118,8 +118,8 @@ def _summary(counts: Counts, seconds: float) -> str:
 
 
 def _does_not_fit(count: int, crew: Crew) -> str:
-    tier, budget = crew.room
+    tier, budget = crew.room.tier, crew.room.describe()
     return (
         f"The set does not fit: {plural(count, 'object')} could not be kept. The {tier} budget is"
-        f" {format_size(budget)}. Raise it with --{tier}, or free some space."
+        f" {budget}. Raise it with --{tier}, or free some space."
     )

@@ -175,7 +175,7 @@ class Access:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
         tiers = self._operations.handle.attach()
         log = tiers.disk or tiers.shared
-        most_pinned = GIB if log is None else log.budget() // 2
+        most_pinned = GIB if log is None else log.own_budget() // 2
         most = min(512, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
         with self._lock:
             held = list(self._open.items())

@@ -26,7 +26,7 @@ from aiocache.stores.folder import Folder
 from aiocache.stores.locks import LockFile, LockTimeout
 from aiocache.stores.machine import USES_SHARED, Machine
 from aiocache.stores.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
-from aiocache.stores.queue_files import CONTENTS, LOCK, QUEUES, SITES
+from aiocache.stores.queue_files import LOCK, NAMED, QUEUES, SITES
 from aiocache.transfer import _blocks, _journal, _loan
 from aiocache.transfer._backend import Address, ended
 from aiocache.transfer._journal import Journal
@@ -37,32 +37,30 @@ from aiocache.transfer._stock import DISK, SHARED
 
 # A queue has no downloads, so the words of their claims are free.
 HEAD, _SITE, _LOANS = range(machine.CLAIMS_AT, machine.CLAIMS_AT + 3)
-_NAMED, _PARKED, _DRAFT = "queue-", "ledger", "ledger-draft"
+_PARKED, _DRAFT = "ledger", "ledger-draft"
 #: Seconds to wait for the door, which is held for as long as parking takes.
 _DOOR_WAIT = 120.0
 
 
 def memory_name(address: Address) -> str:
     digest = hashlib.sha256(address.name.encode("utf-8", "surrogatepass")).hexdigest()
-    if address.named:
-        return f"{_NAMED}{Folder(address.directory).machine_name()}-{digest[:32]}"
-    return digest[:16]
+    machine_name = Folder(address.directory).machine_name()
+    return queue_files.memory_name(machine_name, digest, named=address.named)
 
 
 class Home:
     def __init__(self, directory: str, name: str) -> None:
         self._folder = Folder(directory)
         self._name = name
-        self._named = name.startswith(_NAMED)
-        own = f"named-{name.rpartition('-')[2]}" if self._named else f"unnamed-{name}"
-        self.path = f"{self._folder.path}/{QUEUES}/{own}"
+        self._named = name.startswith(NAMED)
+        self.path = f"{self._folder.path}/{QUEUES}/{queue_files.folder_name(name)}"
         self.media: list[Medium] = [SharedMedium(name), FolderMedium(self.path, self._make_folder)]
         self._presence: LockFile | None = None
         self.machine = self._enter()
         self.words = self.machine.words
         self.journal = Journal(self.media, self.words[HEAD:][:1])
         self.loans = [
-            Loan(self._folder, medium, self.words[_LOANS + tier * _loan.WORDS :])
+            Loan(self._folder, medium, self.words[_LOANS + tier * _loan.WORDS :], self._register)
             for tier, medium in enumerate(self.media)
         ]
         self._ended = False
@@ -79,6 +77,11 @@ class Home:
         for path in (os.path.dirname(self.path), self.path):
             with contextlib.suppress(FileExistsError):
                 os.mkdir(path, 0o700)
+
+    def _register(self) -> None:
+        if not os.path.isdir(self.path):
+            with contextlib.suppress(OSError):
+                self._make_folder()
 
     def open(self, settings: Settings, create: bool) -> None:
         """Join the queue, or with `create` make it with `settings`."""
@@ -167,8 +170,8 @@ class Home:
 
     def _remove(self, keep: set[tuple[int, str]]) -> None:
         for tier, medium in enumerate(self.media):
-            for name in medium.names():
-                if CONTENTS.fullmatch(name) and (tier, name) not in keep:
+            for name in queue_files.contents(medium):
+                if (tier, name) not in keep:
                     medium.unlink(name)
 
     def leave(self) -> None:
@@ -199,10 +202,24 @@ class Home:
         if self._named and os.path.isdir(self._folder.path):
             self.journal.catch_up()
             if not self.journal.ledger.is_empty():
-                self._park()
+                self._try_to_park()
                 return
         queue_files.remove_folder(self.media[DISK])
         self.words[HEAD] = 0
+
+    def _try_to_park(self) -> None:
+        """If it fails, the copies made so far must not keep the disk full."""
+        stock = self.journal.ledger.stock
+        used = stock.used[DISK]
+        copies = [_blocks.name_of(n) for n, block in stock.blocks.items() if block[0] == SHARED]
+        try:
+            self._park()
+        except OSError:
+            if self.words[HEAD]:
+                for name in (*copies, _DRAFT):
+                    self.media[DISK].unlink(name)
+                self.loans[DISK].settle(used)
+            raise
 
     def _park(self) -> None:
         ledger, disk = self.journal.ledger, self.media[DISK]

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocache._sizes import MIB
@@ -40,7 +41,11 @@ class Request(NamedTuple):
 class Loan:
     """`used` is always the bytes of the queue's blocks in this tier."""
 
-    def __init__(self, folder: Folder, medium: Medium, words: memoryview) -> None:
+    def __init__(
+        self, folder: Folder, medium: Medium, words: memoryview, register: Callable[[], None]
+    ) -> None:
+        """`register` makes the queue's folder, by which others find its loans, if that has gone."""
+        self._register = register
         self._lender = Lender(folder, durable=medium.durable)
         self._medium = medium
         self._words = words
@@ -52,8 +57,10 @@ class Loan:
         """For the first member, who may find what a killed one left."""
         self._lender.loans.sweep()
         self._words[_GRANTED] = used
-        with contextlib.suppress(OSError):  # A full disk must not keep anyone from clearing rows.
-            self._record(used)
+        self.settle(used)
+        self._choose_default()
+
+    def _choose_default(self) -> None:
         held = self._lender.lent() + self._lender.used()
         if self._medium.durable:
             self._words[_DEFAULT] = budgets.default_disk(self._medium.path(""), held)
@@ -61,8 +68,14 @@ class Loan:
             self._words[_DEFAULT] = budgets.default_shared(held)
 
     def refresh(self) -> None:
-        self.budget = self._lender.budget() or self._words[_DEFAULT]
+        self.budget = self._lender.budget() or self._default()
         self._step = min(_LARGEST_STEP, self.budget // 32)
+
+    def _default(self) -> int:
+        # A cache that holds more has since been open with a larger default of its own.
+        if self._medium.durable and self._lender.used() > self._words[_DEFAULT]:
+            self._choose_default()
+        return self._words[_DEFAULT]
 
     def limit(self) -> int:
         return policy.lendable(self.budget)
@@ -105,7 +118,9 @@ class Loan:
         return max(0, others) if others + need <= self.limit() else None
 
     def _would_fit(self, size: int, lent: int) -> bool:
-        """Whether the medium itself has the room, once the cache has given way."""
+        """Whether the cache can give way, and the medium itself has the room once it has."""
+        if not self._lender.could_give_way(self.budget, lent):
+            return False
         short = size - self._free_space()
         return short <= 0 or short <= self._lender.used() + lent - self.budget
 
@@ -125,6 +140,11 @@ class Loan:
     def is_excessive(self, used: int) -> bool:
         return self._words[_ASKED] > used + 2 * self._step
 
+    def settle(self, used: int) -> None:
+        """Make the loan just what is used. A full disk must not keep anyone from clearing rows."""
+        with contextlib.suppress(OSError):
+            self._record(used)
+
     def repay(self, used: int) -> None:
         if self.is_excessive(used):
             self._record(used + self._step)
@@ -132,7 +152,8 @@ class Loan:
     def take(self, size: int) -> None:
         """Make the loan `size`, whatever the budget: the rows have nowhere else to go."""
         self.refresh()
-        self._lender.give_way(self.budget, self._record(size))
+        with contextlib.suppress(OSError):
+            self._lender.give_way(self.budget, self._record(size))
 
     def announce(self) -> None:
         """Tell the cache that the loan has gone with the queue's files."""
@@ -142,6 +163,7 @@ class Loan:
         """Returns all queues' loans."""
         words = self._words
         words[_GRANTED], words[_ASKED] = min(words[_GRANTED], size), max(words[_ASKED], size)
+        self._register()
         self._lender.loans.record(self._medium, size)
         lent = self._lender.lent()
         words[_ASKED] = size

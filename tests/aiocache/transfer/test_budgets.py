@@ -252,7 +252,6 @@ def test_with_no_reaper_a_running_cache_or_queue_takes_the_room_back(directory, 
     killed_with_rows()
     assert put_until_full(client) == LENDABLE
     client.clear_partition("p")
-    open_queue(name="next")  # A folder that holds no rows is left to the next queue.
 
 
 @pytest.mark.usefixtures("no_reaper")
