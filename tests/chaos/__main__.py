@@ -29,6 +29,7 @@ def parse():
     add("--damage", type=int, default=1, help="files to damage for each kill")
     add("--setting", choices=settings.SETTINGS, default="plain", help="the machine")
     add("--break", choices=settings.BREAKAGES, dest="breakage", help="a safeguard to switch off")
+    add("--queue-apart", action="store_true", help="give the queue a folder of its own")
     add("--keep-going", action="store_true", help="go on after the first finding")
     add("--until", default="", metavar="PATTERN", help="go on until a finding of such a kind")
     return parser.parse_args()
@@ -44,6 +45,7 @@ def summarize(campaign, options, seconds):
     for tier, peak in watch.peaks.items():
         print(
             f"The {tier} tier peaked at {peak:,} bytes of {campaign.stage.setting.budgets[tier]:,}."
+            f" Rows took up to {watch.row_peaks[tier]:,}."
         )
     counts = (f"{name}: {count:,}".replace(" ", "\xa0") for name, count in totals.items())
     print(textwrap.fill("; ".join(counts), 100).replace("\xa0", " "))
@@ -68,7 +70,7 @@ def main():
         settings.BREAKAGES[options.breakage]()
     with tempfile.TemporaryDirectory(prefix="aiocache-chaos-") as folder:
         try:
-            stage = Stage(Path(folder), options.seed, setting, options.damage)
+            stage = Stage(Path(folder), options.seed, setting, options.damage, options.queue_apart)
             campaign = Campaign(stage, options)
             began = time.monotonic()
             campaign.run()

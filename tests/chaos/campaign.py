@@ -28,12 +28,12 @@ COUNTS = ["stops", "all killed at once", *saboteur.COUNTS, *origin.COUNTS, *work
 class Stage:
     """What every process of the campaign inherits."""
 
-    def __init__(self, folder, seed, setting, damage):
+    def __init__(self, folder, seed, setting, damage, queue_apart):
         self.seed, self.setting, self.damage = seed, setting, damage
         self.directory, self.hog = setting.prepare(folder)
         self.board = Board(folder, dict.fromkeys([*COUNTS, *(s.__name__ for s in steps.STEPS)]))
         self.addresses = origin.Addresses(folder)
-        self.queue_directory = folder / "queue"
+        self.queue_directory = folder / "queue" if queue_apart else self.directory
         self.truce = folder / "truce"
         self.truce.touch()
 

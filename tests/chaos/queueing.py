@@ -1,6 +1,7 @@
 """The transfer queue: no row is wrong, none comes after it was cleared, and none is lost.
 
-The queue has a folder of its own, since it promises to report damage and not to survive it.
+It borrows from the cache's budgets. The saboteur spares its files, since it promises to report
+damage and not to survive it.
 """
 
 import contextlib
@@ -14,8 +15,10 @@ from tests.support import KB
 
 NAME = "chaos"
 _FIELDS = ["number", "payload"]
-#: By partition. A batch of the wide rows is written outside the queue's lock.
-_WIDTHS = {"narrow": 2 * KB, "wide": 100 * KB}
+#: By partition. Wide rows are written outside the queue's lock, and vast ones go to disk.
+_WIDTHS = {"narrow": 2 * KB, "wide": 100 * KB, "wider": 700 * KB, "vast": 2048 * KB}
+_WEIGHTS = [3, 3, 1, 1]
+COUNTS = ["queue full"]
 
 
 def join(directory):
@@ -28,14 +31,18 @@ def _row(number, partition):
 
 
 async def produce_rows(lane):
-    partition, client = lane.chance.choice(list(_WIDTHS)), lane.worker.queue()
+    partition, client = lane.chance.choices(list(_WIDTHS), _WEIGHTS)[0], lane.worker.queue()
     numbers = [lane.board.new_row(lane.row) for _ in range(2)]
     payloads = [np.frombuffer(_row(number, partition).content(), np.uint8) for number in numbers]
     data = {"number": np.array(numbers), "payload": np.stack(payloads)}
-    if lane.worker.blocking:
-        client.put(data, partition_id=partition)
-    else:
-        await client.async_put(data, partition_id=partition)
+    try:  # Open files may hold the cache's room, and nobody clears rows once the campaign closes.
+        if lane.worker.blocking:
+            client.put(data, partition_id=partition, timeout=0.3)
+        else:
+            await client.async_put(data, partition_id=partition, timeout=0.3)
+    except transfer.QueueFullError:
+        lane.count("queue full")
+        return
     for number in numbers:
         lane.board.rows[ACCEPTED][number] = 1
 

@@ -6,6 +6,7 @@ import os
 import random
 import shutil
 
+from aiocache.stores.queue_files import QUEUES
 from tests.chaos.board import SUPERVISOR
 from tests.stores.helpers import flip
 from tests.support import own_folder
@@ -43,8 +44,18 @@ class Saboteur:
 
     def remove_the_folder(self):
         with contextlib.suppress(BlockingIOError), self._unexposed():
-            shutil.rmtree(self._stage.directory, ignore_errors=True)
+            if self._stage.queue_directory == self._stage.directory:
+                self._remove_all_but_the_queue()
+            else:
+                shutil.rmtree(self._stage.directory, ignore_errors=True)
             self._stage.board.count(SUPERVISOR, "folders removed")
+
+    def _remove_all_but_the_queue(self):
+        for path in self._folder.glob("*"):
+            if not path.is_dir():
+                path.unlink(missing_ok=True)
+            elif path.name != QUEUES:
+                shutil.rmtree(path, ignore_errors=True)
 
     @contextlib.contextmanager
     def _unexposed(self):

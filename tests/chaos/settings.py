@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocache._core import runners
-from aiocache.stores import blobs, index, log, machine, policy, reaper, tiers
+from aiocache.stores import blobs, index, loans, log, machine, policy, reaper, tiers
 from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
@@ -125,6 +125,10 @@ def _break_the_budget():
     policy.room = lambda budget, index_bytes: 2 * budget
 
 
+def _break_the_loans():
+    loans.Loans.of = lambda self, medium: 0
+
+
 def _break_the_wake_up():
     runners._Flag.set = lambda self: None
 
@@ -139,6 +143,7 @@ BREAKAGES = {
     "block-checksum": _break_the_block_checksum,
     "removal": _break_the_removal,
     "budget": _break_the_budget,
+    "loans": _break_the_loans,
     "wake-up": _break_the_wake_up,
     "clean-up": _break_the_clean_up,
 }

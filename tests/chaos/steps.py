@@ -11,7 +11,7 @@ from tests.chaos import queueing, world
 from tests.chaos.board import WORKERS
 from tests.support import KB
 
-STEPS = {queueing.produce_rows: 10, queueing.consume_rows: 14}
+STEPS = {queueing.produce_rows: 20, queueing.consume_rows: 36}
 _KINDS = [world.COLD, world.MUTABLE[:-2], world.MEDIUM, world.MUTABLE[-2:], world.LARGE]
 _KIND_WEIGHTS = list(itertools.accumulate([640, 320, 30, 4, 6]))
 

@@ -26,7 +26,8 @@ def count(summary, name):
 def test_a_short_campaign_finds_nothing(setting):
     if (SETTINGS[setting].needs_mounts or SETTINGS[setting].drops_root) and not may_mount():
         pytest.skip("this user may not make a private namespace")
-    code, summary = campaign(f"--setting={setting}", "--kills=40", "--reads=60000")
+    apart = ["--queue-apart"] * SETTINGS[setting].drops_root
+    code, summary = campaign(f"--setting={setting}", "--kills=40", "--reads=60000", *apart)
     assert code == 0, summary
     assert all(count(summary, name) for name in ("stops", "files flipped", "requests"))
     assert bool(count(summary, "warnings")) == SETTINGS[setting].needs_mounts
@@ -40,6 +41,7 @@ CAUGHT = {
     "block-checksum": ("--damage=30", "wrong bytes"),
     "removal": ("", "old value"),
     "budget": ("", "budget overrun"),
+    "loans": ("", "budget overrun"),
     "wake-up": ("--patience=6 --kills=0", "hang"),
     "clean-up": ("--patience=3 --kills=0 --reads=1", "left in /dev/shm"),
 }

@@ -25,6 +25,7 @@ class Watch:
         self.slowest = 0.0
         #: The most bytes seen in each tier.
         self.peaks = dict.fromkeys(stage.setting.budgets, 0)
+        self.row_peaks = dict(self.peaks)
 
     def suspects_a_hang(self):
         taken, number = max((self._board.busy_for(n), n) for n in range(WORKERS))
@@ -46,13 +47,25 @@ class Watch:
                 if taken > budget + margin(budget):
                     self._board.report("budget overrun", f"{tier}: {taken:,} of {budget:,} {files}")
             self.peaks[tier] = max(self.peaks[tier], taken)
+            self.row_peaks[tier] = max(self.row_peaks[tier], allocated(self._blocks(tier)))
+
+    def _blocks(self, tier):
+        """Those of the queue, if it is in the cache's folder."""
+        directory = self._stage.directory
+        if tier == "shared":
+            name = Folder(resolve(directory)).machine_name()
+            return list(Path("/dev/shm").glob(f"aiocache-queue-{name}-*-block-*"))
+        with contextlib.suppress(FileNotFoundError):
+            return list(own_folder(directory).glob("queues/*/block-*"))
+        return []
 
     def _files(self, tier):
-        """Less the control block and the files of `path` blocks, which the margin allows for."""
+        """Less control blocks, the ledger and the files of `path`, which the margin allows for."""
         directory = self._stage.directory
         with contextlib.suppress(FileNotFoundError):
             paths = shm_files(directory) if tier == "shared" else own_folder(directory).iterdir()
-            return [path for path in paths if not path.name.endswith(machine.CONTROL)]
+            ours = [path for path in paths if not path.name.endswith(machine.CONTROL)]
+            return ours + self._blocks(tier)
         return []
 
     def _taken(self, tier):
@@ -65,7 +78,7 @@ class Watch:
         gops = Path("/dev/shm").glob(f"aiocache-{name_of(str(self._stage.directory))}-*")
         queue = Folder(resolve(self._stage.queue_directory)).machine_name()
         queues = Path("/dev/shm").glob(f"aiocache-*{queue}-*")
-        return [*shm_files(self._stage.directory), *gops, *queues]
+        return sorted({*shm_files(self._stage.directory), *gops, *queues})
 
     def without_a_reaper(self):
         """The names of the groups of files whose maker was killed before it had started one."""

@@ -27,7 +27,7 @@ from tests.support import KB, MB
 MEMORY = 256 * KB
 GOP_CAPACITY = 24
 COUNTS = ["failed look-ups", "changed under a reader", "warnings", "gop store full"]
-COUNTS += ["damaged faster than mended"]
+COUNTS += ["damaged faster than mended", *queueing.COUNTS]
 
 
 class Worker:
