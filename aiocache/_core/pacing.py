@@ -56,12 +56,11 @@ class Window:
         self._best = math.inf
 
     def look(self, signs: Signs, worth: float = math.inf) -> None:
-        """`worth` is the size past which no connection pays for its handshake."""
+        """Past `worth` no connection pays for its handshake, as long as replies are coming."""
         self._best = min(self._best * _FORGETTING, signs.quickest)
         if signs.flying >= self.size and self._may_widen(signs):
-            self.size += (
-                _STEP if signs.silent > SILENCE else int(max(0, min(_STEP, worth - self.size)))
-            )
+            most = math.inf if signs.silent > SILENCE else max(self.size, worth)
+            self.size = int(min(self.size + _STEP, most))
 
     def _may_widen(self, signs: Signs) -> bool:
         if signs.connecting > max(4, signs.flying // 4):
@@ -72,40 +71,38 @@ class Window:
         return signs.late < _ON_TIME and signs.quickest <= self._best * _QUEUED + _QUEUED_SECONDS
 
 
-class Worth:
-    """The window that would keep the loop busy, judged by rounds of one window's downloads.
+class _Round(NamedTuple):
+    """How things stood at its start."""
 
-    Args:
-        load: Seconds for which the loop has been at work so far.
+    time: float
+    load: float
+    answered: int
+    window: int
+    connecting: bool
+
+
+class Worth:
+    """The window that would keep the loop busy, judged by rounds of a window's worth of replies.
+
+    `load` gives the seconds for which the loop has been at work so far.
     """
 
     def __init__(self, load: Callable[[], float]) -> None:
         self.size = float(_FIRST)
         self._load = load
         self._round: _Round | None = None
-        self._growing = False
 
-    def look(self, now: float, landed: int, window: int, connecting: bool) -> None:
-        """`landed` counts all downloads so far. It is called only while others wait their turn."""
+    def look(self, now: float, answered: int, window: int, connecting: bool) -> None:
+        """For while fetches wait their turn. `answered` counts all replies so far."""
         began = self._round
-        if began and landed - began.landed >= began.window and now - began.time >= _ROUND:
-            if (share := (self._load() - began.load) / (now - began.time)) < _SLACK:
-                self.size = max(self.size, began.window / max(share, 1 / _MOST_GROWTH))
-            began = None
-        elif began is not None and self._growing and not connecting and began.is_growing:
-            began = None  # The handshakes are over, and say nothing of the downloads.
-        if began is None:
-            self._round = _Round(now, self._load(), landed, window, connecting)
-        self._growing = connecting
+        if began and answered - began.answered >= began.window and now - began.time >= _ROUND:
+            if (busy := (self._load() - began.load) / (now - began.time)) < _SLACK:
+                self.size = max(self.size, began.window / max(busy, 1 / _MOST_GROWTH))
+        elif began and (connecting or not began.connecting):
+            return
+        # A round also starts over once its handshakes are done: they say nothing of downloads.
+        self._round = _Round(now, self._load(), answered, window, connecting)
 
     def pause(self) -> None:
         """Nothing waits, so an idle loop is no sign of too small a window."""
         self._round = None
-
-
-class _Round(NamedTuple):
-    time: float
-    load: float
-    landed: int
-    window: int
-    is_growing: bool

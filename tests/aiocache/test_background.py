@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from aiocache import HttpOptions, NotFoundError
-from aiocache._core.pacing import Signs, Window
+from aiocache._core.pacing import Signs, Window, Worth
 from tests.origin import Reply
 from tests.support import MB, in_forks, run_python
 
@@ -99,3 +99,38 @@ def test_the_window_widens_only_while_latency_is_the_limit(change, widens):
     before = window.size
     window.look(waiting._replace(**{"flying": before, **change}))
     assert (window.size > before) == widens
+
+
+def test_the_window_stops_at_its_worth_unless_nothing_comes():
+    window, signs = Window(), Signs(flying=999, connecting=0, late=0.0, silent=0.01, quickest=0.05)
+    for _ in range(10):
+        window.look(signs, 70.5)
+    assert window.size == 70
+    window.look(signs, 40)
+    assert window.size == 70
+    window.look(signs._replace(silent=0.5), 40)
+    assert window.size > 70
+
+
+@pytest.mark.parametrize(("work", "size"), [(0.9, 32), (0.7, 32), (0.5, 64), (0.0, 96)])
+def test_a_window_is_worth_what_would_keep_the_loop_busy(work, size):
+    worth = Worth(iter([0.0, work, work]).__next__)
+    worth.look(0.0, 0, 32, False)
+    worth.look(0.5, 31, 32, False)
+    assert worth.size == 32
+    worth.look(1.0, 32, 32, False)
+    assert worth.size == size
+
+
+def test_neither_handshakes_nor_a_pause_count_toward_a_windows_worth():
+    load = [0.0]
+    worth = Worth(lambda: load[0])
+    worth.look(0.0, 0, 32, True)
+    load[0] = 10.0
+    worth.look(10.0, 5, 32, False)
+    load[0] = 10.5
+    worth.look(11.0, 37, 32, False)
+    assert worth.size == 64
+    worth.pause()
+    worth.look(100.0, 200, 64, False)
+    assert worth.size == 64

@@ -5,11 +5,13 @@ import base64
 import functools
 import ssl
 import threading
+import time
 
 import pytest
 import trustme
 
 from aiocache import FetchError, HttpOptions
+from aiocache._core import background, pacing
 from tests.origin import Reply, content
 from tests.support import MB, run_python
 
@@ -225,3 +227,28 @@ def test_a_proxy_that_cannot_be_used_is_named_without_its_password(
         open_cache().get(origin.add("/a", b""))
     assert "hunter2" not in f"{caught.value} {caught.value.__cause__!r}"
     assert not origin.log
+
+
+def test_tls_connections_that_share_a_buffer_keep_their_own_bytes(secure, open_cache, ca_file):
+    origin, cache = secure(), open_cache(http=HttpOptions(verify=ca_file))
+    objects = origin.add_many(16, 600_000)
+    origin.always["*"] = Reply(wait=threading.Barrier(16), pace=(50_000, 0.001))
+    assert cache.get_many(objects) == list(objects.values())
+    [engine] = cache._handle._engines.values()
+    layers = [
+        line.protocol.transport._ssl_protocol for line in engine._source("http").client._wire._idle
+    ]
+    assert len(layers) == 16 and len({id(layer.get_buffer(-1).obj) for layer in layers}) == 1
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_hints_over_tls_widen_only_while_the_loop_has_time(
+    secure, open_cache, ca_file, monkeypatch, is_busy
+):
+    monkeypatch.setattr(background, "_load", lambda: 2 * time.monotonic() * is_busy)
+    monkeypatch.setattr(pacing.Window, "_may_widen", lambda window, signs: signs.silent < 0.2)
+    origin, cache = secure(), open_cache(http=HttpOptions(verify=ca_file))
+    origin.always["*"] = Reply(delay=0.05)
+    cache.hint(origin.add_many(2000, 10))
+    origin.wait_for(lambda: len(origin.log) >= 600)
+    assert (origin.connections <= 32) == is_busy
