@@ -222,10 +222,18 @@ class Index:
 
     def listed(self, keys: Sequence[bytes], buckets: int) -> set[bytes]:
         """Those of `keys` that have a slot."""
+        return set(self.slots(keys, buckets))
+
+    def slots(self, keys: Sequence[bytes], buckets: int) -> dict[bytes, SlotFields]:
+        """`find` with one read for nearby buckets."""
         pages: dict[int, bytes] = {}
         for first, span in self._spans({bucket_of(key, buckets) for key in keys}):
             pages.update(enumerate(span, first))
-        return {key for key in keys if _find(pages[bucket_of(key, buckets)], key[:TAG_SIZE]) >= 0}
+        found: dict[bytes, SlotFields] = {}
+        for key in keys:
+            if (number := _find(page := pages[bucket_of(key, buckets)], key[:TAG_SIZE])) >= 0:
+                found[key] = SLOT.unpack_from(page, SLOTS_AT + number * SLOT.size)
+        return found
 
     def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
         """`insert` with one read and one write for nearby buckets. Returns the slots left out."""

@@ -19,7 +19,7 @@ from aiocache._core.engine import Engine
 from aiocache._core.flights import LOOK_AGAIN, Flight
 from aiocache._core.keys import Target, Url
 from aiocache._core.operations import Operations, each_url, look_up
-from aiocache._core.sorting import maybe_cached
+from aiocache._core.sorting import maybe_cached, packed_on_disk
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
 from aiocache.stores import large
@@ -269,13 +269,17 @@ class Prefetch:
         tiers = self._tiers
         self._write_spool()
         self._spool.seek(0)
-        for url, name, digest in itertools.chain.from_iterable(map(json.loads, self._spool)):
-            key = bytes.fromhex(name)
-            if tiers.summary(key, disk_only=tiers.disk is not None) is None:
-                self.not_kept += 1
-                if self._on_failure is not None:
-                    shown = urls.redact(url)
-                    self._on_failure(url, digest, NotKept(f"{shown} was fetched but not kept."))
+        for some in map(json.loads, self._spool):
+            wanted = [bytes.fromhex(name) for _, name, _ in some]
+            kept = packed_on_disk(tiers, wanted)
+            for key, (url, _, digest) in zip(wanted, some, strict=True):
+                if key not in kept and not tiers.summary(key, disk_only=tiers.disk is not None):
+                    self._lose(url, digest)
+
+    def _lose(self, url: str, digest: str | None) -> None:
+        self.not_kept += 1
+        if self._on_failure is not None:
+            self._on_failure(url, digest, NotKept(f"{urls.redact(url)} was fetched but not kept."))
 
 
 async def _batches(given: Iterable[Url] | AsyncIterable[Url]) -> AsyncIterator[list[Url]]:

@@ -6,6 +6,7 @@ import contextlib
 
 from aiocache._core.flights import LOOK_AGAIN
 from aiocache._core.keys import Keys, Target, Url
+from aiocache.stores.records import BLOB
 from aiocache.stores.tiers import ANY_TIME, Tiers
 from aiocache.stores.transaction import guarded
 
@@ -24,6 +25,16 @@ def maybe_cached(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:
     near = {k for k in wanted if (shared and shared.slot_of(k)) or k in tiers.memory.entries}
     found = set() if disk is None else guarded(disk, on_disk)
     return set(wanted) if found is None else near | found
+
+
+def packed_on_disk(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:
+    """Keys whose record is on disk, whole. It may overlook some, and leaves out blobs."""
+    disk = tiers.disk
+    slots = disk and guarded(disk, lambda: disk.index.slots(wanted, disk.header().buckets))
+    if disk is None or not slots:
+        return set()
+    packed = (item for item in slots.items() if not item[1][5] & BLOB)
+    return {key for key, slot in packed if disk.entry_at(slot, key, with_data=False)}
 
 
 def to_fetch(tiers: Tiers, keys: Keys, hinted: list[Url]) -> list[tuple[Target, int]]:
