@@ -150,8 +150,9 @@ def emit(kind: int, detail: int = 0, id: int = 0, key: bytes = b"", value: int =
 
 def emit_text(kind: int, id: int, text: str) -> None:
     raw = text.encode("utf-8", "replace")[:_LONGEST_TEXT]
-    starts = range(0, len(raw), TEXT_BYTES)
-    records = b"".join([_TEXT.pack(MAGIC, kind, 0, id, raw[at:]) for at in starts])
+    records = b""
+    for at in range(0, len(raw), TEXT_BYTES):
+        records += _TEXT.pack(MAGIC, kind, 0, id, raw[at:])
     try:
         _write(records)
     except ValueError:

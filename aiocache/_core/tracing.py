@@ -7,8 +7,8 @@ import contextvars
 import json
 import multiprocessing
 import os
+import re
 import socket
-from typing import cast
 
 from aiocache import _trace
 from aiocache._core.engine import Engine
@@ -18,13 +18,15 @@ from aiocache._core.settings import Settings
 from aiocache._sizes import KIB
 from aiocache._trace import emit
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request, Version
+from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request
 from aiocache.stores.tiers import Tiers
 from aiocache.stores.traced import TracedTiers
 
 #: A long body is reported each time that this much more of it has come.
 _PROGRESS = 512 * KIB
 _LONGEST_URL = 240
+#: Most URLs have nothing to hide.
+_is_bare = re.compile(rf"https?://[^@?#]{{0,{_LONGEST_URL - 8}}}").fullmatch
 
 #: The request that the current task is making, since a source does not tell its observer.
 _request: contextvars.ContextVar[int] = contextvars.ContextVar("request", default=0)
@@ -69,24 +71,24 @@ class TracedEngine(Engine):
         return await super().fetch_range(target, start, stop)
 
     async def open(self, request: Request) -> Body:
-        number = _trace.serial()
+        number, url = _trace.serial(), request.url
         try:
-            key = self._key_of(request.url)
+            key = self._key_of(url)
         except Exception:
             key = b""  # The source will say what is wrong with the URL.
-        _trace.emit_text(_trace.URL, number, shown(request.url))
+        _trace.emit_text(_trace.URL, number, url if _is_bare(url) else shown(url))
         emit(_trace.REQUEST, request.is_range, number, key, self.tiers.trace_id)
         _request.set(number)
         try:
-            body = await super().open(request)
+            body = await Engine.open(self, request)
         except BaseException as error:
             emit(_trace.END, _outcome(error), number)
             raise
         emit(_trace.REPLY, 0, number)
-        return cast("Body", _TracedBody(body, number))
+        return _TracedBody(body, number)
 
     def requested(self) -> None:
-        super().requested()
+        Engine.requested(self)
         emit(_trace.SEND, 0, _request.get())
 
     def retried(self) -> None:
@@ -105,32 +107,28 @@ def _outcome(error: BaseException) -> int:
 
 
 class _TracedBody:
+    """What a body says of itself changes only while it is read."""
+
+    __slots__ = ("_body", "_ended", "_number", "_unreported", "confirmed", "size", "version")
+
     def __init__(self, body: Body, number: int) -> None:
         self._body = body
         self._number = number
         self._unreported = 0
         self._ended = False
-
-    @property
-    def size(self) -> int | None:
-        return self._body.size
-
-    @property
-    def version(self) -> Version:
-        return self._body.version
-
-    @property
-    def confirmed(self) -> bool:
-        return self._body.confirmed
+        self.size, self.version, self.confirmed = body.size, body.version, body.confirmed
 
     async def read(self) -> bytes:
         if _request.get() != self._number:  # Another task opened it.
             _request.set(self._number)
+        body = self._body
         try:
-            chunk = await self._body.read()
+            chunk = await body.read()
         except BaseException as error:
             self._end(_outcome(error))
             raise
+        finally:
+            self.size, self.version, self.confirmed = body.size, body.version, body.confirmed
         self._unreported += len(chunk)
         if not chunk:
             self._end(_trace.DONE)
@@ -145,5 +143,6 @@ class _TracedBody:
             emit(_trace.END, outcome, self._number, b"", self._unreported)
 
     def close(self) -> None:
-        self._end(_trace.DONE)
+        if not self._ended:
+            self._end(_trace.DONE)
         self._body.close()
