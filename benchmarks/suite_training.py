@@ -1,8 +1,12 @@
 """End to end
 
 2,000 JPEGs of 500 x 375 pixels and about 100 KB. The DataLoader's 4 workers decode each and crop it
-to 224 x 224. A training step on an accelerator is simulated by sleeping 64 ms a batch, so 500
-images a second is the ceiling. Every contender's pixels are checked against local files'.
+to 224 x 224. A training step on an accelerator is simulated by sleeping 64 or 32 ms a batch, so 500
+or 1,000 images a second is the ceiling. Every contender's pixels are checked against local files'.
+
+At 64 ms every contender keeps the step fed, and they differ in the first batch and the last.
+Our first is later, since fetching 1,024 samples ahead shares two cores with decoding it. At 32 ms,
+decoding alone fills both cores.
 """
 
 import functools
@@ -22,7 +26,7 @@ from benchmarks.loading import torch_loader
 from benchmarks.nginx import Nginx
 from benchmarks.suite_loader import FSSPEC, FsspecDataset, LocalDataset
 
-IMAGES, STEP = 2000, 0.064
+IMAGES = 2000
 
 
 def _photos(root):
@@ -46,48 +50,54 @@ def decode(data):
         return np.array(image.crop((138, 75, 362, 299)))
 
 
-def _epoch(loader, expected):
+def _epoch(loader, expected, step):
     began, total = time.perf_counter(), 0
     for batch in loader:
         total += int(batch[:, 0].sum())
-        time.sleep(STEP)
+        time.sleep(step)
     assert total == expected, "a contender returned the wrong pixels"
     return time.perf_counter() - began
 
 
-def _ours(urls, folder, expected):
+def _ours(urls, folder, *rest):
     with SyncCache(folder, policy="epoch") as cache:
         dataset = UrlDataset(urls, cache=cache, transform=decode)
-        return _epoch(torch_loader(dataset, lookahead=True), expected)
+        return _epoch(torch_loader(dataset, lookahead=True), *rest)
 
 
-def _fsspec(urls, folder, expected):
-    return _epoch(torch_loader(FsspecDataset(urls, folder, None, decode)), expected)
+def _fsspec(urls, folder, *rest):
+    return _epoch(torch_loader(FsspecDataset(urls, folder, None, decode)), *rest)
 
 
-def first_epoch(scratch):
+def first_epoch(scratch, step=0.064):
     root = scratch / "images"
     expected = _photos(root)
     local = torch_loader(LocalDataset([root / f"{n}.jpg" for n in range(IMAGES)], decode))
 
     def cold(contender, base):
         folder = tempfile.mkdtemp(dir=scratch)
-        seconds = isolated(contender, [f"{base}/{n}.jpg" for n in range(IMAGES)], folder, expected)
+        urls = [f"{base}/{n}.jpg" for n in range(IMAGES)]
+        seconds = isolated(contender, urls, folder, expected, step)
         shutil.rmtree(folder)
         os.sync()
         return seconds
 
     with Nginx(root, scratch / "nginx") as nginx:
-        runs = {"local": functools.partial(isolated, _epoch, local, expected)}
+        runs = {"local": functools.partial(isolated, _epoch, local, expected, step)}
         for ms in (50, 200):
             base = nginx.base(latency=ms / 1000)
             runs[f"ours {ms}"] = functools.partial(cold, _ours, base)
             runs[f"fsspec {ms}"] = functools.partial(cold, _fsspec, base)
         t = interleave(runs)
     for ms in (50, 200):
-        row = functools.partial(rates, f"Epoch 1 at {ms} ms, `Lookahead`", IMAGES, t[f"ours {ms}"])
+        case = f"Epoch 1 at {ms} ms, steps of {step * 1000:.0f} ms, `Lookahead`"
+        row = functools.partial(rates, case, IMAGES, t[f"ours {ms}"])
         yield row(FSSPEC, t[f"fsspec {ms}"], None)
         yield row("local files", t["local"], None)
 
 
-CASES = [first_epoch]
+def quick_steps(scratch):
+    return first_epoch(scratch, 0.032)
+
+
+CASES = [first_epoch, quick_steps]
