@@ -44,14 +44,16 @@ class SyncCache(CacheBase):
                 if (data := batches.take(self._operations, url, held)) is not None:
                     return data
             if key := handle.keys.of_url(url):
-                if entry := (handle.tiers or handle.attach()).get_quick(key, handle.keys.since()):
+                since = handle.keys.always_since or handle.keys.since()
+                if entry := (handle.tiers or handle.attach()).get_quick(key, since):
                     return entry.data
         return drive(self._operations.get(url, start, stop, sha256))
 
     def view(self, url: Url) -> memoryview:
         handle = self._handle
         if key := handle.keys.of_url(url):
-            view = (handle.tiers or handle.attach()).view_quick(key, handle.keys.since())
+            since = handle.keys.always_since or handle.keys.since()
+            view = (handle.tiers or handle.attach()).view_quick(key, since)
             if view is not None:
                 return view
         return drive(self._operations.view(url))

@@ -57,7 +57,9 @@ class Client:
         home = origin = _origin(url)
         login = urls.credentials(url)
         for _ in range(_MOST_REDIRECTS + 1):
-            sent = {**self._configured(origin, login if origin == home else None), **headers}
+            sent = headers
+            if login is not None or self.options.headers or signer is not None:
+                sent = {**self._configured(origin, login if origin == home else None), **headers}
             if origin != home:
                 reply = await self._send(url, origin, origin, sent)
             elif self._auth is None or signer is not None:
@@ -127,7 +129,7 @@ class Client:
         except BaseException:
             self.gates.leave(host, slot)
             raise
-        return Reply(response, host, slot, proof)
+        return tuple.__new__(Reply, (response, host, slot, proof))  # Half its constructor's cost.
 
     def finish(self, reply: Reply) -> None:
         reply.response.release()

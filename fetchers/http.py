@@ -36,6 +36,7 @@ _PLAIN = ("", "identity", "none", "aws-chunked", "utf-8", "binary")
 #: A transfer that got this much further before it broke earns its retries anew.
 _PROGRESS = 4096
 _LONGEST_VALIDATOR = 1024
+_UNKNOWN = Version()
 _BREAKS = (*retry.NETWORK_ERRORS, Interrupted)
 
 
@@ -64,7 +65,7 @@ class HttpBody:
     ) -> None:
         """`get` stands in for the client's. `ranges` says that they are served, if unannounced."""
         self.size: int | None = None
-        self.version = request.expect or Version()
+        self.version = request.expect or _UNKNOWN
         self.confirmed = True
         self._client = client
         self._request = request
@@ -269,7 +270,9 @@ def _content_range(response: Response) -> tuple[int | None, int | None]:
 
 
 def _is_encoded(response: Response) -> bool:
-    encoding = response.headers.get("Content-Encoding", "").lower().strip()
+    if not (encoding := response.headers.get("Content-Encoding", "")):
+        return False
+    encoding = encoding.lower().strip()
     if "," in encoding:  # Some S3 servers keep the framing of the upload: "gzip,aws-chunked".
         encoding = ",".join(e for e in map(str.strip, encoding.split(",")) if e not in _PLAIN)
     if encoding not in _PLAIN and encoding not in decoding.SUPPORTED:

@@ -21,6 +21,8 @@ WHERE_PATTERNS_GO = (
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
+#: A URL whose path and query go on the wire as they are.
+_LEGAL = re.compile(r"[^:/?#]++://[^/?#]*+(/[A-Za-z0-9._~:/?\[\]@!$&'()*+,;=-]*+)")
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._~:/?\[\]@!$&'()*+,;=%-]+|%(?![0-9A-Fa-f]{2})")
 
 _TOKENS = {f"{p}security-token" for p in ("", "x-amz-", "x-oss-", "x-cos-")}
@@ -128,7 +130,8 @@ def split(url: str) -> tuple[str, str]:
 
 def origin(url: str) -> str:
     """Scheme, host and port, in one spelling. Raises ValueError if there is no valid host."""
-    return _origin(split(url)[0])
+    match = _AUTHORITY.match(url)
+    return _origin(match[0] if match else "")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -150,6 +153,8 @@ def credentials(url: str) -> str | None:
 
 def wire_target(url: str) -> str:
     """Path and query as sent: illegal characters quoted, all else byte for byte."""
+    if legal := _LEGAL.fullmatch(url):
+        return legal[1]
     rest = split(url)[1].partition("#")[0]
     rest = _ILLEGAL.sub(lambda match: quote(match[0], safe="", errors="surrogateescape"), rest)
     return rest if rest.startswith("/") else f"/{rest}"

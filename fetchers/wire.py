@@ -8,7 +8,6 @@ per request, and none of that is used here.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import ssl
 
 import aiohttp
@@ -123,9 +122,10 @@ class Wire:
         self._in_use += 1
         try:
             if line := self._take_idle(origin):
-                # The server may have closed it just now, which is no failure of this request.
-                with contextlib.suppress(aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                try:
                     return await self._exchange(line, target, headers)
+                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                    pass  # The server has closed it just now, which is no failure of this request.
             line = await self._connect(origin, proxy, tls)
             response = await self._exchange(line, target, headers)
             keep_session(line.protocol.transport)

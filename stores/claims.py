@@ -7,6 +7,7 @@ that can follow is a second download.
 
 from __future__ import annotations
 
+import functools
 import struct
 import time
 from collections.abc import Callable
@@ -29,6 +30,14 @@ _CLAIMS_START = 8 * layout.CLAIMS_AT
 _HOST = struct.Struct("<8sddQ")
 _HOST_WINDOW = 16
 _GIVE_UP_ON_LOCK = 2.0
+
+
+@functools.lru_cache(1024)
+def _host_window(host: bytes) -> tuple[bytes, int, int]:
+    tag = xxh3_64_digest(host)
+    first = (tag[0] << 8 | tag[1]) % (layout.HOSTS - _HOST_WINDOW)
+    start = 8 * layout.HOSTS_AT + first * _HOST.size
+    return tag, start, start + _HOST_WINDOW * _HOST.size
 
 
 class _TryLock:
@@ -177,19 +186,13 @@ class HostBoard:
     def _set(self, host: bytes, word: int, value: int) -> None:
         self._machine.words[self._row(host, time.monotonic()) // 8 + word] = value
 
-    def _window(self, host: bytes) -> tuple[bytes, int, int]:
-        tag = xxh3_64_digest(host)
-        first = (tag[0] << 8 | tag[1]) % (layout.HOSTS - _HOST_WINDOW)
-        start = 8 * layout.HOSTS_AT + first * _HOST.size
-        return tag, start, start + _HOST_WINDOW * _HOST.size
-
     def _find(self, host: bytes) -> int:
-        return self._machine.memory.find(*self._window(host))
+        return self._machine.memory.find(*_host_window(host))
 
     def _row(self, host: bytes, now: float) -> int:
         """The host's row, taken if need be from the host that has been idle longest."""
         memory = self._machine.memory
-        tag, start, stop = self._window(host)
+        tag, start, stop = _host_window(host)
         if (at := memory.find(tag, start, stop)) < 0:
             rows = range(start, stop, _HOST.size)
             at = min(rows, key=lambda row: max(_HOST.unpack_from(memory, row)[1:3]))

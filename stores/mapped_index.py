@@ -30,6 +30,9 @@ from aiocache.stores.index import (
 #: Address space that it takes, enough for 20 million entries.
 _LARGEST = 2 << 30
 _SLOT_SIZE = SLOT.size
+#: By a tag's fifth byte, where in its bucket a slot goes if there is room from there on. A reader
+#: who looks there first touches one cache line instead of twenty.
+HOMES = tuple(SLOTS_AT + byte * (SLOTS - 8) // 256 * _SLOT_SIZE for byte in range(256))
 
 
 class MappedIndex(Index):
@@ -66,7 +69,7 @@ class MappedIndex(Index):
     def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
         memory, buckets = self.memory, header.buckets
         page = (bucket_of(slot[0], buckets) + 1) * PAGE
-        at = memory.find(EMPTY, page + SLOTS_AT, page + STAMPS_AT)
+        at = memory.find(EMPTY, page + HOMES[slot[0][4]], page + STAMPS_AT)
         number = -((page + SLOTS_AT - at) // _SLOT_SIZE)  # The zeros may begin in a slot's tail.
         start = page + SLOTS_AT + number * _SLOT_SIZE
         free = at >= 0 and number < SLOTS and memory[start : start + _SLOT_SIZE] == EMPTY

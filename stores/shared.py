@@ -30,7 +30,7 @@ from aiocache.stores.index import (
     drop_offset,
 )
 from aiocache.stores.log import READ_TRIES, Log
-from aiocache.stores.mapped_index import MappedIndex
+from aiocache.stores.mapped_index import HOMES, MappedIndex
 from aiocache.stores.records import BLOB, HEAD, Entry
 
 _glance, _u32, _slot, _head = (
@@ -82,8 +82,9 @@ class SharedLog(Log):
         mask = (1 << buckets.bit_length()) - 1
         bucket = _u32(key)[0] & mask
         page = ((bucket if bucket < buckets else bucket & (mask >> 1)) + 1) * PAGE
-        at = memory.find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT)
-        if at < 0:
+        tag, home = key[:TAG_SIZE], page + HOMES[key[4]]
+        at = memory.find(tag, home, page + STAMPS_AT)
+        if at < 0 and (at := memory.find(tag, page + SLOTS_AT, home)) < 0:
             return None if _glance(memory)[0] == buckets else self.slot_of(key, touch)
         slot: SlotFields = _slot(memory, at)
         if touch:

@@ -38,6 +38,8 @@ class Keys:
         self._settings = settings
         self._plain = settings.key is None
         self._max_age = None if settings.offline else settings.revalidate_after
+        #: What `since` gives if that never changes, which spares a hit the call.
+        self.always_since = ANY_TIME if self._max_age is None else None
         #: For the schemes whose URLs have one spelling, what goes before a URL in its name.
         self._before = {
             start: settings.schemes.name(start).removesuffix(start)
@@ -51,8 +53,8 @@ class Keys:
     def of_url(self, url: Url) -> bytes:
         if self._plain and type(url) is str and len(url) <= LONGEST:
             if url.startswith(HTTP):
-                if "?" not in url and "#" not in url:
-                    return sha256(url.encode("utf-8", "surrogatepass")).digest()[:15] + b"\0"
+                if "?" not in url and "#" not in url and url.isascii():
+                    return sha256(url.encode()).digest()[:15] + b"\0"
             elif before := self._before.get(url[:5]):
                 return sha256((before + url).encode("utf-8", "surrogatepass")).digest()[:15] + b"\0"
         text = as_text(url)
