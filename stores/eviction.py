@@ -74,8 +74,6 @@ class RoomMaker:
         self._effort = effort
         self._looked_at = 0
         self._turn_ends = 0.0
-        if not effort.quick:
-            writer.log.review_loans()
 
     def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
         """The lane that now has room for `size` more bytes, or None to bypass this tier."""

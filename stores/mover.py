@@ -93,6 +93,8 @@ class Mover:
         session, on_disk = self._session, log.medium.durable
         if on_disk and not urgent and session.disk_resting():
             return None
+        if not quick:
+            log.review_loans()
         effort = Effort(quick, spills=not on_disk)
 
         def run(writer: Writer) -> T:
