@@ -33,6 +33,8 @@ _ENTRY = struct.Struct("<QIIQ")
 MOST_BATCHES = 4096
 #: Samples ahead over all workers, unless told otherwise. It covers 200 ms at 5,000 a second.
 SAMPLES_AHEAD = 1024
+#: Ahead of a worker's first batch. More would take the CPU from the batch that the job waits for.
+_AHEAD_OF_FIRST = 64
 _MARKS_AT = 64
 _ENTRIES_AT = _MARKS_AT + 2 * MOST_BATCHES * 8
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
@@ -193,7 +195,9 @@ class Follower:
             skipped = last is not None and (number - last) % stride != 0
             out_of_turn = skipped or bool(samples and self._plan.is_marked(number))
             step = 1 if out_of_turn else stride
-            samples += self._take(number + step, step, self._room(sample[0]) - len(batch))
+            room = self._room(sample[0]) - len(batch)
+            room = min(room, _AHEAD_OF_FIRST) if last is None else room
+            samples += self._take(number + step, step, room)
         self._rest = collections.deque(batch[1:])
         self._forget_before(number + 1)
         if samples:

@@ -47,7 +47,7 @@ def test_workers_start_on_the_batches_ahead(origin, cache, kind, workers, start)
     objects = origin.add_many(96, 10)
     data, batches = list(objects.values()), shuffled(96)
     dataset = wrapped(kind, list(objects), cache)
-    enough = hold_until_asked_for(origin, 96)
+    enough = hold_until_asked_for(origin, 96 if workers else 64)
     loader = DataLoader(
         dataset,
         batch_sampler=Lookahead(batches, dataset),

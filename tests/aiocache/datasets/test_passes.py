@@ -12,6 +12,7 @@ import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from aiocache.datasets import Lookahead, UrlDataset, _plan
+from aiocache.datasets._plan import Follower, Plan
 from tests.aiocache.datasets.samples import as_list, hold_until_asked_for, shuffled
 from tests.support import in_forks
 
@@ -69,7 +70,7 @@ def test_workers_that_take_batches_out_of_turn_do_not_hint_the_same_ones():
     plan.begin()
     for number in range(200):
         plan.publish([(0, number)])
-    followers = [_plan.Follower(plan, hinted.update, lambda _: 20) for _ in range(4)]
+    followers = [Follower(plan, hinted.update, lambda _: 20) for _ in range(4)]
     for follower in followers:
         follower._stride = 4
     for number in range(200):
@@ -176,3 +177,15 @@ def test_a_dataset_that_holds_its_lookahead_can_be_copied(cache, tmp_path):
         with twin.cache:
             assert read(twin, twin.batches) == batches
         assert twin.hinted == [*itertools.chain(*batches)]
+
+
+def test_the_full_look_ahead_waits_for_the_second_batch():
+    plan, hinted = Plan(), []
+    plan.begin()
+    for first in range(0, 640, 32):
+        plan.publish([(0, index) for index in range(first, first + 32)])
+    follower = Follower(plan, hinted.extend, lambda number: 1000)
+    follower.reached((0, 0), whole_batch=True)
+    assert hinted == [(0, index) for index in range(32 + 64)]
+    follower.reached((0, 32), whole_batch=True)
+    assert hinted == [(0, index) for index in range(640)]
