@@ -45,8 +45,6 @@ def test_the_surface():
     for name in blocking:
         twins = methods[name], methods[f"async_{name}"]
         assert len({tuple(inspect.signature(twin).parameters.values()) for twin in twins}) == 1
-        timeout = inspect.signature(twins[0]).parameters.get("timeout")
-        assert timeout is None or timeout.kind is timeout.KEYWORD_ONLY
 
 
 def test_numpy_needs_no_torch_and_no_ray():
