@@ -72,7 +72,7 @@ class Nodes:
         ]
         if lost:
             lines.append(
-                f"Lost {plural(len(lost), 'node')} midway: {', '.join(lost[:_NAMED])}"
+                f"Lost {plural(len(lost), 'node')}: {', '.join(lost[:_NAMED])}"
                 f"{', ...' * (len(lost) > _NAMED)}. Run it again on the nodes that will train."
             )
         return Verdict(not lost, fields, lines)

@@ -70,7 +70,8 @@ class Dispatcher:
         )
 
     def lost(self) -> list[str]:
-        return [self._members.nodes[node].label for node in sorted(self._ledger.lost)]
+        members = self._members
+        return members.absent + [members.nodes[node].label for node in sorted(self._ledger.lost)]
 
     def run(self, batches: Iterable[list[Wanted]]) -> None:
         self._pass(batches)

@@ -29,6 +29,8 @@ class Members:
         try:
             opening = [agent.open.remote(recipe, aiocache.__version__) for agent in self._started]
             hellos: list[Hello | None] = _ray.results_of(nodes, opening)
+            #: The labels of the nodes that died before they could take part.
+            self.absent = [n.label for n, hello in zip(nodes, hellos, strict=True) if not hello]
             named = _placement.names([hello and hello.identity for hello in hellos])
             if not named:
                 raise CacheError("Every node died as the prefetch began. Check `ray status`.")

@@ -28,7 +28,7 @@ class ClusterReport(PrefetchReport):
 
     #: The caches that took part.
     nodes: int
-    #: Those that died midway, each as its host and the start of its Ray id.
+    #: Those that died, each as its host and the start of its Ray id.
     lost_nodes: tuple[str, ...]
     #: Objects that went from node to node, once for each node that they went to.
     copied: int

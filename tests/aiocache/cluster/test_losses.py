@@ -2,12 +2,14 @@
 
 import collections
 import concurrent.futures
+import os
 import threading
 
 import pytest
 
 pytest.importorskip("ray")
 
+from aiocache import CacheWarning
 from aiocache.cluster import prefetch
 from tests.origin import Reply
 from tests.support import KB, until
@@ -72,6 +74,26 @@ def test_partition_hands_a_dead_node_s_share_on_and_back(site, origin):
     # Under a new Ray id it owns what it did before, and needs only what came while it was away.
     assert shares[2].keys() & set(list(objects)[:150]) == early_share.keys()
     assert report.copied == len(shares[2]) - len(early_share) > 0
+
+
+def test_a_node_whose_agent_dies_at_the_start_counts_as_lost(site, origin):
+    objects, victim = origin.add_many(30, KB), site.cluster.nodes[1]
+    home = str(victim.environment["HOME"])
+
+    def arrive():
+        return os._exit(1) if os.environ["HOME"] == home else str
+
+    class FatalKey:
+        def __call__(self, url):
+            return url
+
+        def __reduce__(self):
+            return arrive, ()
+
+    with pytest.warns(CacheWarning, match="is left out"):
+        report = prefetch(objects, cache_options={**site.options, "key": FatalKey()})
+    assert not report.ok and [victim.id[:8] in label for label in report.lost_nodes] == [True]
+    assert (report.nodes, report.downloaded, report.copied, report.failed) == (2, 30, 30, 0)
 
 
 def test_a_new_node_takes_only_its_share_and_from_its_peers(site, origin, tmp_path):
