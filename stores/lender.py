@@ -74,8 +74,7 @@ class Lender:
         if not busy and (not header or audit.used_bytes(header) <= left_by_queues(budget, lent)):
             return True
         with contextlib.suppress(OSError, CacheError):
-            # With every tier off, so that a job which starts meanwhile sets the budgets.
-            tiers = Tiers(Wishes(self._folder.directory, 0, 0, 0), quiet=True)
+            tiers = Tiers(Wishes.of_helper(self._folder.directory), quiet=True)
             try:
                 self._evict(tiers, budget)
             finally:

@@ -35,6 +35,11 @@ class Wishes(NamedTuple):
     #: When the user made the handle. Its copies in worker processes keep that time.
     created: float = 0.0
 
+    @classmethod
+    def of_helper(cls, directory: str) -> Wishes:
+        """With every tier off, so that a job which starts meanwhile sets the budgets."""
+        return cls(directory, 0, 0, 0)
+
 
 class Session:
     """Both logs are open even if this handle has them off, since it must forget keys in them."""

@@ -187,5 +187,5 @@ def reap(directory: str, name: str) -> None:
     """Finish a killed job's writes if its folder is still there, and free its shared memory."""
     with contextlib.suppress(Exception):
         if Folder(directory).exists():
-            Tiers(Wishes(directory), quiet=True).close()
+            Tiers(Wishes.of_helper(directory), quiet=True).close()
     abandoned(name, remove=True, as_reaper=True)

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from aiocache import SyncCache
-from aiocache.stores import machine
+from aiocache.stores import machine, upkeep
+from aiocache.stores.folder import Folder
+from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import Child, fill, present, tiers_of
 from tests.support import in_forks, own_folder, shm_files, until
 
@@ -99,6 +101,23 @@ def test_the_reaper_finishes_a_killed_job_s_writes_and_frees_its_memory(director
     until(lambda: not shm_files(directory))
     with SyncCache(directory, shared=0) as cache:
         assert len(present(cache, range(20))) == 20
+
+
+def test_a_job_that_starts_while_the_reaper_works_sets_the_budgets(
+    directory, open_cache, no_reaper, no_janitor, monkeypatch
+):
+    killed_job(directory)
+    close, restarted = Tiers.close, []
+
+    def restart_then_close(tiers):
+        restarted.append(open_cache(shared=8_000_000, disk=9_000_000))
+        close(tiers)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Tiers, "close", restart_then_close)
+        upkeep.reap(str(directory), Folder(str(directory)).machine_name())
+    stats = restarted[0].stats()
+    assert (stats.shared.budget, stats.disk.budget, stats.disk.entries) == (8e6, 9e6, 20)
 
 
 def reapers(directory):
