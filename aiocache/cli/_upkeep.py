@@ -62,9 +62,13 @@ def stats(
         time.sleep(interval)
 
 
+def _visit(folder: Folder) -> SyncCache:
+    """With every tier off, so that a job which starts meanwhile sets the budgets."""
+    return SyncCache(folder.directory, memory=0, shared=0, disk=0)
+
+
 def look(folder: Folder) -> Stats:
-    """Attaches briefly with every tier off, so a job that starts meanwhile sets the budgets."""
-    with SyncCache(folder.directory, memory=0, shared=0, disk=0) as cache:
+    with _visit(folder) as cache:
         found = cache.stats()
         stored = seam.tiers(cache).session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
@@ -144,7 +148,7 @@ def verify(directory: str | None, as_json: bool) -> int:
     folder = Folder(resolve(directory))
     if not folder.exists():
         raise ValueError(_absence(folder)[1])
-    with SyncCache(folder.directory, memory=0) as cache:
+    with _visit(folder) as cache:
         report = cache.verify()
     text = f"Checked {plural(report.checked, 'entry', 'entries')}"
     text += f" ({format_size(report.checked_bytes)})."
@@ -172,7 +176,7 @@ def clear(directory: str | None, as_json: bool, yes: bool) -> None:
     if not yes and entries and sys.stdin is not None and sys.stdin.isatty():
         question = f"Remove {held} ({format_size(before.disk.used)}) from {folder.directory}?"
         click.confirm(_output.printable(question), abort=True, err=True)
-    with SyncCache(folder.directory, memory=0) as cache:
+    with _visit(folder) as cache:
         cache.clear()
         freed = max(0, before.disk.used - cache.stats().disk.used)
     fields = {"ok": True, "exists": True, "directory": folder.directory}

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from aiocache import SyncCache
-from aiocache.cli import _doctor
+from aiocache.cli import _doctor, _upkeep
 from aiocache.cli._progress import Counts, Meter
 from tests.support import KB, own_folder
 
@@ -45,6 +45,21 @@ def test_watch_follows_a_job_and_leaves_it_the_budgets(command, origin, open_cac
     assert "5 downloads" in command("stats")[0]
     process.terminate()
     assert command.finish(process, status=143)[1] == ""
+
+
+@pytest.mark.parametrize("name", ["verify", "clear"])
+def test_a_job_that_starts_during_upkeep_sets_the_budgets(name, open_cache, directory, monkeypatch):
+    SyncCache(directory, shared="8MB", disk="1GB").close()
+    work, jobs = getattr(SyncCache, name), []
+
+    def start_a_job_first(cache):
+        jobs.append(open_cache(shared="9MB", disk="2GB"))
+        return work(cache)
+
+    monkeypatch.setattr(SyncCache, name, start_a_job_first)
+    getattr(_upkeep, name).main(["--dir", str(directory)], standalone_mode=False)
+    stats = jobs[0].stats()
+    assert (stats.shared.budget, stats.disk.budget) == (9e6, 2e9)
 
 
 def test_verify_drops_damage_and_prefetch_mends_it(command, origin, directory):
