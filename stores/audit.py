@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 
-from aiocache.stores import media, records
+from aiocache.stores import blobs, media, records
 from aiocache.stores.files import File
 from aiocache.stores.index import DROPS_KEPT, PAGE, Header, IndexDamaged, Slot
 from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
 from aiocache.stores.writer import Writer, pages
+
+_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 def repair(writer: Writer) -> None:
@@ -31,7 +34,7 @@ def repair(writer: Writer) -> None:
             listed = _bury_unlisted(writer, row.segment)
             if row.segment in fills:
                 header.entries += sum(offset >= fills[row.segment] for offset in listed)
-                size = pages(_size_of(writer, media.segment_name(row.segment)))
+                size = pages(_size_of(writer.log.medium, media.segment_name(row.segment)))
                 rows[position] = row._replace(size=size)
                 writer.table.put(rows[position])
             if not listed:
@@ -62,9 +65,9 @@ def _bury_unlisted(writer: Writer, segment: int) -> list[int]:
     return [found.offset for found, place in residents if place is not None]
 
 
-def _size_of(writer: Writer, name: str) -> int:
+def _size_of(medium: media.Medium, name: str) -> int:
     try:
-        return os.stat(writer.log.medium.path(name)).st_size
+        return os.stat(medium.path(name)).st_size
     except FileNotFoundError:
         return 0
 
@@ -80,11 +83,44 @@ def _recount(writer: Writer, rows: list[Row]) -> None:
 def rebuild(writer: Writer) -> None:
     """Make index and table anew from the segments. Shared memory is simply emptied.
 
-    The header's checksum stays wrong until the end, so a kill only means starting again.
+    The header's checksum stays wrong until the end, so a kill only means starting again. On a full
+    disk the oldest segments make way: with no index, nothing could be read or replaced.
     """
+    count = 1
+    while True:
+        try:
+            return _rebuild(writer)
+        except OSError as error:
+            if error.errno not in _FULL or not _give_up_oldest(writer, count):
+                raise
+        count *= 2
+
+
+def _give_up_oldest(writer: Writer, count: int) -> bool:
+    """Whether there was any that nobody has open."""
+    names, deleted = media.segment_files(writer.log.medium), 0
+    for segment in sorted(set(names.values())):
+        if deleted < count:
+            deleted += writer.delete_files(segment, media.content_name(segment) in names)
+    return deleted > 0
+
+
+def measure(medium: media.Medium) -> dict[int, tuple[int, bool]]:
+    """From the files alone: what each segment takes of the budget, and whether it is a blob's."""
+    names, found = media.segment_files(medium), {}
+    for segment in sorted(set(names.values())):
+        size, content = pages(_size_of(medium, media.segment_name(segment))), 0
+        if is_blob := media.content_name(segment) in names:
+            length = _size_of(medium, media.content_name(segment))
+            content = pages(blobs.reservation(medium, segment, length))
+        found[segment] = size + content, is_blob
+    return found
+
+
+def _rebuild(writer: Writer) -> None:
     log = writer.log
-    names = media.segment_files(log.medium)
-    segments = sorted(set(names.values()))
+    found = measure(log.medium)
+    segments = list(found)
     header = writer.header = Header(nonce=secrets.randbits(63) + 1)
     # Processes whose files were deleted under them may still be writing, and must not share a
     # segment with us. On disk, the numbers also keep the order in which segments were written.
@@ -94,11 +130,9 @@ def rebuild(writer: Writer) -> None:
     writer.table.reset()
     log.let_go()
     rows = []
-    for number, segment in enumerate(segments):
-        own = (media.segment_name(segment), media.content_name(segment))
-        size = sum(pages(_size_of(writer, name)) for name in own if name in names)
+    for number, (segment, (size, is_blob)) in enumerate(found.items()):
         header.clock += 1
-        rows.append(Row(number, segment, MAIN, own[1] in names, header.clock, size, 0.0))
+        rows.append(Row(number, segment, MAIN, is_blob, header.clock, size, 0.0))
         writer.table.put(rows[-1])
     _recount(writer, rows)
     with writer.index.unsaved():

@@ -10,6 +10,7 @@ An open `Blob` pins its file: eviction passes it by, and `clear` leaves its byte
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import struct
@@ -30,6 +31,8 @@ from aiocache.stores.writer import Writer, pages
 BLOCK = 64 * KIB
 #: The unit in which whole blobs are copied and checked.
 STRIDE = 2 * MIB
+#: A blob of undeclared size takes its budget in steps of this.
+GROWTH = records.LARGEST_PACKED
 
 _DESCRIPTION = struct.Struct("<8sq")
 _SEAL = struct.Struct("<QQ")
@@ -51,6 +54,21 @@ def describe(key: bytes, size: int | None, meta: bytes, flags: int) -> Entry:
 def cost(entry: Entry, size: int) -> int:
     """What a blob of `size` bytes takes from a budget."""
     return pages(size) + pages(records.record_size(entry) + _SEAL.size + size // BLOCK * 8 + 8)
+
+
+def reservation(medium: media.Medium, segment: int, length: int) -> int:
+    """The most that a blob's content, now `length` bytes, can reach without asking for room."""
+    entry = None
+    with contextlib.suppress(FileNotFoundError):
+        sums = File(medium.open(media.segment_name(segment)))
+        raw = sums.read(0, records.head_size(records.LARGEST_META) + _DESCRIPTION.size)
+        entry = records.unpack(raw, 0, buried_too=True)
+    if entry is not None and entry.flags & records.BLOB:
+        blob = Blob(entry, sums, sums)
+        blob.is_complete()  # This learns a size that was not declared.
+        if blob.size is not None:
+            return max(length, blob.size)
+    return length + GROWTH
 
 
 class Blob:
@@ -79,9 +97,7 @@ class Blob:
         row = writer.new_row(lane, cost(entry, reserved), is_blob=True)
         content = writer.create(media.content_name(row.segment))
         content.pin()
-        os.ftruncate(
-            content.fd, max(0, _DESCRIPTION.unpack(entry.data)[1])
-        )  # For a rebuild to count.
+        os.ftruncate(content.fd, max(0, _DESCRIPTION.unpack(entry.data)[1]))
         sums = writer.create(media.segment_name(row.segment))
         sums.write(0, records.pack_head(entry), entry.data)
         blob = cls(entry, sums, content, writer.log, row.segment)

@@ -188,10 +188,10 @@ class Index:
         self.write(_BUSY_AT, b"\1")
 
     def reset(self, header: Header) -> None:
-        """Empty the table."""
+        """Empty the table. It keeps its first pages, which a full disk would not give back."""
         header.buckets, header.entries = 1, 0
-        os.ftruncate(self.file.fd, 0)
         self.write(0, bytes(PAGE))
+        os.ftruncate(self.file.fd, 2 * PAGE)
         self._write_page(0, bytearray(PAGE))
 
     def find(self, key: bytes, buckets: int) -> Place | None:

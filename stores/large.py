@@ -9,16 +9,13 @@ import tempfile
 
 from aiocache._sizes import MIB
 from aiocache.stores import blobs, budgets, records
-from aiocache.stores.blobs import Blob
+from aiocache.stores.blobs import GROWTH, Blob
 from aiocache.stores.eviction import Arrival, RoomMaker
 from aiocache.stores.files import File, memory_file
 from aiocache.stores.log import Log
-from aiocache.stores.records import LARGEST_PACKED, Entry
+from aiocache.stores.records import Entry
 from aiocache.stores.tiers import PUT_TRIES, Tiers
 from aiocache.stores.writer import Writer
-
-#: A blob of undeclared size takes its budget in steps of this.
-GROWTH = LARGEST_PACKED
 
 
 class NoRoom(Exception):

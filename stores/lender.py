@@ -48,8 +48,16 @@ class Lender:
         return self.loans.count(machine.visit(self._name))
 
     def used(self) -> int:
-        header = self._look()[0]
-        return 0 if header is None else audit.used_bytes(header)
+        return self._used_by(self._look()[0])
+
+    def _used_by(self, header: Header | None) -> int:
+        if header is not None:
+            return audit.used_bytes(header)
+        # The disk's segments outlast their index. A list of /dev/shm would be slow.
+        with contextlib.suppress(OSError):
+            if self._durable:
+                return sum(size for size, _ in audit.measure(self._medium).values())
+        return 0
 
     def _look(self) -> tuple[Header | None, bool]:
         """The tier's header, and whether a writer may be adding to it."""
@@ -71,7 +79,7 @@ class Lender:
         """Evict until the cache fits beside the loans. False if views or a stopped process keep it
         from that."""
         header, busy = self._look()
-        if not busy and (not header or audit.used_bytes(header) <= left_by_queues(budget, lent)):
+        if not busy and self._used_by(header) <= left_by_queues(budget, lent):
             return True
         with contextlib.suppress(OSError, CacheError):
             tiers = Tiers(Wishes.of_helper(self._folder.directory), quiet=True)

@@ -76,7 +76,7 @@ def pack_head(entry: Entry) -> bytes:
     return head + bytes(-len(head) % ALIGN)
 
 
-def unpack(raw: bytes, offset: int) -> Entry | None:
+def unpack(raw: bytes, offset: int, *, buried_too: bool = False) -> Entry | None:
     """The record at `offset`, if it is live and its checksum holds. Its data is a view of `raw`,
     which serves for writing it elsewhere."""
     if offset + HEAD.size > len(raw):
@@ -85,7 +85,7 @@ def unpack(raw: bytes, offset: int) -> Entry | None:
     start = offset + head_size(meta_size)
     meta = raw[offset + HEAD.size : offset + HEAD.size + meta_size]
     data = memoryview(raw)[start : start + length]
-    if live != LIVE or checksum_of(key, data, meta, flags) != checksum:
+    if (live != LIVE and not buried_too) or checksum_of(key, data, meta, flags) != checksum:
         return None
     return Entry(key, cast("bytes", data), meta, checked, flags, checksum)
 

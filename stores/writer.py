@@ -217,7 +217,9 @@ class Writer:
     def drop(self, row: Row) -> None:
         """Free a sealed segment that no slot points to, or retire it while it is pinned."""
         header = self.header
-        if not self._unlink(row):
+        if self.delete_files(row.segment, row.is_blob):
+            self.table.remove(row)
+        else:
             if row.lane == RETIRED:
                 return
             if row.is_blob:
@@ -241,30 +243,30 @@ class Writer:
                 self.drop(row)
 
     def is_pinned(self, row: Row) -> bool:
-        if (file := self._pin_file(row)) is None:
+        if (file := self._pin_file(row.segment, row.is_blob)) is None:
             return False
         free = file.seize()
         file.unlock()
         return not free
 
-    def _pin_file(self, row: Row) -> File | None:
-        self.log.forget_segment(row.segment)
-        name = media.content_name if row.is_blob else media.segment_name
+    def _pin_file(self, segment: int, is_blob: int) -> File | None:
+        self.log.forget_segment(segment)
+        name = media.content_name if is_blob else media.segment_name
         try:
-            return File(self.log.medium.open(name(row.segment)))
+            return File(self.log.medium.open(name(segment)))
         except FileNotFoundError:
             return None
 
-    def _unlink(self, row: Row) -> bool:
-        file = self._pin_file(row)
+    def delete_files(self, segment: int, is_blob: int) -> bool:
+        """False if the segment is pinned."""
+        file = self._pin_file(segment, is_blob)
         if file is not None and not file.seize():
             return False
-        self.log.medium.unlink(media.segment_name(row.segment))
-        if row.is_blob:
-            self.log.medium.unlink(media.content_name(row.segment))
+        self.log.medium.unlink(media.segment_name(segment))
+        if is_blob:
+            self.log.medium.unlink(media.content_name(segment))
         elif file is not None and (self._durable or mappings_keep_pins()):
             os.ftruncate(file.fd, 0)  # Frees the bytes although idle processes have it open.
-        self.table.remove(row)
         return True
 
     def account(self, lane: int, size: int) -> None:

@@ -19,10 +19,12 @@ from tests.stores.helpers import (
     SMALL,
     Child,
     fill,
+    flip,
     flush,
     margin,
     only,
     present,
+    segments,
     taken,
     tiers_of,
     value,
@@ -70,12 +72,33 @@ def test_the_index_of_tiny_entries_is_counted(open_cache, directory, tier):
     assert abs(taken(directory, tier) - stats.used) <= 12 * KB and stats.used <= 256 * KB
 
 
-def test_a_partial_blob_counts_in_full_even_after_a_rebuild(open_cache, directory):
+@pytest.mark.parametrize("size", [BLOB, None])
+@pytest.mark.parametrize("event", ["nothing", "cut", "discarded", "record damaged"])
+def test_a_partial_blob_counts_in_full_even_after_a_rebuild(open_cache, directory, size, event):
     cache = open_cache(**only("disk", 20 * MB))
     tiers, key = tiers_of(cache), keys.of_value("k")
-    blob = large.create(tiers, key, BLOB, b"", tiers.version(key), [])
+    blob = large.create(tiers, key, size, b"", tiers.version(key), [])
+    large.write(tiers, blob, 0, bytes(MB))
+    if event == "cut":
+        os.truncate(*segments(directory, "*.bin"), 0)
+    elif event == "discarded":
+        cache.discard("k")
+    elif event == "record damaged":
+        flip(*segments(directory), 78)  # In the declared size.
     (own_folder(directory) / "index").unlink()
-    assert cache.stats().disk.used > BLOB and not blob.is_complete()
+    assert blob.reserved < cache.stats().disk.used < 20 * MB and not blob.is_complete()
+    cache.clear()
+
+
+def test_a_finished_blob_of_undeclared_size_counts_as_it_is_after_a_rebuild(open_cache, directory):
+    cache = open_cache(**only("disk", 20 * MB))
+    tiers, key = tiers_of(cache), keys.of_value("k")
+    blob = large.create(tiers, key, None, b"", tiers.version(key), [])
+    large.write(tiers, blob, 0, bytes(MB))
+    large.finish(tiers, blob, MB)
+    used = cache.stats().disk.used
+    (own_folder(directory) / "index").unlink()
+    assert cache.stats().disk.used == used < 2 * MB
 
 
 def test_a_long_eviction_lets_go_of_the_lock_and_still_ends(open_cache, monkeypatch):

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import os
 import re
+import secrets
 import subprocess
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -14,7 +16,7 @@ from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache.stores import budgets, machine, reaper
 from tests.origin import Origin
 from tests.stores.helpers import BLOB, Child, fill, flush, present, tiers_of, value
-from tests.support import KB, MB, in_forks, run_python
+from tests.support import KB, MB, in_forks, own_folder, run_python
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 
@@ -71,6 +73,33 @@ def disk_full_from_the_start(folder, origin):
         fill(cache, ["k"])
         cache.clear()
     return "cannot be written to .*No space left"
+
+
+def disk_too_full_to_rebuild_the_index(folder, origin):
+    mount(folder, "size=4m")
+    with SyncCache(folder, memory=0, shared=0, disk="3MB") as cache:
+        fill(cache, range(600))
+        (own_folder(folder) / "index").write_bytes(b"")
+        fill_up(folder / "other")
+        cache.discard("599")
+        kept = present(cache, range(600))
+        assert len(kept) > 500 and kept == list(range(kept[0], 599))  # The oldest have gone.
+        fill_up(folder / "more")
+        fill(cache, ["k"])
+    return "cannot be written to .*No space left"
+
+
+def disk_that_fills_during_a_clear(folder, origin):
+    def truncate_then_fill(fd, size, truncate=os.ftruncate):
+        truncate(fd, size)
+        fill_up(folder / secrets.token_hex(4))
+
+    mount(folder, "size=4m")
+    with SyncCache(folder, memory=0, shared=0, disk="3MB") as cache:
+        fill(cache, range(100))
+        with mock.patch("os.ftruncate", truncate_then_fill):
+            cache.clear()
+        assert not present(cache, range(100))
 
 
 def read_only_with_entries(folder, origin):
@@ -153,6 +182,8 @@ def what_a_killed_job_left_is_reused(folder, origin):
 CASES = [
     disk_that_fills,
     disk_full_from_the_start,
+    disk_too_full_to_rebuild_the_index,
+    disk_that_fills_during_a_clear,
     read_only_with_entries,
     read_only_and_empty,
     docker_s_default,

@@ -116,9 +116,12 @@ def test_what_the_shared_tier_gives_up_is_still_on_disk(directory, open_cache):
     assert all_taken(directory, "shared", client) <= BUDGET + margin(BUDGET)
 
 
-def test_a_disk_tier_that_nobody_has_open_gives_way(directory):
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_disk_tier_that_nobody_has_open_gives_way(directory, has_index):
     with SyncCache(directory, **one_tier(directory, "disk")) as cache:
         fill_cache(cache)
+    if not has_index:
+        (own_folder(directory) / "index").unlink()
     put_rows(open_queue(), 6 * MB)
     assert 7 * MB < taken(directory, "disk") <= BUDGET + margin(BUDGET)
     with SyncCache(directory) as cache:
