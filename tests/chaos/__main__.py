@@ -68,7 +68,8 @@ def main():
 
     if options.breakage:
         settings.BREAKAGES[options.breakage]()
-    with tempfile.TemporaryDirectory(prefix="aiocache-chaos-") as folder:
+    # A reaper that finds its memory already freed may still touch the folder as it is removed.
+    with tempfile.TemporaryDirectory("", "aiocache-chaos-", ignore_cleanup_errors=True) as folder:
         try:
             stage = Stage(Path(folder), options.seed, setting, options.damage, options.queue_apart)
             campaign = Campaign(stage, options)
