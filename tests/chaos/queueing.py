@@ -5,6 +5,7 @@ damage and not to survive it.
 """
 
 import contextlib
+import re
 
 import numpy as np
 
@@ -18,7 +19,8 @@ _FIELDS = ["number", "payload"]
 #: By partition. Wide rows are written outside the queue's lock, and vast ones go to disk.
 _WIDTHS = {"narrow": 2 * KB, "wide": 100 * KB, "wider": 700 * KB, "vast": 2048 * KB}
 _WEIGHTS = [3, 3, 1, 1]
-COUNTS = ["queue full"]
+COUNTS = ["queue full", "no room to open the queue"]
+NO_ROOM = re.compile(r"The queue cannot be opened \(.*No space left")
 
 
 def join(directory):

@@ -174,6 +174,8 @@ class Lane:
             return self.count("damaged faster than mended")
         if isinstance(error, StoreFull) and self.worker.stage.setting.explains(str(error)):
             return self.count("gop store full")
+        if self.worker.stage.setting.fills_shm and queueing.NO_ROOM.match(str(error)):
+            return self.count("no room to open the queue")
         return self.report("unexpected exception", "".join(traceback.format_exception(error)))
 
     def count(self, name):
