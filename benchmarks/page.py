@@ -16,7 +16,7 @@ _OPENING = """\
 # Benchmarks
 
 ```sh
-make bench                             # everything, in about 50 minutes; installs what it needs
+make bench                             # everything, in over an hour; installs what it needs
 make bench ARGS="loader:first_epoch"   # one suite, or one case of it
 ```
 

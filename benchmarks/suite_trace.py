@@ -5,6 +5,9 @@ With it on, an event costs the extra time of a memory hit, which writes one, or 
 a download. This includes finding out what to write, and making the slice files. Downloads are of
 10 KB objects from a local nginx. These are CPU times. In each run three new processes take short
 turns, so a change in the machine's speed falls on all alike. The last row is the whole command.
+
+A download's event misses its target since tracing adds about 50 Python calls to a download, spread
+along its path, and no one of them stands out in a profile.
 """
 
 import ast
