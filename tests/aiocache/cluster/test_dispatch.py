@@ -40,6 +40,7 @@ def run(agents, count):
     members = SimpleNamespace(
         agents=agents,
         names=names,
+        absent=[],
         nodes=[Node(name, name, 1) for name in names],
         replicate=False,
         warn=lambda *_: None,
