@@ -3,9 +3,9 @@
 The same with 40,000 objects, 4 GB, so that starting workers and connections counts for little. The
 targets were set for the usual size. The tar shards' section has its own tenfold case.
 
-Epoch 1 misses for the reason that it does there, and all of its writing to disk now falls inside
-the epoch. Pages that the kernel must newly provide are dear here, so those writes ask it not to
-keep a second copy in the page cache, which halves the epoch's system time.
+Epoch 1 fills both cores as it does there, and nearly all of its writing to disk now falls inside
+the epoch. Fresh pages are dear on this machine, so those writes keep no second copy in the page
+cache, which halves the epoch's system time. The TLS case has not been profiled at this size.
 """
 
 from benchmarks import suite_loader
