@@ -3,6 +3,8 @@
 The DataLoader's workload, under both frameworks. The baseline is the usual loader for such files:
 four urllib threads and a 200-entry LRU in each worker. It, and Paddle shuffled with no set-up, are
 timed over 8 batches. The long file has short relative paths, and a third of its labels are Chinese.
+
+The baseline only waits and we fill both cores, so the ratio moves with the machine's speed.
 """
 
 import collections
