@@ -49,12 +49,13 @@ def _path_of(url: str) -> str:
 
 
 class Opener:
-    """Keeps one slice open. Without a cache, it opens the default one at the first URL."""
+    """Keeps two slices open: the newest, since closing it would stop its download, and one that is
+    being read again. Without a cache, it opens the default one at the first URL."""
 
     def __init__(self, cache: SyncCache | None) -> None:
         self._cache, self._owns_cache = cache, cache is None
-        self._current: tuple[str, BinaryIO] | None = None
-        self._stack = contextlib.ExitStack()
+        self._held: dict[bool, tuple[str, BinaryIO]] = {}
+        self._stacks = {newest: contextlib.ExitStack() for newest in (False, True)}
 
     def _is_direct(self, url: str) -> bool:
         return self._owns_cache and urls.scheme(url) == "file"
@@ -64,20 +65,21 @@ class Opener:
             self._cache = SyncCache()
         return self._cache
 
-    def open(self, url: str) -> BinaryIO:
-        if self._current is None or self._current[0] != url:
-            self._current = None
-            self._stack.close()
+    def open(self, url: str, *, newest: bool) -> BinaryIO:
+        if newest not in self._held or self._held[newest][0] != url:
+            self._held.pop(newest, None)
+            self._stacks[newest].close()
             opening = local.open_file if self._is_direct(url) else self._opened_cache().open
-            self._current = url, self._stack.enter_context(opening(url))
-        return self._current[1]
+            self._held[newest] = url, self._stacks[newest].enter_context(opening(url))
+        return self._held[newest][1]
 
     def hint(self, upcoming: list[str]) -> None:
         if wanted := [url for url in upcoming if not self._is_direct(url)]:
             self._opened_cache().hint(wanted)
 
     def close(self) -> None:
-        self._stack.close()
+        for stack in self._stacks.values():
+            stack.close()
         if self._owns_cache and self._cache is not None:
             self._cache.close()
 
@@ -99,18 +101,23 @@ class Series:
         return self._offsets[-1]
 
     def read(self, start: int, stop: int) -> bytearray:
-        while self.measured < stop and len(self._offsets) <= len(self._urls):
-            self._measure_next()
-        data = bytearray(max(0, min(stop, self.measured) - start))
-        left = memoryview(data)
-        while left:
-            index = bisect.bisect_right(self._offsets, start) - 1
-            count = min(len(left), self._offsets[index + 1] - start)
-            file = self._opener.open(self._urls[index])
-            file.seek(start - self._offsets[index])
-            if file.readinto(left[:count]) != count:  # type: ignore[attr-defined]
-                raise self.changed(start)
-            left, start = left[count:], start + count
+        """A slice is read to its end, and so is cached, before the next one is opened."""
+        data, at = bytearray(stop - start), start
+        while at < stop:
+            if at >= self.measured:
+                if len(self._offsets) > len(self._urls):
+                    break
+                self._measure_next()
+                continue
+            index = bisect.bisect_right(self._offsets, at) - 1
+            end = min(stop, self._offsets[index + 1])
+            file = self._opener.open(self._urls[index], newest=index == len(self._offsets) - 2)
+            file.seek(at - self._offsets[index])
+            with memoryview(data)[at - start : end - start] as room:
+                if file.readinto(room) != end - at:  # type: ignore[attr-defined]
+                    raise self.changed(at)
+            at = end
+        del data[at - start :]
         return data
 
     def locate(self, position: int) -> tuple[str, int]:
@@ -124,7 +131,7 @@ class Series:
 
     def _measure_next(self) -> None:
         count = len(self._offsets)
-        file = self._opener.open(self._urls[count - 1])
+        file = self._opener.open(self._urls[count - 1], newest=True)
         self._opener.hint(self._urls[count : count + _AHEAD])
         size = file.seek(0, os.SEEK_END)
         if self._padded_to:

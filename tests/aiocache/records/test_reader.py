@@ -8,6 +8,7 @@ import pytest
 
 from aiocache import CorruptDataError, FormatError, NotFoundError, records
 from aiocache.records import DamageError, _reader, read_records
+from tests.origin import Reply
 
 SIZE, MAGIC = 32, b"ZZ"
 DTYPE = np.dtype(
@@ -230,6 +231,18 @@ def test_urls_come_through_the_cache_and_keep_their_secrets(origin, cache):
         assert found.tobytes() == made[:-1].tobytes()
         assert "s_11.bin" in str(damage[0]) and "hush" not in str(damage[0])
         assert len(origin.log) == len(urls)
+
+
+@pytest.mark.parametrize("size", [8001, 200_001], ids=["within a block", "across blocks"])
+def test_a_slice_that_is_still_arriving_is_not_asked_for_again(origin, cache, monkeypatch, size):
+    monkeypatch.setattr(cache, "hint", lambda _: None)  # A hint may, or may not, keep it going.
+    monkeypatch.setattr(_reader, "_BLOCK", 50_000)
+    data = make(size // 8).tobytes()
+    parts = [data[at : at + size] for at in range(0, len(data), size)]
+    slow = Reply(pace=(size // 10, 0.01))
+    urls = [origin.add(f"/s_{n}.bin", part, slow, slow) for n, part in enumerate(parts)]
+    assert read(urls, cache=cache)[0].tobytes() == data
+    assert len(origin.log) == len(urls) > 2
 
 
 def test_only_urls_open_the_default_cache(tmp_path, origin):
