@@ -8,6 +8,7 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any
 
+from aiocache import _fork
 from aiocache._core import keys
 from aiocache._core.background import Background
 from aiocache._core.blobbing import NotKept
@@ -148,20 +149,41 @@ class Engine(Services):
             self.claimant.release(key)
 
     async def _keep(self) -> None:
-        """Also runs when `asyncio.run` ends with the cache still open, and cancels this task."""
-        try:
+        """Also runs when `asyncio.run` ends with the cache still open, and cancels this task.
+
+        It has no `finally`, which the collector would run in any thread and under any lock.
+        """
+        with contextlib.suppress(asyncio.CancelledError):
             await self._stop.wait()
-        finally:
-            self.closed = True
-            waiting: list[Awaitable[Any]] = [*self._tasks, *self.background.close()]
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*waiting, return_exceptions=True)
-            await super().close()
+        self.closed = True
+        waiting: list[Awaitable[Any]] = [*self._tasks, *self.background.close()]
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
+        await super().close()
 
     async def close(self) -> None:
         self._stop.set()
         await asyncio.wait([self._keeper])
+
+    def has_ended(self) -> bool:
+        return self._keeper.done()
+
+    def let_go(self) -> None:
+        """Call this, from any thread, before dropping an engine that may not have closed.
+
+        It closes if its loop ever runs again. Downloads that were under way are never collected,
+        since their clean-up needs that loop.
+        """
+        if self.has_ended():
+            return
+        if self._tasks:
+            _fork.abandon(self)
+        self._keeper._log_destroy_pending = False  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._stop.set)
+        if not self._loop.is_running():  # One that runs may be holding the pool's lock.
+            self.threads.shutdown(wait=False)
 
 
 def _look(tiers: Tiers, target: Target) -> tuple[Stored | None, Summary | None, Blob | None]:

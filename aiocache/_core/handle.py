@@ -60,17 +60,29 @@ class Handle:
         """The engine of the running loop."""
         loop = asyncio.get_running_loop()
         engine = self._engines.get(loop)
-        if engine is None or engine.closed:
-            if self.closed:
-                raise CacheError("This cache has been closed. Open a new one.")
-            self._engines = {its: each for its, each in self._engines.items() if not each.closed}
+        return self._start_engine(loop) if engine is None or engine.closed else engine
+
+    def _start_engine(self, loop: asyncio.AbstractEventLoop) -> Engine:
+        """It takes no lock, since `close` holds that while it waits for the loops."""
+        if not self.closed:
+            for other in self._engines.copy():
+                if other.is_closed():
+                    self._drop_engine(other)
             kind = tracing.TracedEngine if self.traced else Engine
             engine = self._engines[loop] = kind(self.settings, self.keys, self.attach())
-        return engine
+            if not self.closed:
+                return engine
+            self._drop_engine(loop)  # A `close` in another thread may have missed it.
+        raise CacheError("This cache has been closed. Open a new one.")
+
+    def _drop_engine(self, loop: asyncio.AbstractEventLoop) -> None:
+        if engine := self._engines.get(loop):
+            engine.let_go()
+            self._engines.pop(loop, None)
 
     async def stop_engine(self) -> None:
         self.closed = True
-        if engine := self._engines.pop(asyncio.get_running_loop(), None):
+        if engine := self._engines.get(asyncio.get_running_loop()):
             await engine.close()
 
     def close(self, *, hurry: bool = False) -> None:
@@ -78,15 +90,19 @@ class Handle:
 
         With `hurry`, writing to disk is left to the cache's other handles, if it has any.
         """
+        if bridge.is_current():  # A finalizer, which would wait for its own loop.
+            self.closed = True
+            return self.close_soon()
         with self._guard():
             self.closed = True
-            engines, self._engines = self._engines, {}
-            for loop, engine in engines.items():
-                if loop.is_running():
+            # Each stays listed until it has been told to stop, in case Ctrl-C cuts this short.
+            for loop, engine in self._engines.copy().items():
+                if loop.is_running() and not engine.has_ended():
                     with contextlib.suppress(RuntimeError):
                         closing = bridge.Call(loop, engine.close)
                         closing.start()
                         closing.wait(5.0)
+                self._drop_engine(loop)
             tiers, self.tiers = self.tiers, None
             try:
                 if tiers is not None:
@@ -111,9 +127,8 @@ def _close_all(*, hurry: bool = False) -> None:
     if _attached and not bridge.is_current():
         _hush_daemons()
         for handle in list(_attached):
-            _fork.abandon(
-                handle._engines
-            )  # One whose loop has stopped would complain if collected.
+            # The connections of a loop that has stopped would complain if they were collected.
+            _fork.abandon(handle._engines.copy())
             handle.close(hurry=hurry)
 
 

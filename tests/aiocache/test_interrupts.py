@@ -16,7 +16,7 @@ from aiocache import SyncCache
 from aiocache.stores import reaper
 from tests.origin import Reply
 from tests.stores.helpers import Child
-from tests.support import KB, MB, shm_files
+from tests.support import KB, MB, shm_files, until
 
 DATA = bytes(range(256)) * 20
 #: Instants tried in each call, besides all those inside the standard library's locking code.
@@ -146,6 +146,31 @@ def test_ctrl_c_at_an_instant_leaves_the_cache_working(origin, directory, name):
 
     in_a_child(work)
     SyncCache(directory).close()  # In place of the reaper, for a `close` that was cut short.
+
+
+def test_a_close_cut_short_leaves_no_download_task_to_the_collector(origin, directory):
+    """It would run the task's clean-up at any allocation, even inside a thread pool's lock."""
+    origin.always["*"] = Reply(body=DATA)
+
+    def one_turn(at):
+        signal.alarm(HANG)
+        cache = SyncCache(directory)
+        assert cache.get(f"{origin.base}/{at}") == DATA
+        [keeper] = [engine._keeper for engine in cache._handle._engines.values()]
+        files = interrupted(cache.close, at=at)
+        del cache
+        until(lambda: gc.collect() >= 0 and keeper.done())
+        return files
+
+    def work():
+        files = one_turn(None)
+        ours = [at for at, file in enumerate(files) if "_core" in file]
+        for at in ours:
+            one_turn(at)
+        assert len(ours) > 5
+
+    in_a_child(work)
+    SyncCache(directory).close()  # In place of the reaper.
 
 
 def test_real_signals_at_random_moments(origin, directory):
