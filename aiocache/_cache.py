@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiocache._core import keys, references, values
+from aiocache._core import keys, references, seam, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import AsyncFile
 from aiocache._core.keys import Url
@@ -15,6 +14,7 @@ from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import LoopRunner
 from aiocache._core.streaming import Stream
+from aiocache._tasks import clean_up
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep
 from aiocache.stores.tiers import ANY_TIME
@@ -92,7 +92,7 @@ class Cache(CacheBase):
             yield Path(lease if isinstance(lease, str) else lease.path)
         finally:
             if not isinstance(lease, str):
-                await asyncio.to_thread(lease.release)
+                await clean_up(lease.release)
 
     async def contains(self, url: Url) -> bool:
         """Whether the whole object is cached. The source is not asked."""
@@ -155,8 +155,7 @@ class Cache(CacheBase):
 
     async def close(self) -> None:
         """Stop downloads, finish writing to disk, and let go of the cache. It may be repeated."""
-        await self._handle.stop_engine()
-        await asyncio.to_thread(self._handle.close)
+        await seam.close(self)
 
     async def __aenter__(self) -> Self:
         return self

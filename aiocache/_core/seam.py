@@ -5,7 +5,6 @@ They come here in place of reaching into a cache's attributes, so that those can
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
 from aiocache._core.traced_runner import for_caller
+from aiocache._tasks import clean_up
 from aiocache.stores.machine import Count
 from aiocache.stores.tiers import Tiers
 
@@ -50,9 +50,9 @@ def attach(cache: CacheBase, *, quiet: bool = True) -> None:
 
 
 async def close(cache: CacheBase) -> None:
-    """Close a cache whose `loop_operations` have run on the caller's own loop."""
+    """Close a cache, of either kind, that has worked on the caller's own loop."""
     await cache._handle.stop_engine()
-    await asyncio.to_thread(cache._handle.close)
+    await clean_up(cache._handle.close)
 
 
 def is_closed(cache: CacheBase) -> bool:

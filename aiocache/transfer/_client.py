@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
+from aiocache._tasks import clean_up
 from aiocache.errors import CacheError
 from aiocache.transfer import _fetching, _member, _operations
 from aiocache.transfer._backend import Address, Backend
@@ -136,9 +137,9 @@ class TransferQueueClient:
             yield fetched[0]
         except BaseException:
             with contextlib.suppress(CacheError):
-                await asyncio.shield(asyncio.to_thread(self._settle, fetched))
+                await clean_up(self._settle, fetched)
             raise
-        await asyncio.shield(asyncio.to_thread(self._settle, fetched, True))
+        await clean_up(self._settle, fetched, True)
 
     def get_data(self, metadata: BatchMeta) -> Any:
         """The rows and fields of `metadata`, in its order. The result is the caller's to change."""

@@ -77,6 +77,46 @@ def test_collecting_what_a_loop_left_wedges_nothing(origin, directory, stalled, 
     assert not shm_files(directory)
 
 
+@pytest.mark.parametrize(
+    "block",
+    [
+        "Cache(directory)",
+        "cache.path(urls[0])",
+        "cache.open(urls[0])",
+        "client.async_lease(['x'], 1, 'p', 'task')",
+    ],
+)
+def test_collecting_a_task_left_inside_a_block_wedges_nothing(origin, directory, block):
+    code = """
+        import logging, warnings
+        import aiocache.transfer as tq
+        # Python has its own complaints about any such task.
+        logging.getLogger("asyncio").disabled = True
+        warnings.simplefilter("ignore", RuntimeWarning)
+        sys.unraisablehook = id
+        tq.init(directory=directory)
+        cache, client, loop = Cache(directory), tq.get_client(), asyncio.new_event_loop()
+        client.put({"x": ["row"]}, partition_id="p")
+
+        async def stuck():
+            async with %s:
+                try:
+                    loop.stop()
+                    await loop.create_future()
+                finally:
+                    print("collected")
+
+        loop.create_task(stuck())
+        loop.run_forever()
+        loop.close()
+        collect_inside_a_pool(lambda: print("collecting"))
+        print(asyncio.run(cache.get(urls[0])))
+        tq.close()
+    """
+    code = PRELUDE + code % block
+    assert run_python(code, directory, origin.add("/a", b"a")) == "collecting\ncollected\nb'a'\n"
+
+
 def test_a_new_loop_for_each_call_leaks_no_threads_or_sockets(origin, directory):
     code = """
         cache, counts = Cache(directory), []
