@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import bz2
-import lzma
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 import zstandard
 from isal import igzip_lib
@@ -74,18 +72,20 @@ class _Zstd:
         return b"".join(pieces)
 
 
-_STREAMS: dict[str, Callable[[], _Stream]] = {
-    "gzip": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
-    "zstd": _Zstd,
-    "bz2": bz2.BZ2Decompressor,
-    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY),
-}
-_FAILURES: Any = (
-    igzip_lib.IsalError,
-    zstandard.ZstdError,
-    lzma.LZMAError,
-    OSError,
-)
+def _start(compression: str) -> tuple[_Stream, type[Exception]]:
+    """A decompressor, and what it raises. Python can be built without `bz2` and `lzma`, so they
+    are imported only for a file that needs them."""
+    if compression == "gzip":
+        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP), igzip_lib.IsalError
+    if compression == "zstd":
+        return _Zstd(), zstandard.ZstdError
+    if compression == "bz2":
+        import bz2
+
+        return bz2.BZ2Decompressor(), OSError
+    import lzma
+
+    return lzma.LZMADecompressor(lzma.FORMAT_XZ, _XZ_MEMORY), lzma.LZMAError
 
 
 def _has_gzip_header(data: bytes) -> bool:
@@ -113,6 +113,7 @@ class Inflater:
         self._shown = shown
         self._size = size
         self._stream: _Stream | None = None
+        self._failure: type[Exception] = OSError
         self._input = b""
 
     def feed(self, data: bytes) -> None:
@@ -126,7 +127,7 @@ class Inflater:
                 data, self._input = self._input, b""
             try:
                 piece = stream.decompress(data, _PIECE)
-            except _FAILURES as error:
+            except self._failure as error:
                 if "memory" in str(error).lower():  # Neither library has a class for it.
                     raise self._too_demanding() from None
                 raise self._error(f"cannot be unpacked ({error})") from None
@@ -142,7 +143,7 @@ class Inflater:
         if self._stream is None:
             self._input = self._input.lstrip(b"\0")
             if self._input and (self._compression != "gzip" or _has_gzip_header(self._input)):
-                self._stream = _STREAMS[self._compression]()
+                self._stream, self._failure = _start(self._compression)
         return self._stream
 
     def finish(self) -> None:

@@ -15,9 +15,11 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 
+from aiocache.stores import syscalls
+
 Buffer = bytes | bytearray | memoryview
 
-_MAP_FIXED, _MAP_NORESERVE, _RWF_DONTCACHE = 0x10, 0x4000, 0x80
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -54,8 +56,8 @@ class File:
         """`write`, but the pages leave the page cache once they are on the device. That takes
         Linux 6.14 and a file system that can do it."""
         try:
-            done = os.pwritev(self.fd, parts, offset, _RWF_DONTCACHE)
-        except (OSError, NotImplementedError):
+            done = syscalls.pwritev(self.fd, list(map(bytes, parts)), offset, syscalls.RWF_DONTCACHE)
+        except OSError:
             return self.write(offset, *parts)  # It meets any other trouble again.
         return self._finish(offset, parts, done) if done != sum(map(len, parts)) else None
 
@@ -68,8 +70,8 @@ class File:
     def write_through(self, offset: int, data: bytes) -> None:
         """Write `data` so that it outlasts a power cut, without syncing the rest of the file."""
         try:
-            os.pwritev(self.fd, [data], offset, os.RWF_DSYNC)
-        except (OSError, NotImplementedError):
+            syscalls.pwritev(self.fd, [data], offset, syscalls.RWF_DSYNC)
+        except OSError:
             self.write(offset, data)
             os.fdatasync(self.fd)
 
@@ -127,7 +129,7 @@ def _address_of(area: mmap.mmap) -> int | None:
 
 def memory_file() -> File:
     """A file in RAM with no name to leak: it goes with its last descriptor or mapping."""
-    return File(os.memfd_create("aiocache"))
+    return File(syscalls.memfd_create(b"aiocache"))
 
 
 @functools.cache

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from aiocache import _fork
+from aiocache.stores.syscalls import F_OFD_GETLK, F_OFD_SETLK
 
 T = TypeVar("T")
 
@@ -60,12 +61,12 @@ class LockFile:
 
     def held_by_others(self, byte: int, count: int = 1) -> bool:
         query = _FLOCK.pack(fcntl.F_WRLCK, 0, byte, count, 0)
-        kind: int = _FLOCK.unpack(fcntl.fcntl(self.fd, fcntl.F_OFD_GETLK, query))[0]
+        kind: int = _FLOCK.unpack(fcntl.fcntl(self.fd, F_OFD_GETLK, query))[0]
         return kind != fcntl.F_UNLCK
 
     def _set(self, kind: int, byte: int) -> bool:
         try:
-            fcntl.fcntl(self.fd, fcntl.F_OFD_SETLK, _request(kind, byte))
+            fcntl.fcntl(self.fd, F_OFD_SETLK, _request(kind, byte))
         except (BlockingIOError, PermissionError):
             return False
         except OSError:

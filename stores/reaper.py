@@ -17,12 +17,13 @@ import sys
 from aiocache.stores.locks import LockFile
 from aiocache.stores.machine import CONTROL, FIRST_MEMBER, MEMBERS, REAPER, Machine
 from aiocache.stores.media import SharedMedium
+from aiocache.stores.syscalls import F_OFD_GETLK
 
 _WAIT = f"""
 import fcntl, os, struct, sys, time  # aiocache: frees shared memory if the job is killed
 fd, query = int(sys.argv[1]), struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, {FIRST_MEMBER}, {MEMBERS}, 0)
 while os.fstat(fd).st_nlink:
-    if struct.unpack_from("h", fcntl.fcntl(fd, fcntl.F_OFD_GETLK, query))[0] == fcntl.F_UNLCK:
+    if struct.unpack_from("h", fcntl.fcntl(fd, {F_OFD_GETLK}, query))[0] == fcntl.F_UNLCK:
         if os.fstat(fd).st_nlink:
             import json, pkgutil, site
             site.main()

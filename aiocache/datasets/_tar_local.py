@@ -20,6 +20,7 @@ from typing import Any
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
+from aiocache.stores import syscalls
 from aiocache.stores.files import File
 
 #: Pages that have been passed leave this process's count so many bytes at a time.
@@ -61,8 +62,8 @@ class LocalFile:
     def is_in_memory(self) -> bool:
         """By a sample. False also where the file system cannot tell, as FUSE cannot."""
         try:
-            return os.preadv(self.fd, [bytearray(1)], self.size // 2, os.RWF_NOWAIT) > 0
-        except (OSError, NotImplementedError, AttributeError):
+            return bool(syscalls.pread(self.fd, 1, self.size // 2, syscalls.RWF_NOWAIT))
+        except OSError:
             return False
 
     def is_unchanged(self) -> bool:

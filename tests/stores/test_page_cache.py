@@ -1,10 +1,10 @@
 """Which writes to disk pass the page cache by."""
 
 import errno
-import os
 
 import pytest
 
+from aiocache.stores import syscalls
 from tests.stores.helpers import fill, flush, present
 from tests.support import KB, MB
 
@@ -15,18 +15,18 @@ DONTCACHE = 0x80
 @pytest.fixture(params=["as it is", "too old", "short writes"])
 def uncached(request, monkeypatch):
     """The sizes of the writes that asked for it, on a kernel of each kind."""
-    sizes, pwritev = [], os.pwritev
+    sizes, pwritev = [], syscalls.pwritev
 
-    def write(fd, parts, offset, flags=0):
+    def write(fd, parts, offset, flags):
         if flags == DONTCACHE:
             sizes.append(sum(map(len, parts)))
             if request.param == "too old":
                 raise OSError(errno.EOPNOTSUPP, "Operation not supported")
             if request.param == "short writes":
-                return pwritev(fd, parts[:1], offset)
+                return pwritev(fd, parts[:1], offset, 0)
         return pwritev(fd, parts, offset, flags)
 
-    monkeypatch.setattr(os, "pwritev", write)
+    monkeypatch.setattr(syscalls, "pwritev", write)
     return sizes
 
 
