@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import zstandard
 from isal import igzip_lib
@@ -72,7 +72,7 @@ class _Zstd:
         return b"".join(pieces)
 
 
-def _start(compression: str) -> tuple[_Stream, type[Exception]]:
+def _start(compression: str) -> tuple[_Stream, Any]:
     """A decompressor, and what it raises. Python can be built without `bz2` and `lzma`, so they
     are imported only for a file that needs them."""
     if compression == "gzip":

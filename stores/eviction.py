@@ -74,6 +74,7 @@ class RoomMaker:
         self._effort = effort
         self._looked_at = 0
         self._turn_ends = 0.0
+        self._window_share = policy.window_share(writer.log.own_budget(), writer.log.windows())
 
     def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
         """The lane that now has room for `size` more bytes, or None to bypass this tier."""
@@ -100,7 +101,8 @@ class RoomMaker:
         return self._free(0, self._writer.room(), None)
 
     def _may_stay(self, size: int, room: int, arrival: Arrival) -> bool:
-        keep = room - policy.staging_reserve(self._writer.budget, self._header.staging, size)
+        reserve = policy.staging_reserve(self._writer.budget, self._header.staging, size)
+        keep = room - max(reserve, self._window_share)
         while self._header.main + size > keep:
             if arrival is Arrival.SPILLED or size > keep or not self._age_out():
                 return False
@@ -140,8 +142,8 @@ class RoomMaker:
             return main or staging
         if epoch_lane is None:
             return min(main, staging, key=lambda row: row.tick)
-        short = self._header.staging + size <= policy.staging_share(self._writer.budget) // 2
-        return main if short else staging
+        least = max(policy.staging_share(self._writer.budget) // 2, self._window_share)
+        return main if self._header.staging + size <= least else staging
 
     def _oldest(self, lane: int) -> Row | None:
         header = self._header

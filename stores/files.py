@@ -56,7 +56,9 @@ class File:
         """`write`, but the pages leave the page cache once they are on the device. That takes
         Linux 6.14 and a file system that can do it."""
         try:
-            done = syscalls.pwritev(self.fd, list(map(bytes, parts)), offset, syscalls.RWF_DONTCACHE)
+            done = syscalls.pwritev(
+                self.fd, list(map(bytes, parts)), offset, syscalls.RWF_DONTCACHE
+            )
         except OSError:
             return self.write(offset, *parts)  # It meets any other trouble again.
         return self._finish(offset, parts, done) if done != sum(map(len, parts)) else None

@@ -55,6 +55,8 @@ class Log:
         #: The part of the budget that queues have borrowed, and a call that checks that figure.
         self.lent: Callable[[], int] = int
         self.review_loans: Callable[[], None] = lambda: None
+        #: The bytes of the shuffle windows that this machine is reading.
+        self.windows: Callable[[], int] = int
         self.mutex = Mutex(None)
         #: For the `epoch` policy: when the handle was made, and what this process has seen since.
         self.created = created

@@ -40,6 +40,8 @@ MEMBERS = 1024
 _FOLDER_ID, SHARED_BUDGET, DISK_BUDGET, _WARNED, DISK_PAUSED_UNTIL = 1, 2, 3, 4, 5
 SHARED_LENT, DISK_LENT = 6, 7
 BACKLOG_HEAD, BACKLOG_TAIL, BACKLOG_PUSHED, BACKLOG_DONE = 8, 9, 10, 11
+#: The bytes of each partition's shuffle window. Partitions beyond these share words.
+WINDOWS_AT, WINDOWS = 16, 48
 _ROW = 16
 _MEMBERS_AT = 64
 _VERSIONS_AT = _MEMBERS_AT + MEMBERS * _ROW
@@ -82,6 +84,10 @@ def version_at(key: bytes) -> int:
     """Keys that end in the same three bytes share a version. The last bit halves the table, so
     that the user's own values never disturb a download."""
     return _VERSIONS_AT + (key[14] << 6 | key[13] & 62 | key[15] & 1)
+
+
+def windows(words: memoryview) -> int:
+    return sum(words[WINDOWS_AT : WINDOWS_AT + WINDOWS])
 
 
 def is_value(key: bytes) -> bool:

@@ -54,6 +54,13 @@ def staging_share(budget: int) -> int:
     return max(budget // 25, min(2 * segment_size(budget), budget // 4))
 
 
+def window_share(budget: int, windows: int) -> int:
+    """What staging must hold so that shuffle windows of so many bytes are read before they go.
+    0 if the tier is too small for that, and they are left to another."""
+    needed = windows + 2 * segment_size(budget)
+    return needed if windows and needed <= budget - budget // 16 else 0
+
+
 def staging_reserve(budget: int, staged: int, size: int) -> int:
     """What the main lane must leave free when it takes `size` bytes. Objects larger than the
     staging share need room for as many as are read at once, which the `staged` bytes show."""

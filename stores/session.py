@@ -57,6 +57,8 @@ class Session:
             # The lock in the folder is for other machines. It fails if its file is deleted, and
             # on some mounts, so this machine's writers also keep each other out in shared memory.
             self.disk.mutex.outer = self.machine.locks, machine.DISK_LOCK
+        for log in filter(None, (self.shared, self.disk)):
+            log.windows = functools.partial(machine.windows, words)
         try:
             self._open(wishes)
         except BaseException:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 from collections.abc import Sequence
+from typing import Any
 
 F_OFD_GETLK, F_OFD_SETLK = 36, 37
 RWF_DSYNC, RWF_NOWAIT, RWF_DONTCACHE = 0x2, 0x8, 0x80
@@ -26,7 +27,7 @@ def memfd_create(name: bytes) -> int:
 
 def pwritev(fd: int, parts: Sequence[bytes], offset: int, flags: int) -> int:
     # An iovec is a pointer and a length. A `c_char_p` holds either.
-    vectors = (ctypes.c_char_p * (2 * len(parts)))()
+    vectors: Any = (ctypes.c_char_p * (2 * len(parts)))()
     vectors[0::2], vectors[1::2] = parts, list(map(len, parts))
     return _checked(_libc.pwritev2(fd, vectors, len(parts), offset, flags))
 

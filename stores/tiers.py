@@ -6,11 +6,12 @@ block. All are safe from any thread. `since` is the oldest confirmation by the s
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from aiocache import _trace
@@ -21,7 +22,7 @@ from aiocache.stores.eviction import Arrival, RoomMaker
 from aiocache.stores.housekeeping import Housekeeper
 from aiocache.stores.index import Slot
 from aiocache.stores.log import Log
-from aiocache.stores.machine import Count, version_at
+from aiocache.stores.machine import WINDOWS, WINDOWS_AT, Count, version_at
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Item, LockBusy, Mover
 from aiocache.stores.records import BLOB, VOLATILE, Entry
@@ -84,6 +85,42 @@ class Tiers:
         logs = [log for log in (self.shared, self.disk) if log is not None]
         staging = max((policy.staging_share(log.own_budget()) for log in logs), default=0)
         return max(self.memory.budget // 2, staging // 8)
+
+    def reserve_window(self, partitions: range, size: int) -> bool:
+        """It lasts until the machine's last handle closes. False if no tier could hold it."""
+        words = self._words
+        wanted = collections.Counter(WINDOWS_AT + partition % WINDOWS for partition in partitions)
+        more = {at: max(0, count * size - words[at]) for at, count in wanted.items()}
+        logs = [log for log in (self.shared, self.disk) if log is not None]
+        if not any(
+            policy.window_share(log.own_budget(), log.windows() + sum(more.values()))
+            for log in logs
+        ):
+            return False
+        for at, count in wanted.items():
+            words[at] = max(words[at], count * size)
+        return True
+
+    def reader(self, key: bytes) -> Callable[[int, int], bytes] | None:
+        """A function of a size and an offset, like `os.pread`, that reads parts of an entry.
+
+        It keeps nothing from being evicted and checks nothing, so the caller needs checksums of its
+        own. It counts as one hit.
+        """
+        for log, hits in ((self.shared, Count.shared_hits), (self.disk, Count.disk_hits)):
+            place = guarded(log, functools.partial(log.find, key, touch=True)) if log else None
+            if log is None or place is None:
+                continue
+            if not place.slot.flags & BLOB:
+                self.counts[hits] += 1
+                return functools.partial(_read_packed, log, place.slot)
+            if _summary(log, key, False):
+                return functools.partial(self._read_blob, key)
+        return None
+
+    def _read_blob(self, key: bytes, size: int, offset: int) -> bytes:
+        blob = self.peek_slow(key, ANY_TIME)
+        return blob.content.read(offset, size) if isinstance(blob, Blob) else b""
 
     def get(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
         """With `partial`, a blob is returned even if it is not complete."""
@@ -306,6 +343,13 @@ class Tiers:
             self.machine.leave(self.mover.flush)
             self.session.close_logs()
             self.memory.clear()
+
+
+def _read_packed(log: Log, slot: Slot, size: int, offset: int) -> bytes:
+    try:
+        return os.pread(log.segment(slot.segment).fd, size, slot.offset + slot.head + offset)
+    except OSError:
+        return b""
 
 
 def _summary(log: Log, key: bytes, touch: bool) -> Summary | None:

@@ -19,6 +19,7 @@ def _own_environment(monkeypatch, tmp_path):
     """No test reaches the user's cache or credentials, a proxy or a metadata server."""
     for name in list(os.environ):
         ours = name in ("AIOCACHE_TRACE", "AIOCACHE_QUEUE")
+        ours |= name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE") or name.startswith("SLURM_")
         if ours or name.lower().endswith("_proxy") or servers.is_vendors(name):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AIOCACHE_DIR", str(tmp_path / "default-cache"))

@@ -6,9 +6,13 @@ import io
 import lzma
 import random
 import tarfile
+import tempfile
+from pathlib import Path
 
 import zstandard
 
+from aiocache import SyncCache
+from aiocache.datasets._shard_tools import write_manifest
 from aiocache.fetchers.tar import TarParser, Window
 
 COMPRESSORS = {
@@ -66,6 +70,21 @@ def serve(origin, counts, size=100, pack=bytes):
     shards = [samples_of(count, size, f"s{n}-") for n, count in enumerate(counts)]
     urls = [origin.add(f"/{n}.tar", pack(shard_of(each))) for n, each in enumerate(shards)]
     return urls, [sample for shard in shards for sample in shard]
+
+
+def publish(origin, counts, size=100, pack=bytes, suffix="tar"):
+    """The URL of a manifest of shards with so many samples each, and the samples' keys."""
+    keys = []
+    with tempfile.TemporaryDirectory() as scratch, SyncCache(Path(scratch, "cache")) as cache:
+        (folder := Path(scratch, "set")).mkdir()
+        for number, count in enumerate(counts):
+            samples = samples_of(count, size, f"s{number:03}-")
+            (folder / f"{number:03}.{suffix}").write_bytes(pack(shard_of(samples)))
+            keys += map(key_of, samples)
+        write_manifest(cache, f"{folder}/*", folder / "set.json")
+        for file in folder.iterdir():
+            origin.add(f"/set/{file.name}", file.read_bytes())
+    return origin.base + "/set/set.json", keys
 
 
 def plain(samples):

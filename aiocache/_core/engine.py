@@ -9,14 +9,13 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any
 
 from aiocache import _fork
-from aiocache._core import keys
 from aiocache._core.background import Background
 from aiocache._core.blobbing import NotKept
 from aiocache._core.digests import is_wanted
 from aiocache._core.download import Download
 from aiocache._core.flights import Flight, Party, Stored
 from aiocache._core.keys import Keys, Target
-from aiocache._core.ranges import RangeDownload
+from aiocache._core.ranges import RangeDownload, claim_key
 from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache.errors import CacheError
@@ -108,7 +107,7 @@ class Engine(Services):
             return blob
 
     async def fetch_range(self, target: Target, start: int, stop: int | None) -> Stored:
-        key = keys.derive(target.key, b"claim %d %d" % (start, -1 if stop is None else stop))
+        key = claim_key(target, start, stop)
 
         async def run(flight: Flight) -> Stored:
             await self.claim(key)

@@ -49,6 +49,10 @@ def outline_key(target: Target) -> bytes:
     return keys.derive(target.key, b"")
 
 
+def claim_key(target: Target, start: int, stop: int | None) -> bytes:
+    return keys.derive(target.key, b"claim %d %d" % (start, -1 if stop is None else stop))
+
+
 def as_outline(found: Stored | None) -> Outline | None:
     if not isinstance(found, Entry):
         return None

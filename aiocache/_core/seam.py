@@ -79,6 +79,12 @@ def holding_room(cache: CacheBase) -> int:
     return cache._handle.attach().holding_room()
 
 
+def reserve_window(cache: CacheBase, partitions: range, size: int) -> bool:
+    """Have the tiers keep `size` bytes of recent downloads for each of a shuffle's partitions.
+    False if none can."""
+    return cache._handle.attach().reserve_window(partitions, size)
+
+
 def drop_hints(cache: CacheBase) -> None:
     cache._operations.runner.post(lambda engine: engine.background.drop_hints())
 

@@ -7,19 +7,18 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from xxhash import xxh3_64_intdigest
-
 from aiocache._core import seam
 from aiocache._core.base import CacheBase
 from aiocache._sync import SyncCache
+from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._substitutes import substitutes
 from aiocache.fetchers.urls import scrub
 
 T = TypeVar("T")
 OnError = str | Callable[[Exception], object]
 
-#: A sample is given up, and its own error raised, when this many others have failed in its place
-#: or when trying them has taken this many seconds.
-MOST_SUBSTITUTES, LONGEST_SEARCH = 20, 30.0
+#: A sample is given up, and its own error raised, when trying others has taken this many seconds.
+LONGEST_SEARCH = 30.0
 #: A stream gives up when this many shards, or this many samples, have been skipped in a row.
 MOST_SHARDS_SKIPPED, MOST_SAMPLES_SKIPPED = 20, 1000
 _LOGGED = 10
@@ -60,23 +59,26 @@ class ErrorPolicy:
         self,
         load: Callable[[int], T],
         index: int,
-        length: int,
-        cache: SyncCache,
+        dataset: RemoteDataset,
         others: Iterable[int] | None = None,
     ) -> T:
-        """`load(index)`, or failing that a substitute that depends on the index alone.
+        """`load(index)`, or failing that a substitute from the same pass.
 
         `others` are the substitutes to try in place of the usual ones. It must bound itself.
         """
         try:
-            return load(index)
+            if self._on_error == "raise":
+                return load(index)
+            item = load(index)
+            dataset._own_pace().good.append(index)
+            return item
         except Exception as error:
-            if not self.passes_over(error, cache):
+            if not self.passes_over(error, dataset.cache):
                 raise
             first = error
         try:
-            others = substitutes(index, length) if others is None else others
-            return self._substitute(load, first, cache, others)
+            others = substitutes(dataset, index) if others is None else others
+            return self._substitute(load, first, dataset.cache, others)
         finally:
             del first  # Its traceback holds this frame, and with it the failed sample's data.
 
@@ -93,7 +95,12 @@ class ErrorPolicy:
                     raise
             if time.monotonic() > deadline:
                 break
-        first.add_note(f"{tried} other samples were tried in its place, and all failed too.")
+        first.add_note(
+            f"{tried} other samples were tried in its place, and all failed too."
+            if tried
+            else "No other sample of this pass is known here to take its place. With"
+            " aiocache.torch.DataLoader or Lookahead, all are."
+        )
         raise first
 
 
@@ -123,13 +130,3 @@ class Skipping:
             )
             raise error
         return True
-
-
-def substitutes(index: int, length: int) -> list[int]:
-    """Distinct other indices, spread over the dataset since bad samples often lie together."""
-    chosen = {index: None}
-    draw = 0
-    while len(chosen) < min(length, MOST_SUBSTITUTES + 1):
-        chosen[xxh3_64_intdigest(b"%d" % index, draw) % length] = None
-        draw += 1
-    return list(chosen)[1:]

@@ -3,29 +3,38 @@ from __future__ import annotations
 import bisect
 import contextlib
 import itertools
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
+from aiocache.datasets._order.storage import USUAL_SAMPLE, Storage
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._shard_specs import ShardList, Shards
+from aiocache.datasets._shard_manifest import Listed
+from aiocache.datasets._shard_specs import ShardList, Shards, last_name
 from aiocache.datasets._shareable import position
 from aiocache.datasets._tar_access import Access, Place
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
+from aiocache.fetchers.urls import is_remote
+
+_COMPRESSED = re.compile(r"(?i)\.(t?gz|t?bz2?|t?xz|t?zstd?)$")
 
 
 class IndexedShardDataset(RemoteDataset):
     """A map-style dataset over WebDataset shards. An item is a sample, or `transform(sample)`.
 
     Shards that no manifest counts are indexed here, once per machine. After that, a sample of a
-    plain shard that is not cached costs one range request. A compressed shard is downloaded whole
-    and unpacked into the cache when its first sample is read.
+    plain shard that is not cached costs one range request, or under `aiocache.torch.DataLoader` a
+    share of a long one. A compressed shard is downloaded whole and unpacked into the cache when its
+    first sample is read.
 
     Args:
         urls: A shard spec, a list of them, or the URL of a manifest.
@@ -59,6 +68,7 @@ class IndexedShardDataset(RemoteDataset):
         counts = (shard.samples or 0 for shard in self._shards)
         self._firsts = array("q", itertools.accumulate(counts, initial=0))
         self._length = self._firsts[-1]
+        self._files = _storage_of(self._shards)
         self._opened: Access | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +84,7 @@ class IndexedShardDataset(RemoteDataset):
     def __getitem__(self, index: int) -> Any:
         if type(index) is not int or not 0 <= index < self._length:
             index = position(index, self._length)
-        return self._errors.load(self._load, index, self._length, self._indexer.cache)
+        return self._errors.load(self._load, index, self)
 
     def _load(self, index: int) -> Any:
         number = bisect.bisect_right(self._firsts, index) - 1
@@ -84,7 +94,9 @@ class IndexedShardDataset(RemoteDataset):
     def _access(self) -> Access:
         access = self._opened
         if access is None or access.generation != _fork.generation():
-            access = self._opened = Access(self._indexer, self._shards, self._views)
+            access = self._opened = Access(
+                self._indexer, self._shards, self._files.blocks.tolist(), self._views
+            )
         return access
 
     def _elsewhere(self, indices: Iterable[Any]) -> list[Place]:
@@ -112,11 +124,41 @@ class IndexedShardDataset(RemoteDataset):
                 access.batch = {}
 
     def _reached(self, indices: Sequence[Any]) -> None:
-        if self._opened is not None and self._opened.has_missed:
+        if self._subscriptions or (self._opened is not None and self._opened.has_missed):
             super()._reached(indices)
 
     def _hint(self, indices: list[Any]) -> None:
-        if places := self._elsewhere(indices):
-            access = self._access()
+        access = self._access()
+        if places := access.not_coming(self._elsewhere(indices)):
             runner = seam.operations(self.cache).runner
             runner.post(lambda engine: engine.spawn(access.fetch_all(places, keep=False)))
+
+    def _expect_blocks(self, indices: list[Any]) -> None:
+        self._access().want_blocks(self._places(indices))
+
+    def _mean_size(self) -> float | None:
+        if self._access().reads_blocks:
+            return int(self._files.sizes.sum()) / self._length
+        return super()._mean_size()
+
+    def _downloads_blocks(self) -> bool:
+        return any(is_remote(shard.url) for shard in self._shards)
+
+    def _storage(self) -> Storage:
+        return self._files
+
+    def _identity(self) -> object:
+        names = [last_name(shard.url) for shard in self._shards]
+        return names, [column.tolist() for column in self._files[:3]]
+
+
+def _storage_of(shards: list[Listed]) -> Storage:
+    """A shard with no index is downloaded whole to make one. The manifests of 1.0.0 tell of
+    compression only by the shards' names."""
+    counts = [shard.samples or 0 for shard in shards]
+    sizes = [shard.size or n * USUAL_SAMPLE for shard, n in zip(shards, counts, strict=True)]
+    can_cut = [
+        bool(shard.digest) and not shard.is_whole and not _COMPRESSED.search(last_name(shard.url))
+        for shard in shards
+    ]
+    return Storage.of_files(np.array(counts), np.array(sizes), np.array(can_cut))

@@ -28,12 +28,16 @@ _BYTES_EACH = 32
 class Share(NamedTuple):
     """One file's lines, and how many of them an epoch takes."""
 
-    lines: range
+    lines: range | array[int]
     ratio: float
 
     @property
     def taken(self) -> int:
         return round(len(self.lines) * self.ratio)
+
+    def numbers(self) -> NDArray[np.int64]:
+        lines = self.lines
+        return np.arange(lines.start, lines.stop) if isinstance(lines, range) else np.asarray(lines)
 
 
 class Epoch(NamedTuple):
@@ -49,7 +53,8 @@ class Epoch(NamedTuple):
 
 
 class Epochs:
-    """One buffer, since each costs a descriptor: the count of changes, then the two slots."""
+    """One buffer, since each costs a descriptor: the counts of changes and of draws, then the two
+    slots."""
 
     def __init__(self, length: int, lines: int) -> None:
         if (needed := length * _BYTES_EACH) > usable_memory() // 2:
@@ -60,20 +65,20 @@ class Epochs:
         code = "I" if max(length, lines) < 2**32 else "Q"
         # Pages take no memory until they are written, so ranks cost only those who use them.
         size = 16 + 2 * length * array(code).itemsize
-        self.__setstate__((SharedBuffer(8 + 2 * size), code))
+        self.__setstate__((SharedBuffer(16 + 2 * size), code))
 
     def __getstate__(self) -> tuple[SharedBuffer, str]:
         return self._state
 
     def __setstate__(self, state: tuple[SharedBuffer, str]) -> None:
         self._state = state
-        self._changes = memoryview(state[0].memory)[:8].cast("q")
+        self._changes = memoryview(state[0].memory)[:16].cast("q")
         self._known: tuple[int, Epoch] | None = None
 
     def _slot(self, changes: int) -> tuple[memoryview, memoryview, memoryview]:
         buffer, code = self._state
-        size = (len(buffer.memory) - 8) // 2
-        memory = memoryview(buffer.memory)[8 + changes % 2 * size :][:size]
+        size = (len(buffer.memory) - 16) // 2
+        memory = memoryview(buffer.memory)[16 + changes % 2 * size :][:size]
         body = memory[16:].cast(code)  # type: ignore[call-overload]
         return memory[:16].cast("q"), body[: len(body) // 2], body[len(body) // 2 :]
 
@@ -92,7 +97,12 @@ class Epochs:
         np.asarray(own_lines)[:] = lines
         if ranked is not None:
             np.asarray(own_ranked)[:] = ranked
-        self._changes[0] = changes
+        self._changes[0], self._changes[1] = changes, self._changes[1] + 1
+
+    @property
+    def draws(self) -> int:
+        """How often lines have been published."""
+        return self._changes[1]
 
     def redraw(self) -> None:
         """Keep the number and the lines, and change all that is drawn."""
@@ -112,7 +122,7 @@ def quick_order(shares: Sequence[Share], shuffle: bool, key: int) -> Numbers:
     generator = np.random.RandomState([key >> 32, key & 0xFFFFFFFF])
     parts = []
     for share in filter(lambda share: share.taken, shares):
-        lines = np.arange(share.lines.start, share.lines.stop)
+        lines = share.numbers()
         passes, more = divmod(share.taken, len(lines))
         parts += [lines] * passes
         if more:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from aiocache._sizes import MIB, format_size
 from aiocache._sync import SyncCache
@@ -89,6 +90,12 @@ class Lines:
         which, paths, rest = self._split(number)
         url = self._files[which].paths.resolve(paths[draw % len(paths)])
         return url, self._columns[which].split(rest)[0]
+
+    def names(self) -> list[str]:
+        return [file.name for file in self._files]
+
+    def checksum(self) -> int:
+        return xxh3_64_intdigest(memoryview(self._text)[: self._size])
 
     def aspect_ratios(self) -> NDArray[np.float64]:
         """Width over height, for every sample. They are parsed once, and shared too."""

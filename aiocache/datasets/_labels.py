@@ -1,21 +1,32 @@
 from __future__ import annotations
 
+import copy
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from aiocache._core.keys import Url
 from aiocache._sync import SyncCache
+from aiocache.datasets import _callers
 from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._label_epochs import Epoch, Epochs, Share, key_of, quick_order
 from aiocache.datasets._label_lines import Lines
 from aiocache.datasets._label_reader import LabelFile
+from aiocache.datasets._label_split import split_shares
+from aiocache.datasets._nesting import is_subset
+from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._shareable import check_epoch, position
 
 _HIGHEST_RATIO = 1000
+#: How many callers up a `Subset` is looked for, as that is done for every read.
+_NEAR = 16
+_USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
 
 
 class LabelFileDataset(RemoteDataset):
@@ -61,12 +72,33 @@ class LabelFileDataset(RemoteDataset):
         super().__init__(cache=cache)
         self._lines = Lines(files, self.cache)
         bounds = self._lines.bounds
-        self._shares = list(map(Share, map(range, bounds, bounds[1:]), ratios))
-        self._length = sum(share.taken for share in self._shares)
+        self._take(list(map(Share, map(range, bounds, bounds[1:]), ratios)))
+
+    def _take(self, shares: list[Share]) -> None:
+        self._shares, self._length = shares, sum(share.taken for share in shares)
         if not self._length:
-            raise ValueError(f"The ratios {ratios} take none of {bounds[-1]} lines. Raise them.")
-        self._epochs = Epochs(self._length, bounds[-1])
+            ratios, lines = [each.ratio for each in shares], sum(len(each.lines) for each in shares)
+            raise ValueError(f"The ratios {ratios} take none of {lines} lines. Raise them.")
+        self._moves = self._redraws()
+        self._repeats = any(share.ratio > 1 for share in shares)
+        self._epochs = Epochs(self._length, self._lines.bounds[-1])
         self._begin()
+        #: Whether the user chooses the epochs.
+        self._is_manual = False
+
+    def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Self]:
+        """Datasets like this one that share no line, whatever their epochs.
+
+        Args:
+            sizes: Fractions that add up to 1, or numbers of lines that add up to all.
+            seed: It alone decides which part a line is in.
+        """
+        parts = []
+        for shares in split_shares(self._shares, self._lines.names(), sizes, operator.index(seed)):
+            parts.append(part := copy.copy(self))
+            part._stand_alone()
+            part._take(shares)
+        return parts
 
     def _check_ratios(self, given: float | Iterable[float], count: int) -> list[float]:
         several = isinstance(given, Iterable) and not isinstance(given, str)
@@ -89,6 +121,46 @@ class LabelFileDataset(RemoteDataset):
         """Draw this epoch's lines and order. Workers follow at once, persistent ones too."""
         key = key_of(self._seed, epoch := check_epoch(epoch))
         self._epochs.publish(epoch, key, quick_order(self._shares, self._shuffle, key), None)
+        self._is_manual = True
+
+    def _follow_epoch(self, epoch: int) -> None:
+        if not self._is_manual and epoch != self._epochs.current().number:
+            self.set_epoch(epoch)
+            self._is_manual = False
+
+    def _redraws(self) -> bool:
+        return self._shuffle or any(share.ratio % 1 for share in self._shares)
+
+    def _samples_now(self) -> Ints:
+        return np.array(self._epochs.current().lines, np.int64)
+
+    def _identity(self) -> object:
+        shares = [(share.ratio, xxh3_64_intdigest(share.numbers().data)) for share in self._shares]
+        return self._lines.checksum(), shares, self._moves and self._seed
+
+    def _check_fixed_indices(self) -> None:
+        if any(share.ratio not in (0, 1) for share in self._shares):
+            raise ValueError(
+                "With ratios, a label dataset's indices do not stand for fixed lines, so a Subset"
+                f" or a Mix cannot pick from it. {_USE_SPLIT} In a Mix, use weights for ratios."
+            )
+
+    def _check_no_subset(self) -> None:
+        if self._repeats or (self._moves and self._epochs.draws > 1):
+            if any(map(is_subset, _callers.reading_datasets(_NEAR))):
+                raise ValueError(
+                    "This label dataset is read through a Subset, as random_split makes, but"
+                    " shuffle or ratios put its lines at other indices. So validation samples would"
+                    f" be trained on. {_USE_SPLIT}"
+                )
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        self._check_no_subset()
+        return super().__getitems__(indices)
+
+    def _reached(self, indices: Sequence[Any]) -> None:
+        self._check_no_subset()
+        super()._reached(indices)
 
     def __len__(self) -> int:
         return self._length
@@ -101,8 +173,7 @@ class LabelFileDataset(RemoteDataset):
         return self._errors.load(
             lambda index: self._load(epoch, index, transform),
             position(index, self._length),
-            self._length,
-            self.cache,
+            self,
         )
 
     def _sample(self, epoch: Epoch, index: int) -> tuple[str, str]:

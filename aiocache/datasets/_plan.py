@@ -12,16 +12,17 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import struct
-import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from aiocache._sizes import MIB
+from aiocache.datasets._ranks import worker_count
 from aiocache.datasets._shareable import SharedBuffer
 
 #: A dataset's number within the plan, and an index into it.
@@ -39,6 +40,9 @@ _MARKS_AT = 64
 _ENTRIES_AT = _MARKS_AT + 2 * MOST_BATCHES * 8
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
 _TEXT = 8 * MIB
+_NOTHING = b'[[],""]'
+#: How far back from the newest batch a sample is looked for.
+_SEARCHED = 64 * SAMPLES_AHEAD
 
 
 class Plan:
@@ -70,12 +74,14 @@ class Plan:
     def mark(self, number: int, *, hinted: bool = True) -> None:
         self._marks[number % len(self._marks)] = number + 1 if hinted else 0
 
-    def publish(self, samples: Sequence[Sample]) -> None:
+    def publish(self, samples: Sequence[Sample], by_blocks: Sequence[bool] = ()) -> None:
+        """`by_blocks` says of each sample whether to fetch its whole block."""
+        flags = bytes(by_blocks).hex()
         try:
-            text = json.dumps(samples, separators=(",", ":"), default=_plain).encode()
+            text = json.dumps([samples, flags], separators=(",", ":"), default=_plain).encode()
         except (TypeError, ValueError):
-            text = b"[]"
-        text = text if len(text) <= _TEXT // 4 else b"[]"
+            text = _NOTHING
+        text = text if len(text) <= _TEXT // 4 else _NOTHING
         start = self._cursor if self._cursor + len(text) <= _TEXT else 0
         self._cursor = start + len(text)
         number = self.words[_PUBLISHED]
@@ -84,12 +90,27 @@ class Plan:
         _ENTRY.pack_into(self._memory, _entry_at(number), *entry)
         self.words[_PUBLISHED] = number + 1
 
-    def read(self, number: int) -> list[Sample]:
+    def read(self, number: int) -> tuple[list[Sample], bytes]:
+        """What was published."""
         found, start, length, checksum = _ENTRY.unpack_from(self._memory, _entry_at(number))
         text = self._memory[_TEXT_AT + start : _TEXT_AT + start + length]
         if found != number or xxh3_64_intdigest(text) != checksum:
-            return []
-        return [(n, i if type(i) is int else hashable(i)) for n, i in json.loads(text)]
+            return [], b""
+        samples, flags = json.loads(text)
+        return [(n, i if type(i) is int else hashable(i)) for n, i in samples], bytes.fromhex(flags)
+
+    def batches_around(self, sample: Sample) -> Iterator[list[Sample]]:
+        """The batch of this pass that has the sample, the later ones, and then the earlier ones.
+        Nothing if the sample is not found."""
+        stop, later, searched = self.words[_PUBLISHED], list[list[Sample]](), 0
+        numbers = range(stop - 1, max(self.words[_FIRST], stop - MOST_BATCHES) - 1, -1)
+        batches = (self.read(number)[0] for number in numbers)
+        for batch in batches:
+            later.append(batch)
+            if sample in batch:
+                yield from itertools.chain(reversed(later), batches)
+            if (searched := searched + len(batch)) > _SEARCHED:
+                return
 
 
 def _entry_at(number: int) -> int:
@@ -106,14 +127,6 @@ def hashable(index: Any) -> Any:
     """An index as it is after its way through the plan."""
     index = index.tolist() if hasattr(index, "tolist") else index
     return tuple(map(hashable, index)) if isinstance(index, list | tuple) else index
-
-
-def worker_count() -> int | None:
-    for name in ("torch.utils.data", "paddle.io"):
-        info = getattr(sys.modules.get(name), "get_worker_info", lambda: None)()
-        if info is not None:
-            return int(info.num_workers)
-    return None
 
 
 class Follower:
@@ -138,6 +151,8 @@ class Follower:
         self._batches: dict[int, list[Sample]] = {}
         self._starting_with: dict[Sample, list[int]] = {}
         self._hinted: set[int] = set()
+        #: The samples of those batches whose whole blocks are wanted.
+        self.by_blocks: set[Sample] = set()
         self._current: int | None = None
         self._rest: collections.deque[Sample] = collections.deque()
 
@@ -168,8 +183,10 @@ class Follower:
 
     def _catch_up(self, published: int) -> None:
         for number in range(max(self._read, published - MOST_BATCHES), published):
-            if batch := self._plan.read(number):
+            batch, flags = self._plan.read(number)
+            if batch:
                 with contextlib.suppress(TypeError):
+                    self.by_blocks.update(itertools.compress(batch, flags))
                     self._starting_with.setdefault(batch[0], []).append(number)
                     self._batches[number] = batch
         self._read = published
@@ -177,7 +194,10 @@ class Follower:
 
     def _forget_before(self, stop: int) -> None:
         while self._batches and (number := next(iter(self._batches))) < stop:
-            first = self._batches.pop(number)[0]
+            batch = self._batches.pop(number)
+            first = batch[0]
+            if self.by_blocks:
+                self.by_blocks.difference_update(batch)
             self._hinted.discard(number)
             self._starting_with[first].remove(number)
             if not self._starting_with[first]:
@@ -199,9 +219,9 @@ class Follower:
             room = min(room, _AHEAD_OF_FIRST) if last is None else room
             samples += self._take(number + step, step, room)
         self._rest = collections.deque(batch[1:])
-        self._forget_before(number + 1)
         if samples:
             self._hint(samples)
+        self._forget_before(number + 1)
 
     def retract(self) -> list[Sample]:
         """The hints have been dropped. Returns what is left of the current batch."""

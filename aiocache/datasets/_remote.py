@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
@@ -13,7 +14,10 @@ from aiocache._core.keys import Url
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._guess import Guesser
-from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable, worker_count
+from aiocache.datasets._order.permutation import Ints
+from aiocache.datasets._order.storage import Storage
+from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable
+from aiocache.datasets._ranks import worker_count
 from aiocache.datasets._shareable import is_starting_worker
 from aiocache.datasets._tracking import reading, track
 from aiocache.errors import CacheWarning
@@ -95,14 +99,15 @@ class RemoteDataset:
         pace.has_missed |= bool(urls)
         if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
             self._reached(indices)
-        outer, reading.dataset = reading.dataset, self
+        outer = reading.dataset, reading.batch
+        reading.dataset, reading.batch = self, indices
         try:
             if urls:
                 batches.hold(operations, urls)
                 self._check_guess()
             yield
         finally:
-            reading.dataset = outer
+            reading.dataset, reading.batch = outer
             batches.release(operations, urls)
 
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
@@ -126,14 +131,43 @@ class RemoteDataset:
         """These samples are about to be read: look ahead from them."""
         self._check_guess()
         first = indices[0] if type(indices[0]) is int else hashable(indices[0])
-        planned = False
-        for tour, number in self._subscriptions:
-            planned |= tour.reached((number, first), whole_batch=len(indices) > 1)
-        if not planned and type(first) is int and hasattr(self, "__len__"):
+        for tour, number in reversed(self._subscriptions):  # An older plan may have it by chance.
+            if tour.reached((number, first), whole_batch=len(indices) > 1):
+                return
+        if type(first) is int and hasattr(self, "__len__"):
             self._own_pace().guess_from(self, indices)
 
-    def _pass_begins(self) -> None:
-        """A `Lookahead` in this process is about to go through the dataset."""
+    def _identity(self) -> object:
+        """Plain values that tell this data from other data of the same length."""
+        return None
+
+    def _storage(self) -> Storage | None:
+        """The files that the samples lie in, if neighbours are cheap to read together."""
+        return None
+
+    def _downloads_blocks(self) -> bool:
+        return False
+
+    def _expect_blocks(self, indices: list[Any]) -> None:
+        """These samples' neighbours will be read soon too, so their whole blocks are wanted."""
+
+    def _follow_epoch(self, epoch: int) -> None:
+        """A pass of this epoch is about to begin. It may be told more than once."""
+
+    def _redraws(self) -> bool:
+        """Whether a new epoch puts other samples at the indices."""
+        return False
+
+    def _samples_now(self) -> Ints | None:
+        """If it redraws: a lasting number for the sample at each index."""
+        return None
+
+    def _check_fixed_indices(self) -> None:
+        """Raise if the dataset cannot do its job while its samples stay at their indices."""
+
+    def _stand_alone(self) -> None:
+        """For a shallow copy: forget how the original is being read."""
+        vars(self).update(_subscriptions=(), _RemoteDataset__pace=None)
 
     def _own_pace(self) -> Pace:
         pace = self.__pace
@@ -183,6 +217,8 @@ class Pace:
         self.has_missed = self.has_guessed_size = False
         self.guesser = Guesser(in_worker=worker_count() is not None)
         self._window = SAMPLES_AHEAD
+        #: Samples that were read well. Only a worker is sure to serve one loader all its life.
+        self.good: collections.deque[int] = collections.deque(maxlen=32 if worker_count() else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pace, ()
@@ -214,11 +250,6 @@ class Tour:
             others = [each for each in dataset._subscriptions if each.tour is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
             object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))
-
-    def begin_pass(self) -> None:
-        self.subscribe()
-        for dataset in self._datasets:
-            dataset._pass_begins()
 
     def __getstate__(self) -> tuple[Plan, list[RemoteDataset]]:
         return self.plan, self._datasets
@@ -253,8 +284,12 @@ class Tour:
         by_dataset: dict[int, list[Any]] = {}
         for number, index in samples:
             by_dataset.setdefault(number, []).append(index)
+        by_blocks = self._follower and self._follower.by_blocks
         for number, indices in by_dataset.items():
-            self._datasets[number]._hint(indices)
+            dataset = self._datasets[number]
+            if by_blocks:
+                dataset._expect_blocks([each for each in indices if (number, each) in by_blocks])
+            dataset._hint(indices)
 
     def _room(self, number: int) -> int:
         return self._datasets[number]._room()

@@ -13,7 +13,7 @@ from aiocache._core.runners import drive
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_ahead import Ahead
 from aiocache.datasets._shard_manifest import Listed
-from aiocache.datasets._shard_plan import Plan
+from aiocache.datasets._shard_plan import Leg, Plan
 from aiocache.datasets._tar_indexer import Indexer, miscounted, outdated
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_sources import Ranges
@@ -65,19 +65,17 @@ class Feed:
     def samples(self) -> Generator[tuple[Any, Place], None, None]:
         """Each sample, or an error in its place. The cursor is always past what was last given."""
         cursor = self._cursor
-        while cursor.left and (number := self._plan.shard(cursor.leg)) is not None:
-            listed = self._shards[number]
+        while cursor.left and (leg := self._plan.leg(cursor.leg)) is not None:
             try:
-                with contextlib.closing(self._shard(listed)) as shard:
-                    yield from self._leg(number, shard)
+                with contextlib.closing(self._shard(self._shards[leg.shard])) as shard:
+                    yield from self._leg(leg, shard)
             except Exception as error:
                 raise ShardFailed(error) from None
 
     def skip_shard(self) -> None:
         cursor = self._cursor
-        if cursor.left > 0 and (number := self._plan.shard(cursor.leg)) is not None:
-            rest = max(0, (self._shards[number].samples or 0) - cursor.sample)
-            cursor.left -= min(cursor.left, rest)
+        if cursor.left > 0 and (leg := self._plan.leg(cursor.leg)) is not None:
+            cursor.left -= min(cursor.left, max(0, leg.stop - cursor.sample))
         self._next_leg()
 
     def _shard(self, listed: Listed) -> Shard:
@@ -85,9 +83,11 @@ class Feed:
 
     def _next_leg(self) -> None:
         cursor = self._cursor
-        cursor.leg, cursor.sample, cursor.offset = cursor.leg + 1, 0, -1
+        leg = self._plan.leg(cursor.leg + 1)
+        cursor.leg, cursor.sample, cursor.offset = cursor.leg + 1, leg.first if leg else 0, -1
 
-    def _leg(self, number: int, shard: Shard) -> Iterator[tuple[Any, Place]]:
+    def _leg(self, leg: Leg, shard: Shard) -> Iterator[tuple[Any, Place]]:
+        number, _, stop = leg
         cursor, plan, listed = self._cursor, self._plan, self._shards[number]
         count = listed.samples if plan.quota is not None else None
         start, skip = self._entry(listed, shard)
@@ -100,14 +100,14 @@ class Feed:
             if position <= cursor.sample:
                 continue
             cursor.sample, cursor.offset, cursor.size = position, start, shard.size
-            if stream.has_ended:
+            if stream.has_ended or position == stop:
                 self._next_leg()  # Now, so that a run resumed from here never opens this shard.
             if (position - 1) % plan.sharers == plan.turn:
                 cursor.left -= cursor.left > 0
                 yield sample, (number, head, start)
             if stream.has_ended:
                 return
-            if not cursor.left:
+            if not cursor.left or position == stop:
                 drive(shard.stored.finish())
                 return
         if count is not None:
@@ -123,7 +123,7 @@ class Feed:
                     f"{shard.shown} has changed since the state was saved. Start at the next epoch."
                 )
             return cursor.offset, 0
-        layout = indexer.at_hand(listed)
+        layout = indexer.at_hand(listed) or indexer.made_before(listed)
         if layout is None and cursor.sample and listed.published:
             layout = indexer.run(lambda: indexer.layout(listed))[1]
         if layout is None:

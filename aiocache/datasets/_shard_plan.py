@@ -1,10 +1,14 @@
 """Which samples one worker of one rank reads in an epoch. No I/O.
 
-Given counts, the shards in the epoch's order form a ring of samples. Each rank takes an equal arc,
-a whole number of batches long, and divides it among its workers by whole batches. Padding, and
-whatever replaces a skipped sample, is simply what comes next on the ring.
+Given counts, the shards are dealt by the seed alone and cut into a share for each rank, so a rank
+has the same samples in every epoch. Its share, in the epoch's order, forms a ring. It takes a whole
+number of batches from the ring, and divides them among its workers. Padding, and whatever replaces
+a skipped sample, is simply what comes next on the ring.
 
 Without counts, whole shards are dealt out. If there are too few, those who share one take turns.
+
+States of format 1 were saved when each epoch dealt the shards anew, with one ring for all ranks.
+They finish their epoch that way.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from xxhash import xxh3_64_intdigest
+from aiocache.datasets._order.permutation import draw
 
 
 class Seat(NamedTuple):
@@ -34,72 +38,112 @@ class Order(NamedTuple):
     batch_size: int
     remainder: str
 
-    def batches_per_rank(self, samples: int, ranks: int) -> int:
+    def samples_per_rank(self, samples: int, ranks: int) -> int:
         whole, rest = divmod(samples, ranks * self.batch_size)
-        return whole + (rest > 0 and self.remainder == "pad")
+        return (whole + (rest > 0 and self.remainder == "pad")) * self.batch_size
 
 
-def draw(*numbers: object) -> int:
-    """A random number that no version of Python or numpy can change."""
-    return xxh3_64_intdigest(repr(numbers).encode())
+class Dealing(NamedTuple):
+    """The rest of what decides a pass."""
+
+    epoch: int
+    seat: Seat
+    #: A worker gives a multiple of this many samples, except the one with the rank's last.
+    unit: int
+    fixed_shares: bool = True
+
+
+class Leg(NamedTuple):
+    """Some of a shard's samples. Without counts, `stop` is -1."""
+
+    shard: int
+    first: int
+    stop: int
 
 
 class Plan:
-    """The shard of each *leg*, and how many samples to take from which sample of leg 0 on."""
+    """The legs, and how many samples to take from which sample of leg 0 on."""
 
     def __init__(
-        self, order: Order, epoch: int, seat: Seat, shards: int, counts: Sequence[int] | None
+        self, order: Order, dealing: Dealing, shards: int, counts: Sequence[int] | None
     ) -> None:
-        self._legs = [n for n in range(shards) if counts is None or counts[n]]
-        if order.shuffle:
-            self._legs.sort(key=lambda number: draw(order.seed, epoch, number))
-        self._counts = counts
+        self._order, self._dealing = order, dealing
+        self._is_fixed = dealing.fixed_shares and dealing.seat.ranks > 1
+        self._legs = [Leg(n, 0, -1 if counts is None else counts[n]) for n in range(shards)]
+        self._legs = [leg for leg in self._legs if leg.stop]
+        self._shuffle("deal" if self._is_fixed else dealing.epoch)
         self.first = 0
         #: None if there are no counts.
         self.quota: int | None = None
         #: Of a shard's samples, those whose number leaves `turn` when divided by `sharers`.
         self.turn, self.sharers = 0, 1
         if counts is None:
-            self._deal(seat)
+            self._deal(dealing.seat)
         else:
-            self._cut(order, epoch, seat, [counts[number] for number in self._legs])
+            self._cut(dealing.seat)
+
+    def _shuffle(self, key: object) -> None:
+        if self._order.shuffle:
+            self._legs.sort(key=lambda leg: draw(self._order.seed, key, leg.shard))
 
     def _deal(self, seat: Seat) -> None:
         place, places = seat.worker * seat.ranks + seat.rank, seat.ranks * max(1, seat.workers)
         if (shards := len(self._legs)) >= places:
             self._legs = self._legs[place::places]
+            self._shuffle(self._dealing.epoch)
         else:
             self.turn, shared = divmod(place, shards)
             self._legs, self.sharers = [self._legs[shared]], len(range(shared, places, shards))
 
-    def _cut(self, order: Order, epoch: int, seat: Seat, counts: list[int]) -> None:
-        firsts = list(itertools.accumulate(counts, initial=0))
-        batches = order.batches_per_rank(firsts[-1], seat.ranks)
-        each, more = divmod(batches, max(1, seat.workers))
-        self.quota = (each + (seat.worker < more)) * order.batch_size
+    def _firsts(self) -> list[int]:
+        return list(itertools.accumulate((leg.stop - leg.first for leg in self._legs), initial=0))
+
+    def _cut(self, seat: Seat) -> None:
+        order, (epoch, _, unit, _) = self._order, self._dealing
+        shards, total = len(self._legs), self._firsts()[-1]
+        own = order.samples_per_rank(total, seat.ranks)
+        each, more = divmod(-(-own // unit), max(1, seat.workers))
+        start, stop = (
+            min(own, (worker * each + min(worker, more)) * unit)
+            for worker in (seat.worker, seat.worker + 1)
+        )
+        self.quota = stop - start
         if not self.quota:
             return
-        start = (
-            seat.rank * batches + seat.worker * each + min(seat.worker, more)
-        ) * order.batch_size
+        if self._is_fixed:
+            first = seat.rank * total // seat.ranks
+            self._keep(first, max(first + 1, (seat.rank + 1) * total // seat.ranks))
+            self._shuffle(epoch)
+        else:
+            start += seat.rank * own
         # Or else a lone shard would be divided, and its remainder dropped, alike in every epoch.
-        if order.shuffle and len(counts) < seat.ranks * max(1, seat.workers) + 1:
+        if order.shuffle and shards < seat.ranks * max(1, seat.workers) + 1:
             start += draw(order.seed, epoch)
+        firsts = self._firsts()
         leg = bisect.bisect_right(firsts, start % firsts[-1]) - 1
-        self.first = start % firsts[-1] - firsts[leg]
+        self.first = self._legs[leg].first + start % firsts[-1] - firsts[leg]
         self._legs = self._legs[leg:] + self._legs[:leg]
 
-    def shard(self, leg: int) -> int | None:
-        if self._counts is None:
-            return self._legs[leg] if leg < len(self._legs) else None
-        return self._legs[leg % len(self._legs)]
+    def _keep(self, start: int, stop: int) -> None:
+        self._legs = [
+            Leg(leg.shard, max(0, start - first), min(leg.stop, stop - first))
+            for leg, first in zip(self._legs, self._firsts(), strict=False)
+            if first < stop and first + leg.stop > start
+        ]
 
-    def after(self, leg: int, taken: int, left: int) -> Iterator[int]:
-        """The shards still to come, when `left` samples follow the first `taken` of this leg."""
-        if self._counts is None:
-            yield from itertools.islice(self._legs, leg + 1, None)
+    def leg(self, number: int) -> Leg | None:
+        if self.quota is None:
+            return self._legs[number] if number < len(self._legs) else None
+        return self._legs[number % len(self._legs)]
+
+    def after(self, number: int, sample: int, left: int) -> Iterator[int]:
+        """The shards still to come, with `left` samples to read from `sample` of a leg on."""
+        if self.quota is None:
+            yield from (leg.shard for leg in self._legs[number + 1 :])
             return
-        left += taken
-        while (left := left - self._counts[self._legs[leg % len(self._legs)]]) > 0:
-            leg += 1
-            yield self._legs[leg % len(self._legs)]
+        left -= self._legs[number % len(self._legs)].stop - sample
+        while left > 0:
+            number += 1
+            leg = self._legs[number % len(self._legs)]
+            left -= leg.stop - leg.first
+            yield leg.shard

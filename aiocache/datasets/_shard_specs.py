@@ -45,6 +45,11 @@ def expand(given: Shards) -> Iterator[str]:
                 yield from _matches(name)
 
 
+def last_name(url: str) -> str:
+    """Shards may move, and be signed anew, between a checkpoint and its use."""
+    return (url if urls.is_literal(url) else re.split(r"[?#]", url)[0]).rpartition("/")[2]
+
+
 def _is_file(name: str) -> bool:
     return urls.scheme(name) == "file" and os.path.isfile(name)
 

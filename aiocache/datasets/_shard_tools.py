@@ -82,22 +82,23 @@ def _write_listings(
 ) -> list[dict[str, Any]]:
     """In the shards' order, so that the same shards give the same files."""
 
-    async def examine(url: str) -> tuple[str, bytes, int, int]:
+    async def examine(url: str) -> tuple[str, bytes, Layout]:
         digest, listing = await indexer.listing(Listed(url), portable=True)
         blocking = indexer.operations.runner.blocking
         layout = Layout(memoryview(await blocking(lay_out, listing, Naming(), urls.redact(url))))
         await blocking(layout.check, urls.redact(url))
         if on_shard is not None:
             on_shard(url, layout.count)
-        return digest, listing, layout.count, layout.size
+        return digest, listing, layout
 
     entries = []
     for first in range(0, len(shards), 4 * AT_ONCE):
         some = shards[first : first + 4 * AT_ONCE]
         job = functools.partial(each_of, examine, some, AT_ONCE)
-        for digest, listing, count, size in indexer.run(job):
+        for digest, listing, layout in indexer.run(job):
             place = [index.tell(), index.tell() + len(listing), digest]
-            entries.append({"nsamples": count, "filesize": size, "aiocache_index": place})
+            entry = {"nsamples": layout.count, "filesize": layout.size, "aiocache_index": place}
+            entries.append({**entry, "aiocache_whole": True} if layout.is_whole else entry)
             index.write(listing)
     return entries
 

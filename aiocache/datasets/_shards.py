@@ -1,30 +1,31 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
-import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
-from aiocache.datasets import _shard_ranks as job
+from aiocache.datasets import _callers, _shard_loader, _wrapping
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
+from aiocache.datasets._order.permutation import draw
+from aiocache.datasets._passes import is_wrappers_count
+from aiocache.datasets._ranks import Job, Ranks, this_worker
 from aiocache.datasets._remote import default_cache
+from aiocache.datasets._shard_epochs import ShardEpochs
 from aiocache.datasets._shard_feed import Cursor, Feed
 from aiocache.datasets._shard_pass import Pass, Progress
-from aiocache.datasets._shard_plan import Order, Plan, Seat, draw
-from aiocache.datasets._shard_specs import ShardList, Shards
-from aiocache.datasets._shareable import SharedEpoch, is_starting_worker
+from aiocache.datasets._shard_plan import Dealing, Order, Plan, Seat
+from aiocache.datasets._shard_specs import ShardList, Shards, last_name
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.errors import CacheWarning
 from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
-from aiocache.fetchers.urls import is_literal
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 _HOW_TO_COUNT = (
     "Write a manifest with `aiocache index` and pass its URL in place of the shards', or pass"
     " index=True to read and index them all first."
@@ -32,8 +33,7 @@ _HOW_TO_COUNT = (
 
 
 class _Position(NamedTuple):
-    epoch: int
-    seat: Seat
+    dealing: Dealing
     counted: bool
     progress: Progress
 
@@ -41,8 +41,9 @@ class _Position(NamedTuple):
 class ShardDataset:
     """An iterable dataset over WebDataset shards. An item is a sample, or `transform(sample)`.
 
-    It splits the shards over ranks and workers. With sample counts, every rank yields the same
-    number of batches and `len` is that rank's number of samples.
+    It splits the shards over ranks and workers. Every rank yields the same number of batches, and
+    with sample counts `len` is that rank's number of samples. Each pass is the next epoch, until
+    `set_epoch` is called.
 
     Args:
         urls: A shard spec, a list of them, or the URL of a manifest.
@@ -54,8 +55,9 @@ class ShardDataset:
         on_error: "raise", "skip" a bad sample or the rest of a bad shard, or a function of the
             exception that returns True to skip and False to stop. With counts, others replace
             what is skipped.
-        index: True indexes the shards that no manifest counts. None uses the indexes in the cache
-            if all are there and the job is known to run on one machine. False never uses them.
+        index: True indexes the shards that no manifest counts. None does so only if there are
+            several ranks. False never does, and the ranks may then end at different steps.
+        rank, world_size: The data-parallel position. By default the framework's or the launcher's.
         last_dot, select, rename, views: As for `iter_samples`.
     """
 
@@ -72,6 +74,8 @@ class ShardDataset:
         remainder: Literal["pad", "drop"] = "pad",
         on_error: OnError = "raise",
         index: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
         last_dot: bool = False,
         select: Callable[[str], object] | None = None,
         rename: Callable[[str], str] | None = None,
@@ -79,6 +83,7 @@ class ShardDataset:
     ) -> None:
         self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
         self._errors = ErrorPolicy(on_error, "skip")
+        self._ranks = Ranks(rank, world_size)
         self.cache = default_cache() if cache is None else cache
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
@@ -86,145 +91,166 @@ class ShardDataset:
         self._views = views
         self._indexer = indexer = Indexer(self.cache, Naming(last_dot, select, rename))
         self._shards = drive(ShardList(seam.operations(self.cache), urls).all())
-        self._names = f"{draw(*(_last_name(shard.url) for shard in self._shards)):x}"
+        self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None
-        self._epoch = SharedEpoch()
-        self._ranks: tuple[int, int] | None = None
-        self._warned = False
+        self._epochs = ShardEpochs()
+        self._loader = _shard_loader.Loader()
+        #: Batches that a wrapper of the loader draws ahead, and passes begun with this copy.
+        self._drawn_ahead = self._passes = 0
+        #: Whether Accelerate has rank 0 read for all.
+        self._reads_for_all = False
         #: Where the latest pass is, and where the next must start.
         self._position: _Position | None = None
         self._loaded: _Position | None = None
         listed = all(indexer.counts_hold(shard) or shard.published for shard in self._shards)
-        #: Whether any counts are owed to this machine's cache, which another's may not match.
-        self._by_chance = not (index or listed)
-        ranks = 1
-        with contextlib.suppress(ValueError):  # The launcher may be yet to set the rank.
-            ranks = job.rank_and_ranks()[1]
-        may_look = index is None and job.is_one_machine(ranks)
-        if not self._by_chance or (may_look and indexer.knows_all(self._shards)):
+        self._index = True if listed else index
+        if self._index:
             self._count()
-        self._warn_if_uncounted(ranks)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # A DataLoader asks `isinstance(dataset, IterableDataset)`, which asks this. It is the one
-        # moment at which torch is sure to have been imported, without our importing it.
-        if base := getattr(sys.modules.get("torch.utils.data.dataset"), "IterableDataset", None):
-            base.register(ShardDataset)
-        return type(self)
+        if loader := _shard_loader.being_made():
+            self._loader = loader
+        return _shard_loader.iterable_base(ShardDataset) or type(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker has no process group to ask.
-        ranks = self._rank_and_ranks() if is_starting_worker() else None
-        return {**vars(self), "_ranks": ranks, "_position": None}
+        return {**vars(self), "_position": None}
 
-    def _count(self) -> None:
+    def _count(self) -> list[int]:
         def passes_over(error: Exception) -> bool:
             return self._errors.passes_over(error, self.cache)
 
-        self._shards = self._indexer.count_all(self._shards, passes_over)
-        self._counts = [shard.samples or 0 for shard in self._shards]
+        if self._counts is None:
+            self._shards = self._indexer.count_all(self._shards, passes_over)
+            self._counts = [shard.samples or 0 for shard in self._shards]
+        return self._counts
 
-    def _counts_for(self, ranks: int) -> list[int] | None:
-        """Ranks that did not all have them would each split the epoch their own way."""
-        return None if self._by_chance and not job.is_one_machine(ranks) else self._counts
+    def _notice_accelerate(self) -> None:
+        if job := _wrapping.notice_accelerate_stream(self):
+            self._ranks.of_framework = job
+        if (wrapper := _callers.find("DataLoaderAdapter", "accelerate")) is not None:
+            self._drawn_ahead = 1
+            self._reads_for_all = _callers.is_a(wrapper, "DataLoaderDispatcher")
 
-    def _rank_and_ranks(self) -> tuple[int, int]:
-        return self._ranks or job.rank_and_ranks()
-
-    def _seat(self) -> Seat:
-        return Seat(*self._rank_and_ranks(), *job.worker_and_workers())
-
-    def _warn_if_uncounted(self, ranks: int) -> None:
-        if ranks > 1 and self._counts_for(ranks) is None and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"The shards' sample counts are not known, so the {ranks} ranks may yield different"
-                f" numbers of batches, and the job may hang. {_HOW_TO_COUNT}",
-                CacheWarning,
-                stacklevel=3,
-            )
+    def _job(self) -> tuple[Job, list[int] | None]:
+        """With the shards' counts, if it goes by them. That never depends on what is cached."""
+        self._notice_accelerate()
+        job = self._ranks.job()
+        is_counted = self._index or (self._index is None and job.ranks > 1)
+        if is_counted and not self._index and (job.machines or 1) > 1:
+            if not self._reads_for_all:
+                raise ValueError(
+                    f"The {job.ranks} ranks need the shards' sample counts to take equal steps, and"
+                    f" to count them each of the {job.machines} machines would download all."
+                    f" {_HOW_TO_COUNT}"
+                )
+            is_counted = False
+        return Job(0, 1) if self._reads_for_all else job, self._count() if is_counted else None
 
     def __len__(self) -> int:
-        ranks = self._rank_and_ranks()[1]
-        if (counts := self._counts_for(ranks)) is None:
+        job, counts = self._job()
+        if counts is None:
             raise TypeError(f"This ShardDataset has no length without counts. {_HOW_TO_COUNT}")
-        return self._order.batches_per_rank(sum(counts), ranks) * self._order.batch_size
+        return self._order.samples_per_rank(sum(counts), job.ranks)
 
     def __bool__(self) -> bool:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it on every rank before each epoch. Workers hear of it, persistent ones too."""
-        self._epoch.value = epoch
-        if self._position is not None and self._position.epoch != epoch:
-            self._position = None
-        if self._loaded is not None and self._loaded.epoch != epoch:
-            self._loaded = None
+        """Choose the epoch of the passes from now on. Workers hear of it, persistent ones too."""
+        self._notice_accelerate()
+        if not is_wrappers_count(epoch, self._epochs.set_by_user):
+            self._epochs.set(epoch, by_user=True)
+            if self._position is not None and self._position.dealing.epoch != epoch:
+                self._position = None
+            if self._loaded is not None and self._loaded.dealing.epoch != epoch:
+                self._loaded = None
+
+    def _follow_epoch(self, epoch: int) -> None:
+        """Our DataLoader is about to begin a pass."""
+        if self._epochs.set_by_user is None:
+            self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a loader may ask for the state before it asks for a sample.
         loaded, self._loaded = self._loaded, None
-        seat, order = self._seat(), self._order
-        if loaded is not None:
-            _agree("rank and worker", _described(loaded.seat), _described(seat))
-        if not seat.worker:
-            self._warn_if_uncounted(seat.ranks)
-        epoch = self._epoch.value if loaded is None else loaded.epoch
-        counts = self._counts_for(seat.ranks)
-        if loaded is not None:
+        (job, counts), worker, order = self._job(), this_worker(), self._order
+        seat = Seat(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
+        self._passes += 1
+        if loaded is None:
+            token = worker and draw(seat.rank, worker.seed, self._passes)
+            epoch, serial = self._epochs.join(token, seat.worker)
+            unit = order.batch_size if order.batch_size > 1 else self._loader.batch_size
+            dealing = Dealing(epoch, seat, unit)
+        else:
+            dealing, serial = loaded.dealing, 0
+            _agree("rank and worker", _described(dealing.seat), _described(seat))
             counts = self._counts if loaded.counted else None
-        plan = Plan(order, epoch, seat, len(self._shards), counts)
+        if counts is None and seat.ranks > 1 and not seat.worker:
+            warnings.warn(
+                f"The shards' sample counts are not known, so the {seat.ranks} ranks may yield"
+                f" different numbers of batches, and the job may hang. {_HOW_TO_COUNT}",
+                CacheWarning,
+                stacklevel=2,
+            )
+        plan = Plan(order, dealing, len(self._shards), counts)
         start = Cursor(sample=plan.first, left=-1 if plan.quota is None else plan.quota)
         progress = Progress(start) if loaded is None else loaded.progress
-        self._position = _Position(epoch, seat, counts is not None, progress)
-        return Pass(
+        self._position = _Position(dealing, counts is not None, progress)
+        samples = Pass(
             Feed(self._indexer, self._shards, self._views, plan, progress.cursor),
             progress,
             plan.quota,
             order.buffer_size,
-            draw(order.seed, epoch, seat.rank, seat.worker),
+            draw(order.seed, dealing.epoch, seat.rank, seat.worker),
             self.transform,
             Skipping(self._errors, self.cache),
         ).run()
+        return self._past_a_peek(samples, progress, seat, serial) if serial else samples
+
+    def _past_a_peek(
+        self, samples: Generator[Any, None, None], progress: Progress, seat: Seat, serial: int
+    ) -> Iterator[Any]:
+        """The samples. Once more are asked for than a look at one batch takes, the epoch counts."""
+        peek = self._loader.peek(seat.worker, seat.workers, self._drawn_ahead)
+        with contextlib.closing(samples):
+            yield from itertools.islice(samples, peek)
+            if progress.given == peek or not seat.worker:  # A later worker may just have few.
+                self._epochs.mark_used(serial)
+            yield from samples
 
     def state_dict(self) -> dict[str, Any]:
         """How far this process has come: numbers and names only. With workers, ask the
         StatefulDataLoader, which asks each of them."""
-        state = {"format": _STATE_FORMAT, "settings": self._settings(), "epoch": self._epoch.value}
+        state = {"format": _STATE_FORMAT, "settings": self._settings()}
         position = self._loaded or self._position
         if position is None:
-            return state
-        epoch, seat, counted, progress = position
-        samples = sum(self._counts or ()) if counted else -1
-        return {**state, "epoch": epoch, "seat": list(seat), "samples": samples, **progress.save()}
+            return {**state, "epoch": self._epochs.upcoming}
+        dealing, counted, progress = position
+        state |= {**dealing._asdict(), "seat": list(dealing.seat)}
+        return {**state, "samples": sum(self._count()) if counted else -1, **progress.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from there, unless `set_epoch` has asked for a later epoch."""
-        if (
-            not isinstance(state, dict)
-            or state.get("format") != _STATE_FORMAT
-            or "epoch" not in state
-        ):
+        if not isinstance(state, dict) or state.get("format") not in (1, 2) or "epoch" not in state:
             raise ValueError(
-                f"This is not a ShardDataset's state of format {_STATE_FORMAT}. If a newer aiocache"
-                " saved it, upgrade aiocache-loader."
+                f"This is not a ShardDataset's state of format 1 or {_STATE_FORMAT}. If a newer"
+                " aiocache saved it, upgrade aiocache-loader."
             )
+        if state["format"] == 1:
+            state = {**state, "unit": self._order.batch_size, "fixed_shares": False}
         self._loaded = self._position = None
-        if state["epoch"] < self._epoch.value:
+        if (asked := self._epochs.set_by_user) is not None and state["epoch"] < asked:
             return
         if "seat" in state:
             for name, value in self._settings().items():
                 _agree(name, state["settings"][name], value)
             if counted := state["samples"] >= 0:
-                self._by_chance = False  # Every rank's state asks for them.
-                if self._counts is None:
-                    self._count()
-                _agree("number of samples", state["samples"], sum(self._counts or ()))
-            self._loaded = _Position(
-                state["epoch"], Seat(*state["seat"]), counted, Progress.load(state)
-            )
-        self._epoch.value = state["epoch"]
+                _agree("number of samples", state["samples"], sum(self._count()))
+            dealing = Dealing(*(state[name] for name in Dealing._fields))
+            dealing = dealing._replace(seat=Seat(*dealing.seat))
+            self._loaded = _Position(dealing, counted, Progress.load(state))
+        self._epochs.set(state["epoch"], is_used="seat" in state)
 
     def _settings(self) -> dict[str, Any]:
         shards = f"{len(self._shards)} with names that hash to {self._names}"
@@ -248,11 +274,6 @@ def _checked_order(
         raise ValueError(f"batch_size={batch_size!r} must be None, or 1 or more samples.")
     held = max(1, int(buffer_size)) if shuffle else 1
     return Order(bool(shuffle), held, operator.index(seed), int(batch_size or 1), remainder)
-
-
-def _last_name(url: str) -> str:
-    """Shards may move, and be signed anew, between a checkpoint and its use."""
-    return (url if is_literal(url) else re.split(r"[?#]", url)[0]).rpartition("/")[2]
 
 
 def _described(seat: Seat) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import mmap
 import multiprocessing.context
 import multiprocessing.reduction
 import operator
 import os
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aiocache._sizes import MIB
@@ -34,6 +36,15 @@ class SharedBuffer:
         if is_starting_worker():
             return _receive, (len(self.memory), multiprocessing.reduction.DupFd(self._file.fd))
         return _copy, (self.memory[:],)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. A record lock belongs to its process, and ends with it."""
+        fcntl.lockf(self._file.fd, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._file.fd, fcntl.LOCK_UN)
 
 
 def _receive(size: int, descriptor: Any) -> SharedBuffer:

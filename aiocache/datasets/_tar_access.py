@@ -1,12 +1,13 @@
 """Any sample of any indexed shard, for one process.
 
-A shard that is local or wholly cached is read with `pread`, and each member is checked against the
-index. Whatever fails that check, and every other shard, goes the slow way: by ranges through the
-cache, which also mends a damaged copy.
+A shard that is local or wholly cached, or a cached block of one, is read with `pread`, and each
+member is checked against the index. Whatever fails that check, and every other sample, goes the
+slow way: by ranges through the cache, which also mends a damaged copy.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -24,6 +25,7 @@ from aiocache._core.runners import drive
 from aiocache._sizes import GIB, MIB
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
+from aiocache.datasets._tar_blocks import Block, Blocks, Take
 from aiocache.datasets._tar_index import Layout, Member
 from aiocache.datasets._tar_indexer import Indexer, outdated
 from aiocache.datasets._tar_local import LocalFile
@@ -55,16 +57,20 @@ class _Open(NamedTuple):
 
 
 class Access:
-    def __init__(self, indexer: Indexer, shards: list[Listed], views: bool) -> None:
+    def __init__(
+        self, indexer: Indexer, shards: list[Listed], blocks: list[int], views: bool
+    ) -> None:
         self.generation = _fork.generation()
         #: Ranges fetched for the batch that is being put together, or why they were not.
         self.batch: dict[Place, Parts | Exception | None] = {}
         #: Until a sample has needed the network, there is nothing to fetch ahead.
         self.has_missed = False
+        self.reads_blocks = False
         self._indexer = indexer
         self._operations = seam.operations(indexer.cache)
         self._shards = shards
         self._views = views
+        self._blocks = Blocks(self._operations, shards, blocks)
         self._layouts: dict[int, Layout] = {}
         self._open: dict[int, _Open] = {}
         self._lock = threading.Lock()
@@ -85,6 +91,7 @@ class Access:
                 if unread is None or unread.is_unchanged():
                     return sample
             self._open.pop(number, None)
+            self._blocks.forget(self._blocks.of(number, position))
         return self._read_slowly(number, position)
 
     def _read_slowly(self, number: int, position: int) -> Sample:
@@ -93,11 +100,12 @@ class Access:
             layout.check(redact(shard.url), position)
         key, found = layout.sample(position)
         members = list(found)
-        parts = self.batch.get((number, position))
+        parts = self.batch.get(place := (number, position))
         if isinstance(parts, Exception):
             raise parts
         for _ in range(2):
-            parts = parts or drive(self._fetch(self._operations, number, layout, members))
+            block = self._wanted_block(place, layout)
+            parts = parts or drive(self._fetch(self._operations, place, layout, block))
             if (contents := _checked(members, parts, shard, layout)) is not None:
                 sample: Sample = {"__key__": key, "__url__": shard.url}
                 for member, data in zip(members, contents, strict=True):
@@ -109,14 +117,24 @@ class Access:
         raise outdated(shard)
 
     async def _fetch(
-        self, operations: Operations, number: int, layout: Layout, members: Iterable[Member]
+        self, operations: Operations, place: Place, layout: Layout, block: Block | None
     ) -> Parts:
-        url, spans = self._shards[number].url, _spans(members)
+        """The sample, or with `block` all of that."""
+        url, spans = self._shards[place[0]].url, _spans(layout.sample(place[1])[1])
+        spans = spans if block is None else [self._blocks.span(block, layout)]
         if not layout.is_compressed:
             return [(start, await operations.get(url, start, stop, None)) for start, stop in spans]
         with contextlib.closing(Shard(operations, operations.target(url))) as shard:
             source = Unpacked(operations, shard.target, shard.inflated)
             return [(at, await source.read(at, stop - at, ahead=False)) for at, stop in spans]
+
+    def _wanted_block(self, place: Place, layout: Layout) -> Block | None:
+        """The sample's block, if it is to be fetched and has all of the sample. A hard link may
+        lead out of it."""
+        if (block := self._blocks.of(*place)) not in self._blocks.wanted or layout.is_whole:
+            return None
+        start = self._blocks.span(block, layout)[0]
+        return block if all(member[0] >= start for member in layout.sample(place[1])[1]) else None
 
     def _layout(self, number: int) -> Layout:
         layout = self._layouts.get(number) or self._indexer.at_hand(self._shards[number])
@@ -138,6 +156,10 @@ class Access:
     def _try_open(self, number: int, position: int) -> _Open | None:
         if self.batch.get((number, position)) is not None:
             return None
+        block = self._blocks.of(number, position)
+        if take := self._blocks.reader(block) or self._find_block(block):
+            take = _converted(take, memoryview) if self._views else take
+            return _Open(self._layouts.get(number) or self._layout(number), take, None, None, 0)
         self.has_missed = self.has_missed or not self._is_near(self._shards[number].url)
         shard, layout = self._shards[number], self._layout(number)
         target = self._operations.target(shard.url)
@@ -154,6 +176,15 @@ class Access:
                 target.key, target.since
             )
         return None if found is None else self._hold(number, self._opened(layout, found))
+
+    def _find_block(self, block: Block) -> Take | None:
+        """It needs neither the loop nor the network."""
+        number = block[0]
+        if (layout := self._layouts.get(number)) is None:
+            if (layout := self._indexer.at_hand(self._shards[number])) is None:
+                return None
+            self._keep(number, layout)
+        return self._blocks.find(block, layout)
 
     def _opened(self, layout: Layout, found: Any) -> _Open:
         take: Callable[[int, int], Any]
@@ -190,15 +221,33 @@ class Access:
 
     def elsewhere(self, places: Iterable[Place]) -> list[Place]:
         """Those that need the network."""
-        near: dict[int, bool] = {}
-        found = []
+        near: dict[Block, bool] = {}
+        found, blocks = [], self._blocks
         for place in places:
-            if (number := place[0]) not in self._open:
-                if number not in near:
-                    near[number] = self._is_near(self._shards[number].url)
-                found += [] if near[number] else [place]
+            if place[0] not in self._open and not blocks.is_known(block := blocks.of(*place)):
+                if block not in near:
+                    near[block] = block not in blocks.coming and self._is_cached(block)
+                found += [] if near[block] else [place]
         self.has_missed |= bool(found)
         return found
+
+    def _is_cached(self, block: Block) -> bool:
+        return bool(self._find_block(block)) or self._is_near(self._shards[block[0]].url)
+
+    def want_blocks(self, places: Iterable[Place]) -> None:
+        self.reads_blocks = True
+        for place in places:
+            if place[0] not in self._open:
+                self._blocks.want(self._blocks.of(*place))
+
+    def not_coming(self, places: list[Place]) -> list[Place]:
+        """Those to fetch ahead: of a wanted block only one, and none if it is on its way."""
+        fresh, blocks = [], self._blocks
+        for place in places:
+            if (block := blocks.of(*place)) not in blocks.coming:
+                fresh.append(place)
+                blocks.coming.update([block] if block in blocks.wanted else [])
+        return fresh
 
     def _is_near(self, url: str) -> bool:
         target = self._operations.target(url)
@@ -207,16 +256,35 @@ class Access:
     async def fetch_all(self, places: Sequence[Place], *, keep: bool) -> dict[Place, Any]:
         """On the loop. Without `keep`, they are only left in the cache."""
         operations = self._indexer.operations
+        blocks, fetching = self._blocks, dict[Block, asyncio.Task[Parts]]()
+
+        async def parts_of(place: Place) -> Parts | None:
+            url, layout = self._shards[place[0]].url, await self._find_layout(place[0])
+            if layout.is_compressed:
+                operations.hint([url])
+                return None
+            if layout.is_scattered and blocks.of(*place) in blocks.wanted:
+                await operations.load(operations.target(url))
+                return None
+            if (block := self._wanted_block(place, layout)) is None:
+                if blocks.is_known(blocks.of(*place)):
+                    return None  # It has come meanwhile.
+                return await self._fetch(operations, place, layout, None)
+            if not keep and blocks.is_being_fetched(block, layout):
+                return None  # Waiting for it would end in a copy that nobody needs.
+            if block not in fetching:
+                fetching[block] = asyncio.create_task(self._fetch(operations, place, layout, block))
+            return await fetching[block]
 
         async def fetch(place: Place) -> Parts | Exception | None:
             try:
-                layout = await self._find_layout(place[0])
-                if layout.is_compressed:
-                    operations.hint([self._shards[place[0]].url])
-                    return None
-                parts = await self._fetch(operations, place[0], layout, layout.sample(place[1])[1])
+                parts = await parts_of(place)
             except Exception as error:
                 return error
+            finally:
+                if not keep:
+                    fetching.pop(block := blocks.of(*place), None)
+                    blocks.coming.discard(block)
             return parts if keep else None
 
         return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))

@@ -159,6 +159,8 @@ class Layout:
     def __init__(self, data: memoryview) -> None:
         flags, self.size, self.count, members, text, extensions = _LAYOUT.unpack_from(data)
         self.is_compressed, self.is_scattered = bool(flags & _COMPRESSED), bool(flags & _SCATTERED)
+        #: Whether a run of its samples is no range of the file.
+        self.is_whole = self.is_compressed or self.is_scattered
         #: Whether some sample has an extension twice. The others are sound.
         self.has_repeats = bool(flags & _REPEATS)
         lengths = _SAMPLE.itemsize * (self.count + 1), _MEMBER.itemsize * members, text, extensions

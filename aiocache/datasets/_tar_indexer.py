@@ -62,7 +62,9 @@ class Indexer:
             found: Listed | None = None
             try:
                 digest, layout = await self.layout(shard._replace(samples=None))
-                found = shard._replace(samples=layout.count, digest=digest)
+                found = shard._replace(
+                    samples=layout.count, digest=digest, size=layout.size, is_whole=layout.is_whole
+                )
                 if layout.has_repeats:  # If it is passed over, only those samples fail.
                     await asyncio.to_thread(layout.check, urls.redact(shard.url))
             except (FormatError, NotFoundError) as error:
@@ -82,20 +84,13 @@ class Indexer:
             for shard, each in zip(shards, counted, strict=True)
         ]
 
-    def knows_all(self, shards: Sequence[Listed]) -> bool:
-        """Whether counts can be had without reading a shard."""
-        unknown = [s for s in shards if not self.counts_hold(s) and s.published is None]
-        targets = [seam.operations(self.cache).target(shard.url) for shard in unknown]
-        if not all(self.cache.lookup(_pointer(target, False)) for target in targets):
-            return False
-
-        async def is_current(target: Target) -> bool:
-            try:
-                return await self._pointed(target, False) is not None
-            except NotFoundError:
-                return False
-
-        return not targets or all(self.run(lambda: each_of(is_current, targets, 64)))
+    def made_before(self, shard: Listed) -> Layout | None:
+        """For a shard that nobody has counted: its layout, if this machine has indexed it."""
+        target = seam.operations(self.cache).target(shard.url)
+        if shard.digest or not self.cache.lookup(_pointer(target, False)):
+            return None
+        digest = self.run(lambda: self._pointed(target, False))
+        return self.at_hand(shard._replace(digest=digest))
 
     def at_hand(self, shard: Listed) -> Layout | None:
         """It blocks, but needs neither the loop nor the network."""

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
 class _Reading(threading.local):
     #: The dataset that this thread is inside. What it reads of itself is not the sampler's order.
     dataset: object = None
+    #: The indices of that dataset's batch, if it was given one.
+    batch: Sequence[Any] = ()
 
     def __reduce__(self) -> str:
         """cloudpickle sends a script's classes by value, with the globals of their methods."""
@@ -45,11 +47,11 @@ def _tracking(getitem: Callable[..., Any]) -> Callable[..., Any]:
             return getitem(self, *args, **kwargs)
         if args:
             self._reached(args[:1])
-        reading.dataset = self
+        outer_batch, reading.dataset, reading.batch = reading.batch, self, ()
         try:
             return getitem(self, *args, **kwargs)
         finally:
-            reading.dataset = outer
+            reading.dataset, reading.batch = outer, outer_batch
 
     vars(__getitem__)["_tracks"] = True
     return __getitem__

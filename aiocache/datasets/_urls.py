@@ -13,6 +13,9 @@ from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache
 from aiocache.datasets._shareable import Strings
 from aiocache.fetchers._globs import is_pattern
+from aiocache.fetchers.urls import identity, split
+
+_URLS_COMPARED = 2048
 
 
 def list_urls(pattern: str, *, cache: SyncCache | None = None) -> list[str]:
@@ -68,7 +71,12 @@ class UrlDataset(RemoteDataset):
         return [self._urls[self._urls.position(index)]]
 
     def __getitem__(self, index: int) -> Any:
-        return self._errors.load(self._load, self._urls.position(index), len(self), self.cache)
+        return self._errors.load(self._load, self._urls.position(index), self)
+
+    def _identity(self) -> object:
+        """Some of the URLs, without their hosts: a mirror has the same data."""
+        some = range(0, len(self._urls), len(self._urls) // _URLS_COMPARED + 1)
+        return [split(identity(self._urls[index]))[1] for index in some]
 
     def _load(self, index: int) -> Any:
         data = self.cache.get(self._urls[index])

@@ -17,12 +17,13 @@ from numpy.typing import NDArray
 
 from aiocache._sync import SyncCache
 from aiocache.datasets import _label_operators as operators
-from aiocache.datasets._errors import MOST_SUBSTITUTES, ErrorPolicy
+from aiocache.datasets._errors import ErrorPolicy
 from aiocache.datasets._label_epochs import Epoch, Numbers, key_of, paddleocr_order
 from aiocache.datasets._label_operators import Rejected
 from aiocache.datasets._label_warning import UnforeseenReads, unsilence
 from aiocache.datasets._labels import LabelFileDataset
 from aiocache.datasets._shareable import check_epoch, position
+from aiocache.datasets._substitutes import MOST_SUBSTITUTES
 from aiocache.errors import CacheError
 from aiocache.fetchers.urls import scheme
 
@@ -115,13 +116,22 @@ class SimpleDataSet(LabelFileDataset):
         seed = secrets.randbits(64) if seed is None else operator.index(seed)
         lines = paddleocr_order(self._shares, self.mode == "train", self._shuffle, seed)
         self._epochs.publish(number, key_of(seed, number), lines, self._rank(lines))
-        self._has_had_pass = False
+        self._is_manual = True
+        self._last_pass: int | None = None
 
-    def _pass_begins(self) -> None:
+    def _follow_epoch(self, epoch: int) -> None:
         """PaddleOCR's loop announces an epoch only if `need_reset`, yet its draws always differ."""
-        if self._has_had_pass and self.mode == "train":
+        if self.mode != "train":
+            return
+        if self.need_reset and not self._is_manual and epoch != (self._last_pass or 0):
+            self._reset(None if self.seed is None else self.seed + epoch, epoch)
+            self._is_manual = False
+        elif self._last_pass not in (None, epoch):
             self._epochs.redraw()
-        self._has_had_pass = True
+        self._last_pass = epoch
+
+    def _redraws(self) -> bool:
+        return self.mode == "train" or any(share.ratio < 1 for share in self._shares)
 
     def _rank(self, lines: Numbers) -> Numbers | None:
         return None
@@ -167,7 +177,7 @@ class SimpleDataSet(LabelFileDataset):
             self._unforeseen.saw(place, remote=scheme(url) != "file")
         others = self._substitutes(epoch, indices, place, in_turn)
         bounded = itertools.takewhile(lambda _: failures <= MOST_SUBSTITUTES, others)
-        return self._errors.load(load, place, self._length, self.cache, bounded)
+        return self._errors.load(load, place, self, bounded)
 
     def _make(self, epoch: Epoch, index: int, ops: Sequence[operators.Operator]) -> Any:
         def finish(data: dict[str, Any]) -> Any:

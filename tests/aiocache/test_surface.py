@@ -18,8 +18,8 @@ def test_the_public_names():
         " HttpOptions NotFoundError PrefetchReport Ref Stats SyncCache TierStats VerifyReport"
     )
     assert " ".join(aiocache.datasets.__all__) == (
-        "IndexedShardDataset LabelFileDataset Lookahead RemoteDataset ShardDataset UrlDataset"
-        " aiter_samples iter_samples list_urls"
+        "ElasticSampler IndexedShardDataset LabelFileDataset Lookahead Mix RemoteDataset"
+        " ShardDataset UrlDataset aiter_samples iter_samples list_urls"
     )
 
 
@@ -43,7 +43,7 @@ def test_importing_loads_no_framework():
     code = """
         import sys, aiocache
         from aiocache.datasets import *
-        print(*{"torch", "paddle", "av", "cv2", "ray", "pyarrow"} & set(sys.modules))
+        print(*{"torch", "accelerate", "paddle", "av", "cv2", "ray", "pyarrow"} & set(sys.modules))
     """
     assert run_python(code).strip() == ""
 

@@ -12,11 +12,12 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import SyncCache
-from aiocache.datasets import IndexedShardDataset, list_urls
+from aiocache.datasets import IndexedShardDataset, ShardDataset, list_urls
 from tests.released.store import LARGE, RAGGED, ROWS, SAMPLES, SMALL, shuffled
-from tests.shards import plain
+from tests.shards import key_of, plain, samples_of, shard_of
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+RANK_STATES = Path(__file__).with_name("1.0.0-rank-1-of-2.json")
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -52,6 +53,22 @@ def test_a_checkpoint_goes_on_with_the_same_samples(facts):
     dataset = shuffled()
     dataset.load_state_dict(facts["state"])
     assert [sample["__key__"] for sample in dataset] == facts["rest"]
+
+
+@pytest.mark.parametrize("saved", json.loads(RANK_STATES.read_text()), ids=["counted", "not"])
+@pytest.mark.filterwarnings("ignore:The shards' sample counts")
+def test_a_checkpoint_of_one_rank_among_two(saved, cache, tmp_path):
+    """Since then, shards are dealt to the ranks in another way."""
+    for number, count in enumerate([6, 3, 7, 5]):
+        (tmp_path / f"{number}.tar").write_bytes(shard_of(samples_of(count, prefix="abcd"[number])))
+    options = {"shuffle": True, "buffer_size": 3, "seed": 1, "batch_size": 4, "transform": key_of}
+    dataset = ShardDataset(
+        f"{tmp_path}/*.tar", cache=cache, index=saved["index"], rank=1, world_size=2, **options
+    )
+    dataset.load_state_dict(saved["state"])
+    first = next(iter(dataset))
+    dataset.load_state_dict(dataset.state_dict())
+    assert [first, *dataset] == saved["rest"]
 
 
 def test_a_named_queue(facts, directory):

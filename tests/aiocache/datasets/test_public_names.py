@@ -11,7 +11,8 @@ from tests.faces import public_face
 SIMPLE = (
     "(config, mode, logger, seed=None, *, cache=None) cache data_idx_order_list{}"
     " ext_op_transform_idx get_ext_data() logger mode need_reset ops"
-    " reset_data_lines(seed=None, epoch=None) seed set_epoch(epoch) transform urls_for(index){}"
+    " reset_data_lines(seed=None, epoch=None) seed set_epoch(epoch) split(sizes, *, seed=0)"
+    " transform urls_for(index){}"
 )
 
 
@@ -33,12 +34,24 @@ def test_the_map_style_datasets(cache, labels):
         "(urls, *, cache=None, transform=None, on_error='raise') cache transform urls_for(index)"
     )
     assert public_face(Lookahead([], urls)) == (
-        "(batch_sampler, dataset, *, batches=None) batch_sampler"
+        "(batch_sampler, dataset=None, *, batches=None, **from_lightning) batch_sampler"
+        " set_epoch(epoch)"
     )
     assert public_face(LabelFileDataset(labels, cache=cache)) == (
         "(label_files, *, data_dir=None, ratios=1.0, delimiter='\\t', encoding=None, shuffle=False,"
-        " seed=0, cache=None, transform=None, on_error='raise') cache set_epoch(epoch) transform"
-        " urls_for(index)"
+        " seed=0, cache=None, transform=None, on_error='raise') cache set_epoch(epoch)"
+        " split(sizes, *, seed=0) transform urls_for(index)"
+    )
+
+
+def test_the_order():
+    assert public_face(datasets.ElasticSampler(1, 1)) == (
+        "(dataset, batch_size, *, shuffle=True, seed=0, drop_last=False, pad=True, rank=None,"
+        " world_size=None, partitions=None, shuffle_window=512000000) batch_size drop_last"
+        " load_state_dict(state) sampler set_epoch(epoch) state_dict(delivered=None)"
+    )
+    assert public_face(datasets.Mix([[1]], [1])) == (
+        "(datasets, weights, *, length=None) datasets set_epoch(epoch) weights"
     )
 
 

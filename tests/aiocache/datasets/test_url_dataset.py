@@ -123,10 +123,12 @@ def test_substitution_is_deterministic_and_counted(origin, cache, caplog):
     alone = [width for width, _ in dataset]
     counted = cache.stats().bad_samples
     loader = DataLoader(dataset, batch_size=5, num_workers=2, collate_fn=as_list)
-    assert [width for batch in loader for width, _ in batch] == alone
-    assert [n for n, width in enumerate(alone) if width != n + 1] == [3, 20]
-    assert counted >= 2
-    assert cache.stats().bad_samples == 2 * counted
+    loaded = [width for batch in loader for width, _ in batch]
+    assert cache.stats().bad_samples == counted + 2 >= 4
+    assert [width for batch in loader for width, _ in batch] == loaded
+    assert [width for width, _ in dataset] == alone
+    for widths in (alone, loaded):
+        assert [n for n, width in enumerate(widths) if width != n + 1] == [3, 20]
     assert "gone.jpg" in caplog.text
 
 

@@ -11,8 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import CacheWarning, CorruptDataError, FormatError, NotFoundError
-from aiocache.datasets import IndexedShardDataset, ShardDataset, _shard_ranks
-from aiocache.datasets._shard_plan import Order, Plan, Seat
+from aiocache.datasets import IndexedShardDataset, ShardDataset, _shards
+from aiocache.datasets._ranks import Worker
+from aiocache.datasets._shard_plan import Dealing, Order, Plan, Seat
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, hard_link, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, in_forks
@@ -25,15 +26,18 @@ def sit(monkeypatch):
     def sit(rank, ranks, worker=0, workers=0):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
-        monkeypatch.setattr(_shard_ranks, "worker_and_workers", lambda: (worker, workers))
+        seated = Worker(worker, workers, seed=0) if workers else None
+        monkeypatch.setattr(_shards, "this_worker", lambda: seated)
 
     return sit
 
 
-def planned(plan, counts):
-    legs = (plan.shard(leg) for leg in itertools.count())
-    ring = ((shard, n) for shard in legs for n in range(counts[shard]))
-    return list(itertools.islice(ring, plan.first, plan.first + plan.quota)) if plan.quota else []
+def planned(order, seat, counts, epoch=0, unit=None):
+    plan = Plan(order, Dealing(epoch, seat, unit or order.batch_size), len(counts), counts)
+    legs = (plan.leg(leg) for leg in itertools.count())
+    ring = ((leg.shard, n) for leg in legs for n in range(leg.first, leg.stop))
+    skipped = plan.quota and plan.first - plan.leg(0).first
+    return list(itertools.islice(ring, skipped, skipped + plan.quota))
 
 
 @given(
@@ -52,7 +56,7 @@ def test_every_rank_gets_the_same_whole_batches(counts, job, order):
     ranks, workers = job
     parts = [
         [
-            planned(Plan(order, 0, Seat(rank, ranks, worker, workers), len(counts), counts), counts)
+            planned(order, Seat(rank, ranks, worker, workers), counts)
             for worker in range(workers or 1)
         ]
         for rank in range(ranks)
@@ -70,6 +74,7 @@ def test_every_rank_gets_the_same_whole_batches(counts, job, order):
 def test_ranks_and_workers_read_each_sample_once(cache, origin, sit, counts, index):
     urls, samples = serve(origin, counts)
     dataset = ShardDataset(urls, cache=cache, shuffle=True, buffer_size=4, index=index)
+    dataset.set_epoch(0)
     parts = []
     for rank, worker in itertools.product(range(2), range(3)):
         sit(rank, 2, worker, 3)
@@ -94,39 +99,74 @@ def test_counts_from_a_wids_list_are_used_and_checked(cache, origin, sit):
             list(listing(count))
 
 
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=6), seats, st.integers(1, 5))
+def test_a_rank_has_the_same_share_in_every_epoch_and_one_short_batch(counts, job, unit):
+    (ranks, workers), order = job, Order(True, 1, 0, 1, "pad")
+    for rank in range(ranks):
+        seats = [Seat(rank, ranks, worker, workers) for worker in range(workers or 1)]
+        epochs = [[planned(order, seat, counts, e, unit) for seat in seats] for e in range(3)]
+        assert len({frozenset(itertools.chain(*parts)) for parts in epochs}) == 1
+        assert sum(len(part) % unit > 0 for part in epochs[0]) <= 1
+
+
 def test_without_counts_it_starts_at_once_and_says_how_to_get_them(cache, origin, sit):
     urls, _ = serve(origin, [3, 5])
-    sit(0, 2)
-    with pytest.warns(CacheWarning, match="aiocache index"):
-        dataset = ShardDataset(urls, cache=cache)
-    assert not origin.log
+    dataset = ShardDataset(urls, cache=cache)
     with pytest.raises(TypeError, match="index=True"):
         len(dataset)
+    sit(0, 2)
+    with pytest.warns(CacheWarning, match="aiocache index"):
+        iter(ShardDataset(urls, cache=cache, index=False))
+    assert not origin.log
 
 
 @pytest.mark.parametrize(
-    ("launcher", "counted"),
+    ("launcher", "is_refused"),
     [
-        ({"LOCAL_WORLD_SIZE": "2"}, True),
-        ({"SLURM_NNODES": "1"}, True),
-        ({"LOCAL_WORLD_SIZE": "1", "SLURM_NNODES": "1"}, False),
-        ({"SLURM_NNODES": "2"}, False),
         ({}, False),
+        ({"LOCAL_WORLD_SIZE": "2"}, False),
+        ({"LOCAL_WORLD_SIZE": "1"}, True),
+        ({"SLURM_NNODES": "2"}, True),
     ],
 )
-def test_cached_indexes_count_only_if_every_rank_is_sure_to_have_them(
-    cache, origin, sit, monkeypatch, launcher, counted
+def test_several_ranks_count_the_shards_unless_each_machine_would_download_all(
+    cache, origin, sit, monkeypatch, launcher, is_refused
 ):
     urls, _ = serve(origin, [3, 5])
-    IndexedShardDataset(urls, cache=cache)
-    before_the_launch = ShardDataset(urls, cache=cache)
-    assert len(before_the_launch) == 8
+    dataset = ShardDataset(urls, cache=cache)
     sit(0, 2)
     for name, value in launcher.items():
         monkeypatch.setenv(name, value)
-    for make in (lambda: before_the_launch, lambda: ShardDataset(urls, cache=cache)):
-        with contextlib.nullcontext() if counted else pytest.warns(CacheWarning):
-            assert len(list(make())) == (4 if counted else 3)
+    refused = pytest.raises(ValueError, match="aiocache index")
+    with refused if is_refused else contextlib.nullcontext():
+        assert len([*iter(dataset)]) == len(dataset) == 4
+    assert len(ShardDataset(urls, cache=cache, index=True)) == 4
+
+
+def test_what_is_cached_changes_neither_the_order_nor_the_count(cache, origin):
+    urls, _ = serve(origin, [7, 6])
+    options = {"cache": cache, "shuffle": True, "batch_size": 4, "transform": key_of}
+    before = list(ShardDataset(urls, **options))
+    IndexedShardDataset(urls, cache=cache)
+    assert list(ShardDataset(urls, **options)) == before
+
+
+def test_the_rank_may_be_given_and_the_length_needs_none(cache, origin, monkeypatch):
+    urls, samples = serve(origin, [3, 5])
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    assert plain(ShardDataset(urls, cache=cache, rank=1, world_size=2)) == samples[4:]
+    assert len(dataset := ShardDataset(urls, cache=cache)) == 2
+    with pytest.raises(ValueError, match="Set RANK"):
+        iter(dataset)
+
+
+def test_each_pass_is_the_next_epoch_until_one_is_set(cache, origin):
+    urls, _ = serve(origin, [10] * 4)
+    counting, told = (ShardDataset(urls, cache=cache, transform=key_of, shuffle=True) for _ in "ab")
+    next(iter(counting))
+    for epoch in range(3):
+        told.set_epoch(epoch)
+        assert list(counting) == list(told) == list(told)
 
 
 def test_shuffling_follows_seed_and_epoch(cache, origin):
@@ -303,7 +343,7 @@ def test_a_state_that_does_not_fit_is_refused(cache, origin, sit):
         with pytest.raises(ValueError, match=message):
             other.load_state_dict(state)
     with pytest.raises(ValueError, match="upgrade"):
-        dataset.load_state_dict({**state, "format": 2})
+        dataset.load_state_dict({**state, "format": 3})
     dataset.load_state_dict(state)
     sit(1, 2)
     with pytest.raises(ValueError, match="rank 0 of 1"):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 
@@ -146,3 +147,27 @@ def test_a_two_rank_gloo_job_on_one_shard(cache, origin, directory, tmp_path):
         keys = [key for result in results for batch in result[epoch] for key in batch]
         assert (len(keys), set(keys)) == (56, set(map(key_of, samples)))
     assert len(origin.log) == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 3, "prefetch_factor": 3},
+        {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "forkserver"},
+    ],
+)
+def test_workers_agree_on_the_next_epoch_and_a_peek_is_none(cache, origin, options):
+    urls, _ = serve(origin, [30, 31, 32])
+
+    def make():
+        dataset = ShardDataset(urls, cache=cache, transform=key_of, shuffle=True, index=True)
+        return DataLoader(dataset, 4, **options)
+
+    counting, told = make(), make()
+    for epoch, steps in enumerate([None, 5, None]):
+        next(iter(counting))
+        told.dataset.set_epoch(epoch)
+        expected = list(told)
+        assert len(expected) == len(told)
+        assert list(itertools.islice(counting, steps)) == expected[:steps]

@@ -1,0 +1,85 @@
+"""Which samples may stand in for a bad one: only those that the same pass asks for.
+
+Any other might be held out for validation, whether by a `Subset` or by a sampler.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from aiocache.datasets import _callers, _wrapping
+from aiocache.datasets._nesting import is_subset, nesting_of
+from aiocache.datasets._ranks import this_worker
+from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._tracking import reading
+
+MOST_SUBSTITUTES = 20
+#: Tries from the batch, the plan and the worker's past, before the rest of the pass gets its turn.
+#: Bad samples often lie together.
+_FIRST_TRIES = 6, 4, 4
+#: torch's, Paddle's and our samplers that go through all of a dataset, over the ranks together.
+_WHOLE_DATASET = (
+    *("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler"),
+    *("SequenceSampler", "DistributedBatchSampler", "ElasticSampler"),
+)
+_MOST_DRAWS = 2000
+
+
+def substitutes(dataset: RemoteDataset, index: int) -> Iterator[int]:
+    """Distinct indices. The batch's come first: they are at hand, and the same in every run."""
+    length = len(dataset)  # type: ignore[arg-type]
+    batch = reading.batch if reading.dataset is dataset else ()
+    batch = [operator.index(each) for each in batch if hasattr(each, "__index__")]
+    batch = batch if index in batch else []  # A subclass may have indices of its own.
+    past = list(dataset._own_pace().good)
+    sources = [_mixed(batch, index), _planned(dataset, index), _mixed(past, index)]
+    firsts = (itertools.islice(each, n) for each, n in zip(sources, _FIRST_TRIES, strict=True))
+    others = itertools.chain(*firsts, _rest_of_pass(dataset, index), *sources)
+    tried = {index}
+    for other in others:
+        if (other := int(other + length if other < 0 else other)) not in tried:
+            tried.add(other)
+            yield other
+            if len(tried) > MOST_SUBSTITUTES:
+                return
+
+
+def _mixed(indices: Iterable[Any], index: int) -> Iterator[Any]:
+    return iter(sorted(indices, key=lambda other: xxh3_64_intdigest(b"%d" % other, index)))
+
+
+def _planned(dataset: RemoteDataset, index: int) -> Iterator[Any]:
+    for tour, number in reversed(dataset._subscriptions):
+        for batch in tour.plan.batches_around((number, index)):
+            yield from _mixed((other for owner, other in batch if owner == number), index)
+
+
+def _rest_of_pass(dataset: RemoteDataset, index: int) -> Iterator[Any]:
+    """Draws from all that the pass goes through, where the callers show what that is."""
+    outermost: Any = [dataset, *_callers.reading_datasets()][-1]
+    node = nesting_of(outermost)
+    is_seen_through = any(leaf is dataset for leaf in node.leaves())
+    # A forked worker has its loader's iterator among its callers too. A spawned one does not.
+    loader = _callers.find("_BaseDataLoaderIter", "torch", "torchdata")
+    loader = _callers.find("_DataLoaderIterBase", "paddle") if loader is None else loader
+    indices: Sequence[Any] | None = None
+    if loader is not None:
+        sampler = _wrapping.innermost(loader._index_sampler)
+        if _callers.is_a(sampler, "SubsetRandomSampler"):
+            indices = sampler.indices
+        elif type(sampler).__name__ in _WHOLE_DATASET:
+            indices = range(len(outermost))
+    elif this_worker() is None or is_subset(outermost):
+        node = node if is_seen_through else nesting_of(dataset)
+        indices, is_seen_through = range(len(node.dataset)), True
+    if indices is None or not is_seen_through:
+        return
+    for draw in range(min(_MOST_DRAWS, 40 * len(indices))):
+        found = node.find(indices[xxh3_64_intdigest(b"%d" % index, draw) % len(indices)])
+        if found and found[0] is dataset:
+            yield found[1]

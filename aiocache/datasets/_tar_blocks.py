@@ -1,0 +1,90 @@
+"""Blocks of plain remote shards: runs of samples that are downloaded and cached as one range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from aiocache._core import ranges
+from aiocache._core.operations import Operations
+from aiocache.datasets._order.storage import block_of, first_of
+from aiocache.datasets._shard_manifest import Listed
+from aiocache.datasets._tar_index import Layout
+
+#: A shard's number, and a block's number within it.
+Block = tuple[int, int]
+#: From a size and an offset in the shard, like `os.pread`. It may give too little, or wrong bytes.
+Take = Callable[[int, int], bytes]
+
+#: A block is looked up again after this many reads, which tells the cache that it is in use.
+_READS = 64
+_MOST_KEPT = 4096
+
+
+class Blocks:
+    """For one process. `counts` has the number of blocks in each shard."""
+
+    def __init__(self, operations: Operations, shards: list[Listed], counts: Sequence[int]) -> None:
+        self._operations, self._shards, self._counts = operations, shards, counts
+        #: Those that look-ahead has asked for, and that have not been seen in the cache since.
+        self.wanted: dict[Block, None] = {}
+        #: Those that this process has started to fetch ahead.
+        self.coming: set[Block] = set()
+        self._found: dict[Block, tuple[Take, int]] = {}
+
+    def of(self, number: int, position: int) -> Block:
+        return number, block_of(position, self._shards[number].samples or 1, self._counts[number])
+
+    def want(self, block: Block) -> None:
+        if block not in self._found:
+            if len(self.wanted) >= _MOST_KEPT:
+                self.wanted.clear()
+            self.wanted[block] = None
+
+    def span(self, block: Block, layout: Layout) -> tuple[int, int]:
+        """Where it starts and stops in its shard."""
+        number, index = block
+        first, stop = (first_of(index + n, layout.count, self._counts[number]) for n in (0, 1))
+        return layout.head(first), layout.head(stop) if stop < layout.count else layout.size
+
+    def is_known(self, block: Block) -> bool:
+        return block in self._found
+
+    def reader(self, block: Block) -> Take | None:
+        """Of a block that was found lately."""
+        take, reads = self._found.get(block) or (None, 0)
+        if take is None or reads >= _READS:
+            return None
+        self._found[block] = take, reads + 1
+        return take
+
+    def find(self, block: Block, layout: Layout) -> Take | None:
+        """Look for it in the cache."""
+        if layout.is_whole:
+            return None
+        target, (start, stop) = (
+            self._operations.target(self._shards[block[0]].url),
+            self.span(block, layout),
+        )
+        tiers = self._operations.handle.attach()
+        outline = ranges.find_outline(tiers, target, target.since) if target.key else None
+        if (read := outline and tiers.reader(outline.key_of(target, start, stop))) is None:
+            self.forget(block)
+            return None
+
+        def take(size: int, offset: int) -> bytes:
+            return read(size, offset - start) if start <= offset <= stop - size else b""
+
+        if len(self._found) >= _MOST_KEPT:
+            self._found.clear()
+        self._found[block] = take, 0
+        self.wanted.pop(block, None)
+        return take
+
+    def forget(self, block: Block) -> None:
+        self._found.pop(block, None)
+
+    def is_being_fetched(self, block: Block, layout: Layout) -> bool:
+        """By any process of this machine."""
+        target = self._operations.target(self._shards[block[0]].url)
+        claim = ranges.claim_key(target, *self.span(block, layout))
+        return self._operations.handle.attach().claims.is_claimed(claim)

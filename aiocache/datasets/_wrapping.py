@@ -1,0 +1,109 @@
+"""Samplers inside one another, and the wrappers that Accelerate puts around ours.
+
+`prepare` splits whatever it is given: it deals out a batch sampler's batches, and for an iterable
+dataset it either has every rank read all and keep a part, or has rank 0 read for all. What already
+splits itself would lose samples that way, and look-ahead would fetch the other ranks' samples.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from aiocache.datasets import _callers
+from aiocache.datasets._ranks import Job
+
+#: Where a sampler keeps the one that it wraps. The last two are Lightning's.
+_INNER = ("batch_sampler", "sampler", "_batch_sampler", "_sampler")
+#: What a sampler that splits by rank calls the number of ranks.
+_RANKS = ("num_replicas", "nranks", "world_size", "num_processes")
+
+
+class Splitting(NamedTuple):
+    """How Accelerate has been told to split."""
+
+    job: Job
+    #: Whether the batch size is that of all ranks together, and whether last batches are evened.
+    divides_batches: bool
+    pads: bool
+
+
+def chain(sampler: Any) -> Iterator[Any]:
+    """A sampler and those inside it, from the outermost."""
+    seen = set()
+    while sampler is not None and id(sampler) not in seen:
+        seen.add(id(sampler))
+        yield sampler
+        attributes = getattr(sampler, "__dict__", {})
+        if _callers.is_a(sampler, "DistributedSamplerWrapper"):
+            attributes = vars(sampler.dataset)
+        sampler = next((attributes[n] for n in _INNER if attributes.get(n) is not None), None)
+
+
+def innermost(sampler: Any) -> Any:
+    return list(chain(sampler))[-1]
+
+
+def is_split(sampler: Any) -> bool:
+    """Whether it gives only one rank's samples."""
+    return any(
+        _callers.is_a(each, "ElasticSampler")
+        or any(getattr(each, "__dict__", {}).get(name, 1) not in (1, None) for name in _RANKS)
+        for each in chain(sampler)
+    )
+
+
+def is_plain(sampler: Any) -> bool:
+    """Whether it is one of torch's that give each index once, in order or shuffled."""
+    kind = type(sampler).__name__
+    if kind in ("RandomSampler", "SeedableRandomSampler"):
+        return not sampler.replacement and len(sampler) == len(sampler.data_source)
+    return kind == "SequentialSampler"
+
+
+def seed_alike(sampler: Any, seed: int) -> None:
+    """Ranks that each take a part of one sampler's order must all draw the same order."""
+    for each in chain(sampler):
+        if getattr(each, "__dict__", {}).get("generator", 0) is None:
+            each.generator = sys.modules["torch"].Generator().manual_seed(seed)
+
+
+def notice_accelerate(sampler: Any) -> None:
+    """Call this when a batch sampler is asked for its `batch_size`, as Accelerate's wrapper does
+    while it is being made. That wrapper then leaves the splitting to the sampler."""
+    shard = _callers.find("BatchSamplerShard", "accelerate")
+    if shard is not None and getattr(shard, "batch_sampler", None) is sampler:
+        from aiocache.datasets._accelerate import Delegating
+
+        shard.__class__ = Delegating
+
+
+def check_split_once(sampler: Any) -> None:
+    """Call this at the start of a pass."""
+    if not is_split(sampler):
+        return
+    shard = _callers.find("BatchSamplerShard", "accelerate")
+    if shard is not None and shard.num_processes > 1:
+        raise ValueError(
+            "Accelerate would split this sampler's batches, which are one rank's already. Give it"
+            " aiocache.torch.DataLoader, or pass the Lookahead itself as batch_sampler=."
+        )
+    dispatcher = _callers.find("DataLoaderDispatcher", "accelerate")
+    if dispatcher is not None and dispatcher.state.num_processes > 1:
+        raise ValueError(
+            "With dispatch_batches, rank 0 reads for all, but this sampler gives only its share."
+            " Pass dispatch_batches=False, or use aiocache.torch.DataLoader."
+        )
+
+
+def notice_accelerate_stream(dataset: Any) -> Job | None:
+    """For an iterable dataset that splits itself: its position, if Accelerate is calling."""
+    shard = _callers.find("IterableDatasetShard", "accelerate")
+    if shard is not None and shard.dataset is dataset and shard.num_processes > 1:
+        job = Job(shard.process_index, shard.num_processes)
+        # So it passes every sample on, and `gather_for_metrics` cuts none off.
+        shard.num_processes, shard.process_index, shard.batch_size = 1, 0, 1
+        shard.total_dataset_length = 0
+        return job
+    return None

@@ -1,0 +1,103 @@
+"""The order of an iterable dataset. A pass is resumed by reading up to where it was."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.utils.data
+
+from aiocache.datasets import ShardDataset
+from aiocache.datasets._passes import EpochCounter, Tally, check_state
+from aiocache.datasets._ranks import Job, Ranks
+from aiocache.datasets._wrapping import Splitting
+from aiocache.torch._orders import Order, agree
+
+_KIND = "stream"
+_DEEPEST = 4
+
+
+class StreamOrder(Order):
+    def __init__(self, loader: Any, ranks: Ranks) -> None:
+        self._dataset, self._ranks = loader.dataset, ranks
+        self._shards = shards_in(loader.dataset)
+        self._drops = loader.drop_last
+        self._settings = {"batch_size": loader.batch_size, "num_workers": loader.num_workers}
+        self.counter = EpochCounter()
+
+    def split_as(self, wrapper: Splitting) -> None:
+        if wrapper.divides_batches and wrapper.job.ranks > 1:
+            raise ValueError(
+                "Each rank reads its own batches of this dataset. Pass split_batches=False, and the"
+                " batch size of one rank."
+            )
+        self._ranks.of_framework = wrapper.job
+
+    def _dealing(self) -> Job:
+        """Among whom the loader itself deals out the batches."""
+        job = self._ranks.job()
+        for dataset in self._shards:
+            dataset._ranks.of_framework = job
+        if self._shards or job.ranks == 1:
+            return Job(0, 1)
+        if self._ranks.given is None:
+            raise ValueError(
+                f"This {type(self._dataset).__name__} has no indices, and may or may not split"
+                f" itself over the {job.ranks} ranks. If it does, pass world_size=1. If not, pass"
+                " rank= and world_size=, and each rank reads all of it and keeps its share."
+            )
+        return job
+
+    def steps(self, by_torch: Callable[[], int]) -> int:
+        ranks = self._dealing().ranks
+        return by_torch() // ranks if self._drops else -(-by_torch() // ranks)
+
+    def begin(self, tally: Tally) -> None:
+        self._dealing()
+        self.counter.begin(tally)
+        for dataset in self._shards:
+            dataset._follow_epoch(self.counter.epoch)
+        if not self._shards and hasattr(self._dataset, "set_epoch"):
+            if self.counter.epoch or self.counter.is_manual:
+                self._dataset.set_epoch(self.counter.epoch)
+
+    def delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if (job := self._dealing()).ranks > 1:
+            batches = self._own(batches, job.own_rank(), job.ranks)
+        return itertools.islice(batches, self.counter.start, None)
+
+    def _own(self, batches: Iterator[Any], rank: int, ranks: int) -> Iterator[Any]:
+        while step := list(itertools.islice(batches, ranks)):
+            if len(step) == ranks or not self._drops:
+                yield step[rank % len(step)]
+
+    def _fixed(self) -> dict[str, Any]:
+        data = [dataset._settings() for dataset in self._shards]
+        return {"data": data, "world_size": self._ranks.job().ranks, **self._settings}
+
+    def state_dict(self) -> dict[str, Any]:
+        counter, tally = self.counter, self.counter.tally
+        epoch, batches = counter.epoch, counter.start + (tally.delivered if tally else 0)
+        if tally and tally.is_finished:
+            epoch, batches = epoch + 1, 0
+        return {"kind": _KIND, "format": 1, **self._fixed(), "epoch": epoch, "batches": batches}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_state(state, _KIND, ("epoch", "batches"))
+        if state["batches"]:
+            remedy = "For a stream it must stay the same. IndexedShardDataset has no such limit."
+            agree(state, self._fixed(), remedy)
+        self.counter.load(state["epoch"], state["batches"])
+
+
+def shards_in(value: Any, depth: int = 0) -> list[ShardDataset]:
+    """Those that a stream is, or reads from."""
+    if isinstance(value, ShardDataset):
+        return [value]
+    if depth > _DEEPEST:
+        return []
+    if isinstance(value, torch.utils.data.IterableDataset):
+        value = list(getattr(value, "__dict__", {}).values())
+    parts = value[:1024] if isinstance(value, list | tuple) else ()
+    return [found for part in parts for found in shards_in(part, depth + 1)]
