@@ -21,20 +21,22 @@ HEADER = "| Case | Ours | Against | Theirs | Ratio | Target | Met |\n|---|---|--
 Timings = dict[str, list[float]]
 
 
-def interleave(contenders: Mapping[str, Callable[[], float | Mapping[str, float]]]) -> Timings:
+def interleave(
+    contenders: Mapping[str, Callable[[], float | Mapping[str, float]]], rounds: int = ROUNDS
+) -> Timings:
     """Run the contenders in turn. Each call returns the seconds that it measured, or several by
-    phase, which are then listed as "contender:phase"."""
+    phase, which are then listed as "contender:phase". Close contenders need more `rounds`."""
     timings: Timings = defaultdict(list)
-    rounds = dict.fromkeys(contenders, 0)
+    done = dict.fromkeys(contenders, 0)
 
     def needs_more(name: str) -> bool:
         spent = [sum(v) for key, v in timings.items() if key.partition(":")[0] == name]
-        return rounds[name] < ROUNDS or min(spent) < SECONDS
+        return done[name] < rounds or min(spent) < SECONDS
 
     while wanting := [name for name in contenders if needs_more(name)]:
         for name in wanting:
             result = contenders[name]()
-            rounds[name] += 1
+            done[name] += 1
             phases = result if isinstance(result, Mapping) else {"": result}
             for phase, seconds in phases.items():
                 timings[f"{name}:{phase}" if phase else name].append(seconds)

@@ -97,8 +97,8 @@ class ShardDataset:
         self._loader = _shard_loader.Loader()
         #: Batches that a wrapper of the loader draws ahead, and passes begun with this copy.
         self._drawn_ahead = self._passes = 0
-        #: Whether Accelerate has rank 0 read for all.
-        self._reads_for_all = False
+        #: Whether Accelerate has rank 0 read for all, and whether this is one of the others.
+        self._reads_for_all = self._is_idle = False
         #: Where the latest pass is, and where the next must start.
         self._position: _Position | None = None
         self._loaded: _Position | None = None
@@ -131,6 +131,7 @@ class ShardDataset:
         if (wrapper := _callers.find("DataLoaderAdapter", "accelerate")) is not None:
             self._drawn_ahead = 1
             self._reads_for_all = _callers.is_a(wrapper, "DataLoaderDispatcher")
+            self._is_idle = self._reads_for_all and wrapper.state.process_index > 0
 
     def _job(self) -> tuple[Job, list[int] | None]:
         """With the shards' counts, if it goes by them. That never depends on what is cached."""
@@ -175,6 +176,8 @@ class ShardDataset:
         # Not a generator: a loader may ask for the state before it asks for a sample.
         loaded, self._loaded = self._loaded, None
         (job, counts), worker, order = self._job(), this_worker(), self._order
+        if self._is_idle:  # Its workers are started all the same.
+            return iter(())
         seat = Seat(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
         self._passes += 1
         if loaded is None:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from aiocache.datasets import _callers
 from aiocache.datasets._ranks import Job
 
-#: Where a sampler keeps the one that it wraps. The last two are Lightning's.
-_INNER = ("batch_sampler", "sampler", "_batch_sampler", "_sampler")
+#: Where a sampler keeps the one that it wraps. Lightning's wrappers, which have the private
+#: names, copy its attributes too.
+_INNER = ("_batch_sampler", "batch_sampler", "sampler", "_sampler")
 #: What a sampler that splits by rank calls the number of ranks.
 _RANKS = ("num_replicas", "nranks", "world_size", "num_processes")
 

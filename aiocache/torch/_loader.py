@@ -142,6 +142,10 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             self.__dict__.update(self._prepared.attributes)
         return self._prepared is not None
 
+    @_is_accelerate_prepared.setter
+    def _is_accelerate_prepared(self, _: bool) -> None:
+        pass
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Accelerate's `skip_first_batches` moves batches to the device only for its own class."""

@@ -63,7 +63,7 @@ class Rank:
         self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
 
     def _cache(self, case):
-        http = HttpOptions(headers={"X-Case": f"{case}@{self.number}"})
+        http = HttpOptions(headers={self.base: {"X-Case": f"{case}@{self.number}"}})
         return SyncCache(f"cache-{case}-{self.number}", policy="epoch", http=http)
 
     def urls(self, case):

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 
-from tests.support import ROOT
+from tests.support import ROOT, until
 
 QUIET = {
     "GLOO_SOCKET_IFNAME": "lo",
@@ -42,8 +42,8 @@ def run_together(commands, folder, timeout=280):
             for arguments, variables in commands
         ]
     try:
-        for process in processes:
-            assert process.wait(timeout) == 0, log.read_text()[-6000:]
+        until(lambda: any(codes := [each.poll() for each in processes]) or None not in codes, timeout)
+        assert {each.poll() for each in processes} == {0}, log.read_text()[-6000:]
     finally:
         for process in processes:
             if process.poll() is None:

@@ -45,7 +45,7 @@ class Model(lightning.LightningModule):
 
 class Indices(BasePredictionWriter):
     def write_on_epoch_end(self, trainer, module, predictions, indices):
-        assert indices[0] == predictions
+        assert indices[0] == predictions, (indices, predictions)
 
 
 def trainer(**options):

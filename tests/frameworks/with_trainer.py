@@ -52,7 +52,7 @@ class Choosing(aiocache.transformers.Trainer, transformers.Trainer):
 if part == "machines":
     saving = {"save_strategy": "steps", "save_steps": 1, "gradient_accumulation_steps": 2}
     trainer = train("ours", rank.urls, **saving)
-    rank.records["predicted"] = trainer.predict(rank.urls("predicted")).predictions.tolist()
+    rank.records["predicted"] = trainer.predict(rank.urls("predicted")).predictions[1].tolist()
     train("indexed", rank.indexed)
     train("chosen", rank.urls, Choosing)
     train("our stream", rank.stream, **saving)
