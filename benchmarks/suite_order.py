@@ -1,9 +1,10 @@
 """Our DataLoader
 
-`aiocache.torch.DataLoader(shuffle=True)` on the DataLoader section's workload. For the shards, 16 of
-them with a manifest are read cold from 50 ms away, with 4 workers and batches of 32. Two machines
-are two caches, read one after the other. The resumed loaders have 8 ranks and batches of 32, and are
-timed from their constructor to their first batch of indices.
+`aiocache.torch.DataLoader(shuffle=True)` on the DataLoader section's workload, for 15 rounds cold
+and 40 warm. The shards are 16 with a manifest, 50 ms away, read by 4 workers in batches of 32;
+torch's loader shuffles them globally, at a range request a sample. Two machines are two caches,
+read one after the other. The resumed loaders have 8 ranks and batches of 32, and are timed from
+their constructor to their first batch of indices.
 """
 
 import functools

@@ -8,7 +8,6 @@ once a pass, or after a failure. No framework is imported here.
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -74,9 +73,9 @@ def being_rebuilt(kind: type[T]) -> T | None:
     return next((each for each in frame.f_locals.values() if isinstance(each, kind)), None)
 
 
-def reading_datasets(depth: int | None = None) -> Iterator[Any]:
+def reading_datasets() -> Iterator[Any]:
     """The datasets that a sample is being read through, from the innermost outwards."""
-    for frame in itertools.islice(frames(), depth):
+    for frame in frames():
         if frame.f_code.co_name in ("__getitem__", "__getitems__"):
             if (dataset := self_of(frame)) is not None:
                 yield dataset

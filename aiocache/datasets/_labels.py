@@ -24,8 +24,8 @@ from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._shareable import check_epoch, position
 
 _HIGHEST_RATIO = 1000
-#: How many callers up a `Subset` is looked for, as that is done for every read.
-_NEAR = 16
+#: A `Subset` is looked for at each batch. Single reads look at a new epoch, and once in so many.
+_UNCHECKED = 32
 _USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
 
 
@@ -81,6 +81,7 @@ class LabelFileDataset(RemoteDataset):
             raise ValueError(f"The ratios {ratios} take none of {lines} lines. Raise them.")
         self._moves = self._redraws()
         self._repeats = any(share.ratio > 1 for share in shares)
+        self._checked_draw = self._reads = 0
         self._epochs = Epochs(self._length, self._lines.bounds[-1])
         self._begin()
         #: Whether the user chooses the epochs.
@@ -147,7 +148,7 @@ class LabelFileDataset(RemoteDataset):
 
     def _check_no_subset(self) -> None:
         if self._repeats or (self._moves and self._epochs.draws > 1):
-            if any(map(is_subset, _callers.reading_datasets(_NEAR))):
+            if any(map(is_subset, _callers.reading_datasets())):
                 raise ValueError(
                     "This label dataset is read through a Subset, as random_split makes, but"
                     " shuffle or ratios put its lines at other indices. So validation samples would"
@@ -159,7 +160,10 @@ class LabelFileDataset(RemoteDataset):
         return super().__getitems__(indices)
 
     def _reached(self, indices: Sequence[Any]) -> None:
-        self._check_no_subset()
+        self._reads += 1
+        if self._checked_draw != self._epochs.draws or not self._reads % _UNCHECKED:
+            self._check_no_subset()
+            self._checked_draw = self._epochs.draws
         super()._reached(indices)
 
     def __len__(self) -> int:

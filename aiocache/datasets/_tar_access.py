@@ -221,18 +221,16 @@ class Access:
 
     def elsewhere(self, places: Iterable[Place]) -> list[Place]:
         """Those that need the network."""
-        near: dict[Block, bool] = {}
         found, blocks = [], self._blocks
+        is_near = functools.cache(lambda number: self._is_near(self._shards[number].url))
+        is_found = functools.cache(
+            lambda block: block not in blocks.coming and self._find_block(block)
+        )
         for place in places:
             if place[0] not in self._open and not blocks.is_known(block := blocks.of(*place)):
-                if block not in near:
-                    near[block] = block not in blocks.coming and self._is_cached(block)
-                found += [] if near[block] else [place]
+                found += [] if is_found(block) or is_near(place[0]) else [place]
         self.has_missed |= bool(found)
         return found
-
-    def _is_cached(self, block: Block) -> bool:
-        return bool(self._find_block(block)) or self._is_near(self._shards[block[0]].url)
 
     def want_blocks(self, places: Iterable[Place]) -> None:
         self.reads_blocks = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from aiocache._core import ranges
 from aiocache._core.operations import Operations
@@ -10,6 +11,7 @@ from aiocache.datasets._order.storage import block_of, first_of
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import Layout
 
+T = TypeVar("T")
 #: A shard's number, and a block's number within it.
 Block = tuple[int, int]
 #: From a size and an offset in the shard, like `os.pread`. It may give too little, or wrong bytes.
@@ -30,15 +32,15 @@ class Blocks:
         #: Those that this process has started to fetch ahead.
         self.coming: set[Block] = set()
         self._found: dict[Block, tuple[Take, int]] = {}
+        #: How many more times a block that nobody wants is taken to be missing, without a look.
+        self._missing: dict[Block, int] = {}
 
     def of(self, number: int, position: int) -> Block:
         return number, block_of(position, self._shards[number].samples or 1, self._counts[number])
 
     def want(self, block: Block) -> None:
         if block not in self._found:
-            if len(self.wanted) >= _MOST_KEPT:
-                self.wanted.clear()
-            self.wanted[block] = None
+            _note(self.wanted, block, None)
 
     def span(self, block: Block, layout: Layout) -> tuple[int, int]:
         """Where it starts and stops in its shard."""
@@ -61,6 +63,9 @@ class Blocks:
         """Look for it in the cache."""
         if layout.is_whole:
             return None
+        if (spared := self._missing.get(block)) and block not in self.wanted:
+            self._missing[block] = spared - 1
+            return None
         target, (start, stop) = (
             self._operations.target(self._shards[block[0]].url),
             self.span(block, layout),
@@ -69,14 +74,15 @@ class Blocks:
         outline = ranges.find_outline(tiers, target, target.since) if target.key else None
         if (read := outline and tiers.reader(outline.key_of(target, start, stop))) is None:
             self.forget(block)
+            if block not in self.wanted:
+                _note(self._missing, block, _READS)
             return None
 
         def take(size: int, offset: int) -> bytes:
             return read(size, offset - start) if start <= offset <= stop - size else b""
 
-        if len(self._found) >= _MOST_KEPT:
-            self._found.clear()
-        self._found[block] = take, 0
+        _note(self._found, block, (take, 0))
+        self._missing.pop(block, None)
         self.wanted.pop(block, None)
         return take
 
@@ -88,3 +94,10 @@ class Blocks:
         target = self._operations.target(self._shards[block[0]].url)
         claim = ranges.claim_key(target, *self.span(block, layout))
         return self._operations.handle.attach().claims.is_claimed(claim)
+
+
+def _note(known: dict[Block, T], block: Block, value: T) -> None:
+    known.pop(block, None)
+    known[block] = value
+    if len(known) > _MOST_KEPT:
+        known.pop(next(iter(known)), None)

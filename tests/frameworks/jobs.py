@@ -42,7 +42,9 @@ def run_together(commands, folder, timeout=280):
             for arguments, variables in commands
         ]
     try:
-        until(lambda: any(codes := [each.poll() for each in processes]) or None not in codes, timeout)
+        until(
+            lambda: any(codes := [each.poll() for each in processes]) or None not in codes, timeout
+        )
         assert {each.poll() for each in processes} == {0}, log.read_text()[-6000:]
     finally:
         for process in processes:

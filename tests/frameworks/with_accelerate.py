@@ -100,7 +100,8 @@ judge.load_state("checkpoint")
 rank.records["loaded"] = epoch(loader)
 judge, loader = make("skipped")
 loader.set_epoch(1)
-assert (skipping := skip_first_batches(loader, 5)).device == judge.device
+skipping = skip_first_batches(loader, 5)
+assert skipping.device == judge.device
 rank.records["skipped"] = epoch(skipping)
 rank.save()
 torch.distributed.destroy_process_group()

@@ -155,7 +155,8 @@ def test_the_rank_may_be_given_and_the_length_needs_none(cache, origin, monkeypa
     urls, samples = serve(origin, [3, 5])
     monkeypatch.setenv("WORLD_SIZE", "4")
     assert plain(ShardDataset(urls, cache=cache, rank=1, world_size=2)) == samples[4:]
-    assert len(dataset := ShardDataset(urls, cache=cache)) == 2
+    dataset = ShardDataset(urls, cache=cache)
+    assert len(dataset) == 2
     with pytest.raises(ValueError, match="Set RANK"):
         iter(dataset)
 
