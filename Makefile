@@ -2,10 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 ECHO_MODULE := /usr/lib/nginx/modules/ngx_http_echo_module.so
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
-CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli \
+CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli tests/aiocache/order \
 	$(filter-out %/test_fsspec.py,$(wildcard tests/aiocache/test_*.py))
 
-.PHONY: demo test test-tools test-core test-install lint chaos bench fuzz
+.PHONY: demo test test-tools test-core test-conda test-install lint chaos bench fuzz
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ test-core:
 	$(PYTHON) -m venv --clear .venv-core
 	.venv-core/bin/pip install --quiet -c requirements/pins.txt -e . -r requirements/core.txt
 	.venv-core/bin/pytest $(CORE_TESTS) $(ARGS)
+
+test-conda:
+	.ci/conda $(CORE_TESTS) tests/test_readme.py::test_the_first_loop $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install $(or $(ARGS),wheel git)

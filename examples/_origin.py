@@ -61,3 +61,11 @@ def jpeg(seed: int, size: tuple[int, int] = (256, 256)) -> bytes:
     encoded = io.BytesIO()
     image.save(encoded, "JPEG", quality=90)
     return encoded.getvalue()
+
+
+def write_images(folder: Path, size: tuple[int, int] = (256, 256)) -> None:
+    """100 pictures in `images`, and `labels.txt`, which gives each the last digit of its number."""
+    (folder / "images").mkdir()
+    for number in range(100):
+        (folder / f"images/{number}.jpg").write_bytes(jpeg(number, size))
+    (folder / "labels.txt").write_text("".join(f"images/{n}.jpg\t{n % 10}\n" for n in range(100)))

@@ -1,15 +1,13 @@
 """A page's Python blocks run in order, as one script, against a loopback origin at `BASE`."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from benchmarks import page as benchmarks_page
 from benchmarks.results import Results
-from examples._origin import Origin, jpeg
+from examples._origin import Origin, write_images
+from tests.frameworks.jobs import run_together, torchrun
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,22 +17,26 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_examples_run(page, tmp_path):
-    for folder in ("images", "files"):
-        (tmp_path / "served" / folder).mkdir(parents=True)
-    for number in range(100):
-        (tmp_path / f"served/images/{number}.jpg").write_bytes(jpeg(number, (96, 64)))
-    with Origin(tmp_path / "served") as origin:
+@pytest.fixture
+def run_page(tmp_path):
+    (files := tmp_path / "served/files").mkdir(parents=True)
+    write_images(files.parent, (96, 64))
+
+    def run(page, *launcher):
         (script := tmp_path / "page.py").write_text(f"BASE = {origin.url!r}\n{code_of(page)}")
-        result = subprocess.run(
-            [sys.executable, script],
-            cwd=tmp_path / "served/files",
-            env={**os.environ, "PYTHONPATH": str(ROOT)},
-            capture_output=True,
-            text=True,
-        )
-    assert result.returncode == 0, result.stderr
+        run_together([([*launcher, script], {"ACCELERATE_USE_CPU": "true"})], files)
+
+    with Origin(files.parent) as origin:
+        yield run
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_examples_run(page, run_page):
+    run_page(page)
+
+
+def test_the_training_examples_run_on_two_ranks(run_page):
+    run_page(ROOT / "docs/training.md", *torchrun())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

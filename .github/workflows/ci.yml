@@ -17,7 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - uses: mamba-org/setup-micromamba@v2 # .ci/servers takes the S3 server from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2 # The S3 server and one Python are conda-forge's.
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
           init-shell: none

@@ -130,7 +130,8 @@ def _lookahead(facts: Facts, host: Host) -> _Said:
     if unhinted:
         evidence = f"{_answers(host)}, and most downloads began only when their bytes were needed."
         advice = (
-            "Wrap the batch sampler in aiocache.datasets.Lookahead. Without a DataLoader, use"
+            "Use aiocache.torch.DataLoader, or wrap the batch sampler in"
+            " aiocache.datasets.Lookahead. Without a DataLoader, use"
             " cache.stream(urls) or cache.hint(urls)."
         )
         return evidence, "Lookahead", advice

@@ -25,11 +25,17 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def torchrun():
+    """Python's arguments for two ranks on this machine."""
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", "2", *meeting]
+
+
 def run_together(commands, folder, timeout=280):
-    """Each is its arguments and its own variables. All must succeed."""
+    """Each is its arguments and its own variables. All must succeed. Returns their output."""
     shared = {**os.environ, **QUIET, "MASTER_PORT": free_port()}
     shared.setdefault("AIOCACHE_DIR", str(folder / "cache"))
-    with open(log := folder / "output.txt", "w") as output:
+    with open(log := folder / ".output", "w") as output:
         processes = [
             subprocess.Popen(
                 [sys.executable, *map(str, arguments)],
@@ -51,6 +57,7 @@ def run_together(commands, folder, timeout=280):
             if process.poll() is None:
                 os.killpg(process.pid, 9)
                 process.wait()
+    return log.read_text()
 
 
 def run_script(name, folder, *arguments, ranks=2):
