@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.utils.data
 import transformers
+from transformers.trainer_utils import has_length
 
 from aiocache.datasets import _wrapping
 from aiocache.torch import DataLoader
@@ -92,6 +93,8 @@ class _Checkpoints(transformers.TrainerCallback):  # type: ignore[misc]
                 " gradient_accumulation_steps."
             )
         loader.load_state_dict(saved["loader"])
+        if not has_length(loader):  # The Trainer cannot tell the epoch, and starts again from 0.
+            loader._order.first_epoch = saved["loader"]["epoch"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if isinstance(loader := kwargs["train_dataloader"], DataLoader):

@@ -23,13 +23,22 @@ class NoRoom(Exception):
 
 
 def create(
-    tiers: Tiers, key: bytes, size: int | None, meta: bytes, version: int, avoid: list[Log]
+    tiers: Tiers,
+    key: bytes,
+    size: int | None,
+    meta: bytes,
+    version: int,
+    avoid: list[Log],
+    expected: int = GROWTH,
 ) -> Blob | None:
-    """An empty blob on disk, else in shared memory. None if no tier has room."""
+    """An empty blob on disk, else in shared memory. None if no tier has room.
+
+    Without a `size`, room is taken for `expected` bytes, and more as it fills.
+    """
     entry = blobs.describe(key, size, meta, tiers.flags)
     for log in (tiers.disk, tiers.shared):
         if log is not None and log not in avoid:
-            reserved = GROWTH if size is None else size
+            reserved = expected if size is None else size
             if blob := _create_in(tiers, log, entry, reserved, version, Arrival.NEW):
                 return blob
     return None

@@ -15,15 +15,16 @@ class Delegating(BatchSamplerShard):  # type: ignore[misc]
     """It splits inside the look-ahead instead of around it, and not at all if the sampler does."""
 
     def __len__(self) -> int:
-        own = self._own_batches()
+        own = self.own_batches()
         return len(self.batch_sampler if own is None else own)
 
     def __iter__(self) -> Iterator[Any]:
-        own, sampler = self._own_batches(), self.batch_sampler
+        own, sampler = self.own_batches(), self.batch_sampler
         batches: Iterator[Any] = iter(sampler) if own is None else sampler._pass_over(own)
         return batches
 
-    def _own_batches(self) -> Any:
+    def own_batches(self) -> Any:
+        """This rank's batches of the sampler inside the `Lookahead`. None if it splits itself."""
         sampler, job = self.batch_sampler, Job(self.process_index, self.num_processes)
         if not _wrapping.is_split(sampler):
             return BatchSamplerShard(

@@ -46,13 +46,17 @@ def find(name: str, *packages: str) -> Any:
     return None
 
 
-def _outside() -> FrameType:
-    return next(frame for frame in frames() if package_of(frame) != "aiocache")
+def outside() -> FrameType:
+    """The nearest caller that is not ours."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and package_of(frame) == "aiocache":
+        frame = frame.f_back
+    return frame
 
 
 def is_called_from(package: str) -> bool:
     """Whether it is that package's code which has called ours."""
-    return package_of(_outside()) == package
+    return package_of(outside()) == package
 
 
 def loader() -> Any:
@@ -65,10 +69,15 @@ def lightning_trainer() -> Any:
     return getattr(find("_Loop", *LIGHTNING), "trainer", None)
 
 
+def is_overfitting() -> bool:
+    """Whether Lightning wants the same few batches in every epoch."""
+    return bool(getattr(lightning_trainer(), "overfit_batches", 0))
+
+
 def being_rebuilt(kind: type[T]) -> T | None:
     """Lightning makes a batch sampler anew as `cls(sampler, batch_size=, drop_last=)`. Called from
     such a constructor, this gives the one that is being replaced."""
-    if package_of(frame := _outside()) not in LIGHTNING:
+    if package_of(frame := outside()) not in LIGHTNING:
         return None
     return next((each for each in frame.f_locals.values() if isinstance(each, kind)), None)
 

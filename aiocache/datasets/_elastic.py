@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import numbers
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -17,7 +18,7 @@ from aiocache.datasets._order.mixing import Mark, MixOrder
 from aiocache.datasets._order.partitions import Order, Redrawn, Shuffled
 from aiocache.datasets._order.permutation import Ints, draw
 from aiocache.datasets._order.steps import Batch, Remainder, Steps
-from aiocache.datasets._passes import Counted, EpochCounter, Tally, check_state
+from aiocache.datasets._passes import Counted, EpochCounter, Moves, Tally, check_state
 from aiocache.datasets._ranks import Job, Ranks
 
 WINDOW = 512_000_000
@@ -51,6 +52,8 @@ class BlockReads:
 
     orders: list[tuple[Node, BlockOrder]]
     partitions: range
+    #: Samples that a step takes from each partition.
+    step: int
     #: Indices in the latest batch that are of other partitions, and so not worth a block.
     strays: list[Any] = dataclasses.field(default_factory=list)
 
@@ -89,9 +92,9 @@ class ElasticSampler:
         shuffle_window: int | str = WINDOW,
     ) -> None:
         if original := _callers.being_rebuilt(ElasticSampler):
-            vars(self).update(vars(original._for_lightning()))
+            vars(self).update(vars(original._twin(in_order=_callers.is_overfitting())))
             return
-        self._dataset = range(dataset) if isinstance(dataset, int) else dataset
+        self._dataset = range(int(dataset)) if isinstance(dataset, numbers.Integral) else dataset
         if not (hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")):
             raise TypeError(
                 f"ElasticSampler needs a dataset with an index and a length, not a"
@@ -106,8 +109,10 @@ class ElasticSampler:
         )
         self.drop_last, self._pad = bool(drop_last), bool(pad)
         self._ranks = Ranks(rank, world_size)
+        #: That of a loader's `generator`. Those of several ranks might differ.
+        self._seed_if_alone: int | None = None
         self._wrapper: _wrapping.Splitting | None = None
-        self._counter = EpochCounter()
+        self._counter = EpochCounter(is_elastic=True)
         #: For a `Mix`: where a loaded state left its sources.
         self._mark: Mark | None = None
         self._node: Node | None = None
@@ -120,15 +125,11 @@ class ElasticSampler:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_node": None, "_orders": {}, "_block_reads": None}
 
-    def _twin(self) -> Self:
+    def _twin(self, *, in_order: bool = False) -> Self:
         """One that goes on from here by itself."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _counter=copy.copy(self._counter))
-        return twin
-
-    def _for_lightning(self) -> Self:
-        twin = self._twin()
-        if getattr(_callers.lightning_trainer(), "overfit_batches", 0):
+        if in_order:
             twin._settings = self._settings._replace(shuffle=False)
         return twin
 
@@ -177,6 +178,8 @@ class ElasticSampler:
                     " ranks."
                 )
             size //= job.ranks
+        if isinstance(self._nesting(), Mixed):
+            return _Split(job, size, "drop" if self.drop_last else "pad last")
         if getattr(_callers.lightning_trainer(), "predicting", False):
             return _Split(job, size, "keep")
         if self.drop_last:
@@ -186,7 +189,9 @@ class ElasticSampler:
         return _Split(job, size, "pad last" if wrapper or not self._settings.shuffle else "pad")
 
     def _settled(self, job: Job) -> _Settings:
-        return self._settings._replace(partitions=self._settings.partitions or job.partitions())
+        seed, _, partitions, _ = self._settings
+        seed = self._seed_if_alone if self._seed_if_alone is not None and job.ranks == 1 else seed
+        return self._settings._replace(seed=seed, partitions=partitions or job.partitions())
 
     def _nesting(self) -> Node:
         if self._node is None:
@@ -198,13 +203,16 @@ class ElasticSampler:
         tally = Tally.of_caller()
         return _Pass(self, self._begin(tally), tally)
 
-    def _begin(self, tally: Tally) -> Iterator[list[Any]]:
+    def _begin(self, tally: Tally, *, is_read: bool = True) -> Iterator[list[Any]]:
         split, node, length = self._split(), self._nesting(), len(self._dataset)
         rank, ranks, settings = split.job.own_rank(), split.job.ranks, self._settled(split.job)
         self._counter.begin(tally)
         self._latest = settings, split
         epoch, start = self._counter.epoch, self._counter.start
-        node.follow_epoch(epoch)
+        if is_read:
+            node.follow_epoch(
+                self._counter, Moves.FOR_NEW_SAMPLES if settings.shuffle else Moves.ALWAYS
+            )
         steps, whole = split.steps(start, length), split.steps(0, length)
         if isinstance(node, Mixed):
             mix = self._mix_order(node, settings)
@@ -219,13 +227,14 @@ class ElasticSampler:
         self._block_reads = BlockReads(
             [(at, each) for at, each in by_blocks if each.pays()],
             stepping.partitions_of(rank, ranks, partitions),
+            -(-steps.size // partitions),
         )
         return _noting_strays(batches, self._block_reads)
 
     def _order(self, node: Node, settings: _Settings) -> Order:
         seed, shuffle, partitions, window = settings
         assert partitions is not None
-        if node.redraws() and partitions > 1:
+        if node.redraws() and (shuffle or partitions > 1):
             return Redrawn(node.samples(), partitions, seed, shuffle)
         length = len(node.dataset)
         if (order := self._orders.get(key := (id(node), length, settings))) is None:
@@ -239,14 +248,15 @@ class ElasticSampler:
         return order
 
     def _mix_order(self, node: Mixed, settings: _Settings) -> MixOrder:
-        assert settings.partitions is not None
+        partitions = settings.partitions
+        assert partitions is not None
         if (in_files := node.sources_in_files) > 1:
             settings = settings._replace(shuffle_window=settings.shuffle_window // in_files)
         sources = [
             self._order(source, settings._replace(seed=draw(settings.seed, number), shuffle=True))
             for number, source in enumerate(node.children)
         ]
-        return MixOrder(sources, node.dataset.weights, settings.partitions or 1, settings.seed)
+        return MixOrder(sources, node.dataset.weights, partitions, settings.seed)
 
     def _taken(self, mix: MixOrder, split: _Split, epoch: int, start: int, done: int = 0) -> Ints:
         """What each source has given after `done` steps of a pass that begins at `start`."""
@@ -269,6 +279,7 @@ class ElasticSampler:
             delivered: How many batches of this pass have been trained on. It is needed only if
                 something other than a DataLoader's workers reads ahead of the training loop.
         """
+        self._counter.settle()
         tally = self._counter.tally
         if delivered is None and tally and not tally.is_exact:
             raise ValueError(
@@ -319,10 +330,11 @@ class ElasticSampler:
         if state["shuffle"] != self._settings.shuffle:
             raise ValueError(f"This state was saved with shuffle={state['shuffle']}. Pass that.")
         self._settings = _Settings(*(state[name] for name in _Settings._fields))
+        self._seed_if_alone = None
         epoch, position = state["epoch"], state["position"]
         self._mark = Mark(epoch, position, list(state["taken"])) if "taken" in state else None
-        is_at_end = position + self.drop_last * self._split().steps(0, 0).size >= len(self._dataset)
-        self._counter.load(epoch, position, is_at_end=is_at_end)
+        rest = self._split().steps(position, len(self._dataset))
+        self._counter.load(epoch, position, is_at_end=not (rest.full or rest.tail))
 
 
 class _Pass(Counted[list[Any]]):
@@ -337,7 +349,7 @@ class _Pass(Counted[list[Any]]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sampler.load_state_dict(state)
-        self.tally = Tally(self.tally.ahead)
+        super().__init__(iter(()), Tally(self.tally.ahead))
         self.batches = self._sampler._begin(self.tally)
 
 

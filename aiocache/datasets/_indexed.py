@@ -26,6 +26,8 @@ from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
 from aiocache.fetchers.urls import is_remote
 
 _COMPRESSED = re.compile(r"(?i)\.(t?gz|t?bz2?|t?xz|t?zstd?)$")
+#: What a compressed shard is taken to need in the cache, over its size, if nothing tells.
+_GROWTH = 4
 
 
 class IndexedShardDataset(RemoteDataset):
@@ -148,17 +150,22 @@ class IndexedShardDataset(RemoteDataset):
         return self._files
 
     def _identity(self) -> object:
-        names = [last_name(shard.url) for shard in self._shards]
+        """The index of a local file holds its inode and time, which a copy does not keep."""
+        names = [
+            (last_name(each.url), each.digest if each.published or is_remote(each.url) else None)
+            for each in self._shards
+        ]
         return names, [column.tolist() for column in self._files[:3]]
 
 
 def _storage_of(shards: list[Listed]) -> Storage:
-    """A shard with no index is downloaded whole to make one. The manifests of 1.0.0 tell of
-    compression only by the shards' names."""
-    counts = [shard.samples or 0 for shard in shards]
-    sizes = [shard.size or n * USUAL_SAMPLE for shard, n in zip(shards, counts, strict=True)]
-    can_cut = [
-        bool(shard.digest) and not shard.is_whole and not _COMPRESSED.search(last_name(shard.url))
-        for shard in shards
-    ]
+    """A shard with no index is downloaded whole to make one. The manifests of wids and of 1.0.0
+    tell of compression only by the shards' names."""
+    counts, sizes, can_cut = [], [], []
+    for shard in shards:
+        size = shard.size or (shard.samples or 0) * USUAL_SAMPLE
+        whole = shard.whole or (_COMPRESSED.search(last_name(shard.url)) and size * _GROWTH)
+        counts.append(shard.samples or 0)
+        sizes.append(whole or size)
+        can_cut.append(bool(shard.digest) and not whole)
     return Storage.of_files(np.array(counts), np.array(sizes), np.array(can_cut))

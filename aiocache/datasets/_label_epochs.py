@@ -104,11 +104,11 @@ class Epochs:
         """How often lines have been published."""
         return self._changes[1]
 
-    def redraw(self) -> None:
-        """Keep the number and the lines, and change all that is drawn."""
+    def rekey(self, number: int, key: int) -> None:
+        """Keep the lines, and change all else that is drawn."""
         changes = self._changes[0]
         head = self._slot(changes)[0]
-        head[1] = key_of(head[1], head[0])
+        head[0], head[1] = number, key
         self._changes[0] = changes + 2  # The same slot.
 
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from aiocache._core.keys import Url
 from aiocache._sync import SyncCache
-from aiocache.datasets import _callers
+from aiocache.datasets import _callers, _wrapping
 from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._label_epochs import Epoch, Epochs, Share, key_of, quick_order
 from aiocache.datasets._label_lines import Lines
@@ -20,12 +20,13 @@ from aiocache.datasets._label_reader import LabelFile
 from aiocache.datasets._label_split import split_shares
 from aiocache.datasets._nesting import is_subset
 from aiocache.datasets._order.permutation import Ints
+from aiocache.datasets._passes import EpochCounter, Moves, Tally
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._shareable import check_epoch, position
 
 _HIGHEST_RATIO = 1000
-#: A `Subset` is looked for at each batch. Single reads look at a new epoch, and once in so many.
-_UNCHECKED = 32
+#: A split is looked for whenever the draw or the caller changes, and once in so many reads.
+_UNCHECKED = 64
 _USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
 
 
@@ -81,11 +82,14 @@ class LabelFileDataset(RemoteDataset):
             raise ValueError(f"The ratios {ratios} take none of {lines} lines. Raise them.")
         self._moves = self._redraws()
         self._repeats = any(share.ratio > 1 for share in shares)
-        self._checked_draw = self._reads = 0
+        self._checked, self._reads = (0, 0, 0), 0
         self._epochs = Epochs(self._length, self._lines.bounds[-1])
         self._begin()
         #: Whether the user chooses the epochs.
         self._is_manual = False
+        #: The epoch that a pass last drew lines for, and the latest pass that relies on them.
+        self._drawn_for = 0
+        self._reader: tuple[int, Tally] | None = None
 
     def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Self]:
         """Datasets like this one that share no line, whatever their epochs.
@@ -124,10 +128,28 @@ class LabelFileDataset(RemoteDataset):
         self._epochs.publish(epoch, key, quick_order(self._shares, self._shuffle, key), None)
         self._is_manual = True
 
-    def _follow_epoch(self, epoch: int) -> None:
-        if not self._is_manual and epoch != self._epochs.current().number:
+    def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        if self._is_manual or not self._is_free_for(counter):
+            return
+        epoch, is_partial = counter.epoch, any(share.ratio % 1 for share in self._shares)
+        if is_partial and moves is Moves.NEVER and epoch != self._drawn_for:
+            raise ValueError(
+                "With ratios, each epoch should draw other lines, but this sampler may count on the"
+                " lines staying where they are. If it does not, call dataset.set_epoch(epoch)"
+                " before each pass."
+            )
+        if epoch != self._drawn_for and (is_partial or moves is Moves.ALWAYS):
             self.set_epoch(epoch)
-            self._is_manual = False
+            self._is_manual, self._drawn_for = False, epoch
+        elif epoch != self._epochs.current().number:
+            self._epochs.rekey(epoch, key_of(self._seed, epoch))
+
+    def _is_free_for(self, counter: EpochCounter) -> bool:
+        """A second loader must leave the dataset alone in the middle of the first one's pass."""
+        if self._reader and self._reader[0] != id(counter) and self._reader[1].is_live:
+            return False
+        self._reader = (id(counter), counter.tally) if counter.tally else None
+        return True
 
     def _redraws(self) -> bool:
         return self._shuffle or any(share.ratio % 1 for share in self._shares)
@@ -146,25 +168,34 @@ class LabelFileDataset(RemoteDataset):
                 f" or a Mix cannot pick from it. {_USE_SPLIT} In a Mix, use weights for ratios."
             )
 
+    def _crosses_indices(self) -> bool:
+        """Whether one line has been at more than one index."""
+        return self._repeats or (self._moves and self._epochs.draws > 1)
+
     def _check_no_subset(self) -> None:
-        if self._repeats or (self._moves and self._epochs.draws > 1):
-            if any(map(is_subset, _callers.reading_datasets())):
-                raise ValueError(
-                    "This label dataset is read through a Subset, as random_split makes, but"
-                    " shuffle or ratios put its lines at other indices. So validation samples would"
-                    f" be trained on. {_USE_SPLIT}"
-                )
+        datasets, sampler = [self, *_callers.reading_datasets()], _wrapping.calling_sampler()
+        if any(map(is_subset, datasets)) or _wrapping.is_partial(sampler, datasets[-1]):
+            raise ValueError(
+                "Only some of this label dataset's indices are read, as after random_split, but a"
+                " line does not stay at one index. So validation samples would be trained on."
+                f" {_USE_SPLIT} To split over ranks, use aiocache.torch.DataLoader."
+            )
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        self._check_no_subset()
+        self._check_now_and_then()
         return super().__getitems__(indices)
 
     def _reached(self, indices: Sequence[Any]) -> None:
-        self._reads += 1
-        if self._checked_draw != self._epochs.draws or not self._reads % _UNCHECKED:
-            self._check_no_subset()
-            self._checked_draw = self._epochs.draws
+        self._check_now_and_then()
         super()._reached(indices)
+
+    def _check_now_and_then(self) -> None:
+        if self._crosses_indices():
+            self._reads += 1
+            now = self._epochs.draws, os.getpid(), id(_callers.outside().f_code)
+            if now != self._checked or not self._reads % _UNCHECKED:
+                self._check_no_subset()
+                self._checked = now
 
     def __len__(self) -> int:
         return self._length

@@ -15,10 +15,12 @@ def rebuilt(own: Any, offered: Any, *, batch_size: int, drop_last: bool) -> Any:
     That one goes through the whole dataset, so it would undo a choice of samples or their weights.
     """
     if isinstance(own, ElasticSampler):
-        return own._for_lightning()
+        return own._twin(in_order=_callers.is_overfitting())
     sampler = getattr(own, "sampler", None)
     if sampler is not None and hasattr(offered, "num_replicas") and not _wrapping.is_split(own):
         sampler = _split_like(offered, sampler)
+    elif _callers.is_overfitting() and _wrapping.is_plain(sampler):
+        sampler = type(offered)(sampler.data_source)  # type: ignore[union-attr]
     if sampler is not None and (sampler is not own.sampler or drop_last != own.drop_last):
         return type(own)(sampler, batch_size=batch_size, drop_last=drop_last)
     if hasattr(offered, "num_replicas") and not _wrapping.is_split(own):
@@ -31,7 +33,9 @@ def rebuilt(own: Any, offered: Any, *, batch_size: int, drop_last: bool) -> Any:
 
 def _split_like(offered: Any, sampler: Any) -> Any:
     is_wrapper = _callers.is_a(offered, "DistributedSamplerWrapper")
-    if _wrapping.is_plain(sampler) and not is_wrapper:
+    if _wrapping.is_plain(sampler) and len(sampler) == len(offered.dataset) and not is_wrapper:
+        # Fabric, too, takes a loader with a batch sampler for one that does not shuffle.
+        offered.shuffle |= hasattr(sampler, "replacement") and not _callers.is_overfitting()
         return offered
     _wrapping.seed_alike(sampler, offered.seed)
     if is_wrapper:  # When predicting, it is one that repeats no sample.

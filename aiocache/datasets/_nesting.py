@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import functools
 import itertools
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,17 @@ from xxhash import xxh3_64_intdigest
 
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
+from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._remote import RemoteDataset
 
 #: One of our datasets, and an index into it.
 Found = tuple[RemoteDataset, Any]
 
 _DEEPEST = 16
+NO_PART_OF_A_MIX = (
+    "A Mix repeats samples at several indices, so a Subset of it holds nothing out. Split the"
+    " sources, and make a Mix of each part."
+)
 
 
 class Mixture:
@@ -66,10 +71,15 @@ class Node:
         """Whether a new epoch puts other samples at the indices."""
         return any(child.redraws() for child in self.children)
 
-    def follow_epoch(self, epoch: int) -> None:
-        """A pass of this epoch is about to begin."""
+    def follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        """A pass of the counter's epoch is about to begin."""
         for child in self.children:
-            child.follow_epoch(epoch)
+            child.follow_epoch(counter, moves)
+
+    def check_fixed_indices(self) -> None:
+        """Raise if picking some of its indices, once and for all, would not pick samples."""
+        for child in self.children:
+            child.check_fixed_indices()
 
 
 class _Leaf(Node):
@@ -94,8 +104,11 @@ class _Leaf(Node):
     def redraws(self) -> bool:
         return self.dataset._redraws()
 
-    def follow_epoch(self, epoch: int) -> None:
-        self.dataset._follow_epoch(epoch)
+    def follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        self.dataset._follow_epoch(counter, moves)
+
+    def check_fixed_indices(self) -> None:
+        self.dataset._check_fixed_indices()
 
 
 class _Part(Node):
@@ -103,13 +116,14 @@ class _Part(Node):
 
     def __init__(self, dataset: Any, *children: Node) -> None:
         super().__init__(dataset, *children)
-        check_fixed_indices(self)
+        for child in children:
+            child.check_fixed_indices()
 
     def redraws(self) -> bool:
         return False
 
-    def follow_epoch(self, epoch: int) -> None:
-        follow_where_fixed(self, epoch)
+    def follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        super().follow_epoch(counter, Moves.NEVER)
 
 
 class _Subset(_Part):
@@ -124,7 +138,7 @@ class _Subset(_Part):
 
     def storage(self) -> Storage | None:
         whole = self.children[0].storage()
-        return whole and whole.subset(np.asarray(self.dataset.indices, np.int64))
+        return whole and whole.subset(np.asarray(self.dataset.indices, np.int64).ravel())
 
 
 class Mixed(_Part):
@@ -138,13 +152,16 @@ class Mixed(_Part):
         source, index = self.dataset._locate(index)
         return self.children[source].find(index)
 
+    def check_fixed_indices(self) -> None:
+        raise ValueError(NO_PART_OF_A_MIX)
+
     def identity(self) -> object:
         """Its weights and length may change."""
         return tuple(child.identity() for child in self.children)
 
-    def follow_epoch(self, epoch: int) -> None:
-        self.dataset._follow_epoch(epoch)
-        super().follow_epoch(epoch)
+    def follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        self.dataset._follow_epoch(counter.epoch)
+        super().follow_epoch(counter, moves)
 
 
 class _Joined(Node):
@@ -170,21 +187,25 @@ class _Joined(Node):
         return np.concatenate([each.samples() + (n << 40) for n, each in enumerate(self.children)])
 
 
-def check_fixed_indices(node: Node) -> None:
-    for leaf in node.leaves():
-        leaf._check_fixed_indices()
+class _Wrapper(Node):
+    """It passes its indices on to the datasets that it holds. The first decides the order."""
 
+    def find(self, index: Any) -> Found | None:
+        return self.children[0].find(index)
 
-def follow_where_fixed(node: Node, epoch: int) -> None:
-    """`follow_epoch` for only the datasets whose samples keep their indices."""
-    for leaf in node.leaves():
-        if not leaf._redraws():
-            leaf._follow_epoch(epoch)
+    def storage(self) -> Storage | None:
+        return self.children[0].storage()
+
+    def samples(self) -> Ints:
+        return self.children[0].samples()
 
 
 def is_subset(dataset: Any) -> bool:
     attributes = _attributes(dataset)
-    return "dataset" in attributes and isinstance(attributes.get("indices"), Sized)
+    indices: Any = attributes.get("indices")
+    if _length(attributes.get("dataset")) is None or _length(indices) != (_length(dataset) or 0):
+        return False
+    return all(hasattr(index, "__index__") for index in itertools.islice(indices, 1))
 
 
 def nesting_of(dataset: Any, depth: int = 0) -> Node:
@@ -203,10 +224,11 @@ def nesting_of(dataset: Any, depth: int = 0) -> Node:
     if "datasets" in attributes and "cumulative_sizes" in attributes:
         return _Joined(dataset, *nodes(dataset.datasets))
     held = [each for each in attributes.values() if each is not dataset and _is_dataset(each)]
-    for node in nodes([each for each in held if _length(each) == _length(dataset)]):
-        if node.children or isinstance(node, _Leaf):
-            return node  # A transform wrapper, which passes its indices on.
-    return Node(dataset)
+    found = nodes([each for each in held if _length(each) == _length(dataset)])
+    children = [node for node in found if node.children or isinstance(node, _Leaf)]
+    if mix := next((node for node in children if isinstance(node, Mixed)), None):
+        return mix
+    return _Wrapper(dataset, *children) if children else Node(dataset)
 
 
 def _attributes(value: object) -> dict[str, Any]:

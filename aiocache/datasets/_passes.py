@@ -2,13 +2,15 @@
 
 Each pass is the next epoch, until `set_epoch` is called: from then on only that changes the epoch.
 A pass that delivered no more than one batch was a peek, and the next starts where it did. So a rank
-that looks at a batch stays in step with the others.
+that looks at a batch stays in step with the others. Under Lightning, the Trainer's epoch is taken.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import enum
 import operator
+import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, Self, TypeVar
 
@@ -17,6 +19,18 @@ from aiocache.datasets import _callers
 T = TypeVar("T")
 
 _LAST_EPOCH = 2**31 - 1
+#: More peeks in a row are a loop that takes each batch from a new iterator, and must get new ones.
+_MOST_PEEKS = 3
+
+
+class Moves(enum.Enum):
+    """Whether a pass lets a dataset put other samples at its indices, as a label dataset can."""
+
+    #: The sampler may pick by index, or know something of the sample at each.
+    NEVER = enum.auto()
+    #: The sampler goes through all indices and shuffles them, so only new samples are worth it.
+    FOR_NEW_SAMPLES = enum.auto()
+    ALWAYS = enum.auto()
 
 
 @dataclasses.dataclass
@@ -33,6 +47,12 @@ class Tally:
     asked: int = 0
     given: int = 0
     ran_out: bool = False
+    #: Whatever else its owner needs to describe a position in this pass.
+    notes: Any = None
+    iterator: weakref.ref[Any] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "iterator": None, "notes": None}
 
     @classmethod
     def of_caller(cls) -> Self:
@@ -54,9 +74,19 @@ class Tally:
         return self.ran_out and not self.ahead
 
     @property
+    def took_all(self) -> bool:
+        return self.ran_out and (self.delivered == self.given or not self.is_exact)
+
+    @property
     def is_peek(self) -> bool:
-        took_all = self.ran_out and (self.delivered == self.given or not self.is_exact)
-        return self.delivered <= 1 and not took_all
+        return self.delivered <= 1 and not self.took_all
+
+    @property
+    def is_live(self) -> bool:
+        """Whether more batches may yet be taken from it."""
+        return (
+            bool(self.given and self.iterator and self.iterator() is not None) and not self.took_all
+        )
 
 
 class Counted(Generic[T]):
@@ -64,6 +94,7 @@ class Counted(Generic[T]):
 
     def __init__(self, batches: Iterator[T], tally: Tally) -> None:
         self.batches, self.tally = batches, tally
+        tally.iterator = weakref.ref(self)
 
     def __iter__(self) -> Self:
         return self
@@ -84,17 +115,37 @@ class Counted(Generic[T]):
 
 
 class EpochCounter:
-    def __init__(self) -> None:
+    def __init__(self, *, is_elastic: bool = False) -> None:
+        #: Whether the order counts on every rank and run having the same samples at the indices.
+        self.is_elastic = is_elastic
         #: Of the latest pass, or of the next if there has been none since they were set.
         self.epoch = self.start = 0
         self.tally: Tally | None = None
         #: Whether `set_epoch` has ever been called, and whether since the latest pass began.
         self.is_manual = self._is_set = False
+        self._peeks = 0
+        #: The pass before the latest, if that began while it was live.
+        self._interrupted: tuple[int, int, Tally] | None = None
 
     def begin(self, tally: Tally) -> None:
-        if self.tally is not None and not self.tally.is_peek:
-            self.epoch, self.start = self.epoch + (not self.is_manual), 0
+        self.settle()
+        if (last := self.tally) is not None and (last.asked or last.ran_out):
+            self._interrupted = (self.epoch, self.start, last) if last.is_live else None
+            self._peeks = self._peeks + 1 if last.is_peek else 0
+            if not last.is_peek or self._peeks > _MOST_PEEKS:
+                self.epoch, self.start = self.epoch + (not self.is_manual), 0
+        if not self.is_manual and (epoch := lightning_epoch()) is not None:
+            # A state that has just been loaded is ahead of a Trainer that has yet to catch up.
+            if epoch > self.epoch or (epoch < self.epoch and last is not None and last.asked):
+                self.epoch, self.start = epoch, 0
         self.tally, self._is_set = tally, False
+
+    def settle(self) -> None:
+        """If the latest pass was a peek in the middle of another, go back to that one."""
+        if self._interrupted and (latest := self.tally) and latest.given and latest.is_peek:
+            earlier = self._interrupted[2]
+            if not latest.is_live and (earlier.is_live or earlier.took_all):
+                (self.epoch, self.start, self.tally), self._interrupted = self._interrupted, None
 
     def set_epoch(self, epoch: int) -> None:
         if not 0 <= (epoch := operator.index(epoch)) <= _LAST_EPOCH:
@@ -107,12 +158,19 @@ class EpochCounter:
         """Somebody else counts the epochs."""
         self.is_manual = True
         if epoch != self.epoch:
-            self.epoch, self.start, self.tally = epoch, 0, None
+            self.epoch, self.start, self.tally, self._interrupted = epoch, 0, None, None
 
     def load(self, epoch: int, start: int, *, is_at_end: bool = False) -> None:
         """A state from the end of an epoch gives way if `set_epoch` has just asked for a later."""
         if not (is_at_end and self._is_set and self.epoch > epoch):
-            self.epoch, self.start, self.tally = epoch, start, None
+            self.epoch, self.start, self.tally, self._interrupted = epoch, start, None, None
+            self._peeks = 0
+
+
+def lightning_epoch() -> int | None:
+    """The epoch, if Lightning's training loop is calling."""
+    trainer = _callers.lightning_trainer()
+    return trainer.current_epoch if trainer and trainer.training else None
 
 
 def is_wrappers_count(epoch: int, set_before: int | None) -> bool:

@@ -19,6 +19,8 @@ from aiocache.datasets._remote import RemoteDataset, Tour
 from aiocache.errors import CacheWarning
 
 _LEAST_BATCHES = 8
+#: Steps between the slowest worker and the look-ahead, which the cache allows for if it can.
+_SPREAD = 24
 
 
 class Planner:
@@ -120,15 +122,18 @@ class Planner:
 def _read_by_blocks(reads: BlockReads) -> list[RemoteDataset]:
     """The datasets that download whole blocks, and whose cache has made room for the window."""
     datasets: dict[Path, list[RemoteDataset]] = collections.defaultdict(list)
-    held: collections.Counter[Path] = collections.Counter()
+    held, roomy = collections.Counter[Path](), collections.Counter[Path]()
     for node, order in reads.orders:
         remote = [leaf for leaf in node.leaves() if leaf._downloads_blocks()]
         for leaf in remote:
             datasets[leaf.cache.directory].append(leaf)
-        held.update(dict.fromkeys((leaf.cache.directory for leaf in remote), order.held()))
+        for directory in {leaf.cache.directory for leaf in remote}:
+            held[directory] += order.held()
+            roomy[directory] += order.held(_SPREAD * reads.step)
     found = []
     for directory, users in datasets.items():
-        if seam.reserve_window(users[0].cache, reads.partitions, held[directory]):
+        sizes = roomy[directory], (roomy[directory] + held[directory]) // 2, held[directory]
+        if any(seam.reserve_window(users[0].cache, reads.partitions, size) for size in sizes):
             found += users
             continue
         warnings.warn(

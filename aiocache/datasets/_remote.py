@@ -16,6 +16,7 @@ from aiocache._sync import SyncCache
 from aiocache.datasets._guess import Guesser
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
+from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable
 from aiocache.datasets._ranks import worker_count
 from aiocache.datasets._shareable import is_starting_worker
@@ -151,8 +152,8 @@ class RemoteDataset:
     def _expect_blocks(self, indices: list[Any]) -> None:
         """These samples' neighbours will be read soon too, so their whole blocks are wanted."""
 
-    def _follow_epoch(self, epoch: int) -> None:
-        """A pass of this epoch is about to begin. It may be told more than once."""
+    def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        """A pass of the counter's epoch is about to begin. It may be told more than once."""
 
     def _redraws(self) -> bool:
         """Whether a new epoch puts other samples at the indices."""
@@ -163,7 +164,7 @@ class RemoteDataset:
         return None
 
     def _check_fixed_indices(self) -> None:
-        """Raise if the dataset cannot do its job while its samples stay at their indices."""
+        """Raise if picking some of its indices, once and for all, would not pick samples."""
 
     def _stand_alone(self) -> None:
         """For a shallow copy: forget how the original is being read."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from aiocache.datasets import _callers, _nesting
-from aiocache.datasets._passes import EpochCounter, Tally
+from aiocache.datasets import _callers, _wrapping
+from aiocache.datasets._nesting import Node
+from aiocache.datasets._passes import EpochCounter, Moves, Tally
 from aiocache.datasets._wrapping import chain
 
 
@@ -43,9 +44,9 @@ class SamplerEpochs:
                 return each.set_epoch(epoch)  # type: ignore[no-any-return]
         return None
 
-    def load(self, epoch: int, start: int, *, is_at_end: bool = False) -> None:
+    def load(self, epoch: int, start: int) -> None:
         self._hear_sampler()
-        self.counter.load(epoch, start, is_at_end=is_at_end)
+        self.counter.load(epoch, start)
         numbered = self._numbered()
         if numbered is not None and numbered.epoch != self.counter.epoch:
             ours = type(numbered.epoch) is _OurEpoch
@@ -56,19 +57,18 @@ class SamplerEpochs:
         if numbered is not None and type(numbered.epoch) is not _OurEpoch:
             self.counter.follow(numbered.epoch)
 
-    def begin(self, tally: Tally, node: _nesting.Node) -> None:
+    def begin(self, tally: Tally, node: Node) -> None:
         self._hear_sampler()
         self.counter.begin(tally)
         epoch, numbered = self.counter.epoch, self._numbered()
         if numbered is not None and type(numbered.epoch) is _OurEpoch and numbered.epoch != epoch:
             numbered.set_epoch(_OurEpoch(epoch))
-        if picks_by_index(self._sampler):
-            _nesting.check_fixed_indices(node)
-            _nesting.follow_where_fixed(node, epoch)
-        else:
-            node.follow_epoch(epoch)
+        _wrapping.reseed(self._sampler, epoch)
+        node.follow_epoch(self.counter, self._moves(node) if node.redraws() else Moves.ALWAYS)
 
-
-def picks_by_index(sampler: Any) -> bool:
-    """Whether it goes through a part of the dataset, as `SubsetRandomSampler` does."""
-    return any(_callers.is_a(each, "SubsetRandomSampler") for each in chain(sampler))
+    def _moves(self, node: Node) -> Moves:
+        if _wrapping.is_partial(self._sampler, node.dataset):
+            node.check_fixed_indices()
+        elif _wrapping.indices_of(self._sampler) is not None:
+            return Moves.ALWAYS
+        return Moves.NEVER

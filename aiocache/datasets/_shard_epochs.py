@@ -50,8 +50,9 @@ class ShardEpochs:
             _, is_manual, serial, _ = header
             header[:] = check_epoch(epoch), is_manual or by_user, serial + 1, (serial + 1) * is_used
 
-    def join(self, token: int | None, worker: int) -> tuple[int, int]:
-        """The epoch and serial of the worker's pass. With no token, that is always a new one."""
+    def join(self, token: int | None, worker: int, told: int | None) -> tuple[int, int]:
+        """The epoch and serial of the worker's pass. With no token, that is always a new one.
+        `told` is the epoch that a framework has reached, if that is known."""
         memory, bit = self._buffer.memory, 1 << worker % 1024
         with self._header() as header:
             if header[1]:
@@ -66,6 +67,7 @@ class ShardEpochs:
             joined = int.from_bytes(bits, "little")  # type: ignore[arg-type]
             if found != token or joined & bit:
                 epoch, serial, joined, at = self.upcoming, header[2] + 1, 0, passes[0][-1]
+                epoch = epoch if told is None else told
                 header[0], header[2] = epoch, serial
             _PASS.pack_into(
                 memory, at, token or 0, epoch, serial, (joined | bit).to_bytes(128, "little")

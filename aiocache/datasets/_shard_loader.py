@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from typing import NamedTuple
 
@@ -21,14 +20,12 @@ class Loader(NamedTuple):
         return (self.prefetch + len(range(worker, 1 + extra, workers))) * self.batch_size
 
 
-def being_made() -> Loader | None:
-    """The DataLoader whose constructor is asking what kind of dataset it was given."""
-    for frame in itertools.islice(_callers.frames(), 6):
-        if _callers.package_of(frame) in ("torch", "torchdata", "paddle"):
-            if frame.f_code.co_name == "__init__" and "prefetch_factor" in frame.f_code.co_varnames:
-                arguments = frame.f_locals
-                return Loader(arguments["batch_size"] or 1, arguments["prefetch_factor"] or 2)
-    return None
+def calling() -> Loader | None:
+    """The DataLoader that is starting a pass. A forked worker sees it too."""
+    loader = _callers.loader()
+    if loader is None or not hasattr(loader, "prefetch_factor"):
+        return None
+    return Loader(getattr(loader, "batch_size", None) or 1, loader.prefetch_factor or 2)
 
 
 def iterable_base(kind: type) -> type | None:

@@ -5,7 +5,8 @@
      "shardlist": [{"url": "a.tar", "nsamples": 1000, "filesize": 112640,
                     "aiocache_index": [START, STOP, SHA256]}]}
 
-A shard that is compressed, or whose samples' members lie apart, also has `"aiocache_whole": true`.
+A shard that is compressed, or whose samples' members lie apart, also has `"aiocache_whole"`:
+the bytes that it takes in a cache, packed and unpacked.
 
 Names are relative to the shards' folder, where the manifest is to be put. Until it is,
 a local manifest falls back on `made_from`, which is where they were when it was written.
@@ -46,9 +47,10 @@ class Listed(NamedTuple):
     #: The SHA-256 of its listing.
     digest: str | None = None
     published: Published | None = None
-    #: Its bytes as stored, and whether it is known that its samples cannot be read by long ranges.
+    #: Its bytes as stored.
     size: int | None = None
-    is_whole: bool = False
+    #: If it is known that long ranges cannot serve its samples: the bytes that it takes in a cache.
+    whole: int | None = None
 
 
 def is_manifest(url: str) -> bool:
@@ -138,15 +140,16 @@ class _Manifest:
         url, count = self.resolve(base, entry.get("url")), entry.get("nsamples")
         if type(count) is not int or not 0 <= count < 1 << 32:
             raise self.error(f'{urls.redact(url)} has no whole number as its "nsamples"')
-        size = entry.get("filesize")
-        size = size if type(size) is int and 0 < size < 1 << 50 else None
+        size, whole = (
+            found if type(found := entry.get(name)) is int and 0 < found < 1 << 50 else None
+            for name in ("filesize", "aiocache_whole")
+        )
         match entry.get("aiocache_index"):
             case None:
                 return Listed(url, count, size=size)
             case [int(start), int(stop), str(digest)] if 0 <= start < stop and len(digest) == 64:
                 index = self.resolve(self.home, self._ours.get("index"))
-                is_whole = entry.get("aiocache_whole") is True
-                return Listed(url, count, digest, Published(index, start, stop), size, is_whole)
+                return Listed(url, count, digest, Published(index, start, stop), size, whole)
         raise self.error(f'the "aiocache_index" of {urls.redact(url)} is damaged')
 
     def resolve(self, base: str, name: object) -> str:

@@ -98,7 +98,7 @@ def _write_listings(
         for digest, listing, layout in indexer.run(job):
             place = [index.tell(), index.tell() + len(listing), digest]
             entry = {"nsamples": layout.count, "filesize": layout.size, "aiocache_index": place}
-            entries.append({**entry, "aiocache_whole": True} if layout.is_whole else entry)
+            entries.append({**entry, "aiocache_whole": layout.whole} if layout.is_whole else entry)
             index.write(listing)
     return entries
 

@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import os
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple
@@ -13,7 +14,7 @@ from aiocache._sync import SyncCache
 from aiocache.datasets import _callers, _shard_loader, _wrapping
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._order.permutation import draw
-from aiocache.datasets._passes import is_wrappers_count
+from aiocache.datasets._passes import is_wrappers_count, lightning_epoch
 from aiocache.datasets._ranks import Job, Ranks, this_worker
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shard_epochs import ShardEpochs
@@ -21,6 +22,7 @@ from aiocache.datasets._shard_feed import Cursor, Feed
 from aiocache.datasets._shard_pass import Pass, Progress
 from aiocache.datasets._shard_plan import Dealing, Order, Plan, Seat
 from aiocache.datasets._shard_specs import ShardList, Shards, last_name
+from aiocache.datasets._shareable import is_starting_worker
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.errors import CacheWarning
 from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
@@ -99,6 +101,9 @@ class ShardDataset:
         self._drawn_ahead = self._passes = 0
         #: Whether Accelerate has rank 0 read for all, and whether this is one of the others.
         self._reads_for_all = self._is_idle = False
+        #: Lightning's epoch for the next pass, unless it is our loader that says the epochs.
+        self._told: int | None = None
+        self._is_driven, self._pid = False, os.getpid()
         #: Where the latest pass is, and where the next must start.
         self._position: _Position | None = None
         self._loaded: _Position | None = None
@@ -109,12 +114,22 @@ class ShardDataset:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        if loader := _shard_loader.being_made():
-            self._loader = loader
         return _shard_loader.iterable_base(ShardDataset) or type(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        if is_starting_worker():  # It will not see who is calling.
+            self._notice_callers()
         return {**vars(self), "_position": None}
+
+    def _notice_callers(self) -> None:
+        """At the start of a pass. What a forked worker sees holds only for its first."""
+        self._notice_accelerate()
+        self._loader = _shard_loader.calling() or self._loader
+        if this_worker() is None:
+            self._told = None if self._is_driven else lightning_epoch()
+        elif self._pid != os.getpid() and not self._is_driven:
+            self._told = self._told if (epoch := lightning_epoch()) is None else epoch
+        self._pid = os.getpid()
 
     def _count(self) -> list[int]:
         def passes_over(error: Exception) -> bool:
@@ -126,7 +141,8 @@ class ShardDataset:
         return self._counts
 
     def _notice_accelerate(self) -> None:
-        if job := _wrapping.notice_accelerate_stream(self):
+        is_whole = self._ranks.given is not None and self._ranks.given.ranks == 1
+        if not is_whole and (job := _wrapping.notice_accelerate_stream(self)):
             self._ranks.of_framework = job
         if (wrapper := _callers.find("DataLoaderAdapter", "accelerate")) is not None:
             self._drawn_ahead = 1
@@ -168,13 +184,14 @@ class ShardDataset:
                 self._loaded = None
 
     def _follow_epoch(self, epoch: int) -> None:
-        """Our DataLoader is about to begin a pass."""
-        if self._epochs.set_by_user is None:
-            self._epochs.set(epoch)
+        """Our DataLoader's next pass is of this epoch."""
+        self._is_driven = True
+        self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a loader may ask for the state before it asks for a sample.
-        loaded, self._loaded = self._loaded, None
+        self._notice_callers()
+        loaded, told, self._loaded, self._told = self._loaded, self._told, None, None
         (job, counts), worker, order = self._job(), this_worker(), self._order
         if self._is_idle:  # Its workers are started all the same.
             return iter(())
@@ -182,7 +199,7 @@ class ShardDataset:
         self._passes += 1
         if loaded is None:
             token = worker and draw(seat.rank, worker.seed, self._passes)
-            epoch, serial = self._epochs.join(token, seat.worker)
+            epoch, serial = self._epochs.join(token, seat.worker, told)
             unit = order.batch_size if order.batch_size > 1 else self._loader.batch_size
             dealing = Dealing(epoch, seat, unit)
         else:

@@ -22,11 +22,6 @@ MOST_SUBSTITUTES = 20
 #: Tries from the batch, the plan and the worker's past, before the rest of the pass gets its turn.
 #: Bad samples often lie together.
 _FIRST_TRIES = 6, 4, 4
-#: torch's, Paddle's and our samplers that go through all of a dataset, over the ranks together.
-_WHOLE_DATASET = (
-    *("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler"),
-    *("SequenceSampler", "DistributedBatchSampler", "ElasticSampler"),
-)
 _MOST_DRAWS = 2000
 
 
@@ -64,16 +59,9 @@ def _rest_of_pass(dataset: RemoteDataset, index: int) -> Iterator[Any]:
     outermost: Any = [dataset, *_callers.reading_datasets()][-1]
     node = nesting_of(outermost)
     is_seen_through = any(leaf is dataset for leaf in node.leaves())
-    # A forked worker has its loader's iterator among its callers too. A spawned one does not.
-    loader = _callers.find("_BaseDataLoaderIter", "torch", "torchdata")
-    loader = _callers.find("_DataLoaderIterBase", "paddle") if loader is None else loader
     indices: Sequence[Any] | None = None
-    if loader is not None:
-        sampler = _wrapping.innermost(loader._index_sampler)
-        if _callers.is_a(sampler, "SubsetRandomSampler"):
-            indices = sampler.indices
-        elif type(sampler).__name__ in _WHOLE_DATASET:
-            indices = range(len(outermost))
+    if (sampler := _wrapping.calling_sampler()) is not None:
+        indices = _wrapping.indices_of(sampler)
     elif this_worker() is None or is_subset(outermost):
         node = node if is_seen_through else nesting_of(dataset)
         indices, is_seen_through = range(len(node.dataset)), True

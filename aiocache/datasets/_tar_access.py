@@ -43,6 +43,7 @@ _LAYOUTS_KEPT = 4096
 _RANGES_AT_ONCE = 512
 #: Members further apart than this are fetched by separate requests.
 _GAP = MIB
+_MOST_UNEVEN = 3
 
 
 class _Open(NamedTuple):
@@ -130,10 +131,12 @@ class Access:
 
     def _wanted_block(self, place: Place, layout: Layout) -> Block | None:
         """The sample's block, if it is to be fetched and has all of the sample. A hard link may
-        lead out of it."""
+        lead out of it. One that is far larger than the window allows for is read by samples."""
         if (block := self._blocks.of(*place)) not in self._blocks.wanted or layout.is_whole:
             return None
-        start = self._blocks.span(block, layout)[0]
+        start, stop = self._blocks.span(block, layout)
+        if stop - start > _MOST_UNEVEN * self._blocks.mean_size(place[0], layout):
+            return None
         return block if all(member[0] >= start for member in layout.sample(place[1])[1]) else None
 
     def _layout(self, number: int) -> Layout:
@@ -165,7 +168,8 @@ class Access:
         target = self._operations.target(shard.url)
         if layout.is_compressed:
             with contextlib.closing(Shard(self._operations, target)) as packed:
-                found: Any = drive(Unpacked(self._operations, target, packed.inflated).blob())
+                unpacked = Unpacked(self._operations, target, packed.inflated, layout.unpacked_size)
+                found: Any = drive(unpacked.blob())
         elif not target.key:
             found = LocalFile(shard.url)
             if found.size != layout.size or layout.unread_version not in ("", found.stamp):
@@ -207,6 +211,8 @@ class Access:
         tiers = self._operations.handle.attach()
         log = tiers.disk or tiers.shared
         most_pinned = GIB if log is None else log.own_budget() // 2
+        if self.reads_blocks and log is not None:  # Or they would take the room of those to come.
+            most_pinned = min(most_pinned, log.windows())
         most = min(512, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
         with self._lock:
             held = list(self._open.items())
@@ -261,7 +267,10 @@ class Access:
             if layout.is_compressed:
                 operations.hint([url])
                 return None
-            if layout.is_scattered and blocks.of(*place) in blocks.wanted:
+            is_wanted = blocks.of(*place) in blocks.wanted
+            if is_wanted and (
+                layout.is_scattered or not await blocks.has_ranges(operations, place[0])
+            ):
                 await operations.load(operations.target(url))
                 return None
             if (block := self._wanted_block(place, layout)) is None:

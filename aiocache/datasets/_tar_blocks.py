@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -10,6 +12,10 @@ from aiocache._core.operations import Operations
 from aiocache.datasets._order.storage import block_of, first_of
 from aiocache.datasets._shard_manifest import Listed
 from aiocache.datasets._tar_index import Layout
+from aiocache.errors import CacheError, CacheWarning
+from aiocache.fetchers.base import NoRanges
+from aiocache.fetchers.urls import redact, split
+from aiocache.stores.tiers import ANY_TIME
 
 T = TypeVar("T")
 #: A shard's number, and a block's number within it.
@@ -31,6 +37,7 @@ class Blocks:
         self.wanted: dict[Block, None] = {}
         #: Those that this process has started to fetch ahead.
         self.coming: set[Block] = set()
+        self._ranges: asyncio.Task[bool] | None = None
         self._found: dict[Block, tuple[Take, int]] = {}
         #: How many more times a block that nobody wants is taken to be missing, without a look.
         self._missing: dict[Block, int] = {}
@@ -47,6 +54,9 @@ class Blocks:
         number, index = block
         first, stop = (first_of(index + n, layout.count, self._counts[number]) for n in (0, 1))
         return layout.head(first), layout.head(stop) if stop < layout.count else layout.size
+
+    def mean_size(self, number: int, layout: Layout) -> int:
+        return int(layout.size // self._counts[number])
 
     def is_known(self, block: Block) -> bool:
         return block in self._found
@@ -94,6 +104,37 @@ class Blocks:
         target = self._operations.target(self._shards[block[0]].url)
         claim = ranges.claim_key(target, *self.span(block, layout))
         return self._operations.handle.attach().claims.is_claimed(claim)
+
+    async def has_ranges(self, operations: Operations, number: int) -> bool:
+        """Or else each block's request would begin a download of all its shard. It is asked once,
+        and costs nothing if the shard's index has come by a range."""
+        if self._ranges is None:
+            self._ranges = asyncio.create_task(_try_a_range(operations, self._shards[number]))
+        return await asyncio.shield(self._ranges)
+
+
+async def _try_a_range(operations: Operations, shard: Listed) -> bool:
+    target = operations.target(shard.url)
+    if shard.published and split(shard.published.url)[0] == split(shard.url)[0]:
+        index = operations.target(shard.published.url)
+        if await operations.runner.blocking(
+            ranges.find_outline, operations.handle.attach(), index, ANY_TIME
+        ):
+            return True
+    try:
+        await operations.runner.on_loop(lambda engine: engine.fetch_range(target, 0, 1))
+    except NoRanges:
+        warnings.warn(
+            f"{redact(shard.url)} is served without ranges, so shards are downloaded whole."
+            " Unless the cache holds this machine's share, they are downloaded many times: read"
+            " them with ShardDataset.",
+            CacheWarning,
+            stacklevel=1,
+        )
+        return False
+    except CacheError:
+        pass  # The reads will report it.
+    return True
 
 
 def _note(known: dict[Block, T], block: Block, value: T) -> None:

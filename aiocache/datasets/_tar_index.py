@@ -176,6 +176,19 @@ class Layout:
         members = _ONE_MEMBER.iter_unpack(self._members[row * 28 : next_row * 28].tobytes())
         return str(self._keys[key:next_key], "utf-8", "surrogatepass"), members
 
+    @property
+    def unpacked_size(self) -> int:
+        """About. A tar ends with a few blocks of zeros."""
+        members = np.frombuffer(self._members, _MEMBER)
+        return int((members["start"] + members["size"]).max(initial=0)) + 32 * BLOCK
+
+    @property
+    def whole(self) -> int | None:
+        """If it must be cached whole, about how many bytes that takes."""
+        if self.is_compressed:
+            return int(self.size) + self.unpacked_size
+        return self.size if self.is_whole else None
+
     def head(self, number: int) -> int:
         head: int = _TWO_SAMPLES.unpack_from(self._samples, number * 16)[0]
         return head

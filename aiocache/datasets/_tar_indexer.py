@@ -63,7 +63,7 @@ class Indexer:
             try:
                 digest, layout = await self.layout(shard._replace(samples=None))
                 found = shard._replace(
-                    samples=layout.count, digest=digest, size=layout.size, is_whole=layout.is_whole
+                    samples=layout.count, digest=digest, size=layout.size, whole=layout.whole
                 )
                 if layout.has_repeats:  # If it is passed over, only those samples fail.
                     await asyncio.to_thread(layout.check, urls.redact(shard.url))

@@ -13,20 +13,21 @@ from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 from aiocache.fetchers.tar import Window
 from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.blobs import GROWTH, Blob, Damaged, Missing
 from aiocache.stores.log import Log
 from aiocache.stores.machine import Count
 from aiocache.stores.tiers import ANY_TIME
 
 
 class Unpacked(Source):
-    """`inflate` gives the unpacked bytes from their start."""
+    """`inflate` gives the unpacked bytes from their start. `expected` is about how many."""
 
     def __init__(
         self,
         operations: Operations,
         target: Target,
         inflate: Callable[[], Awaitable[Source]],
+        expected: int = GROWTH,
     ) -> None:
         super().__init__()
         self._operations = operations
@@ -34,6 +35,7 @@ class Unpacked(Source):
         self._tiers = operations.handle.attach()
         self._target = target
         self._inflate = inflate
+        self._expected = expected
         self._blob: Blob | None = None
 
     async def _piece(self, offset: int, count: int) -> Window:
@@ -71,7 +73,9 @@ class Unpacked(Source):
         tiers, blocking = self._tiers, self._runner.blocking
         avoid: list[Log] = []
         while True:
-            blob = await blocking(large.create, tiers, key, None, b"", tiers.version(key), avoid)
+            blob = await blocking(
+                large.create, tiers, key, None, b"", tiers.version(key), avoid, self._expected
+            )
             blob = blob or await blocking(lambda: large.scratch(key, None, b"", in_memory=False))
             try:
                 await self._fill(blob)

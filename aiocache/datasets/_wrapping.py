@@ -8,10 +8,11 @@ splits itself would lose samples that way, and look-ahead would fetch the other 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aiocache.datasets import _callers
+from aiocache.datasets._order.permutation import draw
 from aiocache.datasets._ranks import Job
 
 #: Where a sampler keeps the one that it wraps. Lightning's wrappers, which have the private
@@ -19,6 +20,11 @@ from aiocache.datasets._ranks import Job
 _INNER = ("_batch_sampler", "batch_sampler", "sampler", "_sampler")
 #: What a sampler that splits by rank calls the number of ranks.
 _RANKS = ("num_replicas", "nranks", "world_size", "num_processes")
+#: torch's, Paddle's and our samplers that go through all of the dataset they are given.
+_OVER_A_DATASET = (
+    *("SequentialSampler", "RandomSampler", "SeedableRandomSampler", "DistributedSampler"),
+    *("StatefulDistributedSampler", "SequenceSampler", "DistributedBatchSampler", "ElasticSampler"),
+)
 
 
 class Splitting(NamedTuple):
@@ -43,7 +49,7 @@ def chain(sampler: Any) -> Iterator[Any]:
 
 
 def innermost(sampler: Any) -> Any:
-    return list(chain(sampler))[-1]
+    return [sampler, *chain(sampler)][-1]
 
 
 def is_split(sampler: Any) -> bool:
@@ -63,11 +69,45 @@ def is_plain(sampler: Any) -> bool:
     return kind == "SequentialSampler"
 
 
+def indices_of(sampler: Any) -> Sequence[Any] | None:
+    """What it takes its indices from, over all ranks, if it treats them all alike and we know."""
+    source = innermost(sampler)
+    attributes, kind = getattr(source, "__dict__", {}), type(source).__name__
+    if _callers.is_a(source, "SubsetRandomSampler"):
+        return source.indices  # type: ignore[no-any-return]
+    if kind in _OVER_A_DATASET:
+        names = ("data_source", "dataset", "_dataset")
+        return range(len(next(attributes[name] for name in names if name in attributes)))
+    is_list = isinstance(source, range | list) and source and isinstance(source[0], int)
+    return source if is_list else None
+
+
+def is_partial(sampler: Any, dataset: Any) -> bool:
+    """Whether it is known to hold some of the dataset's indices out."""
+    indices = indices_of(sampler)
+    return indices is not None and len(indices) < len(dataset)
+
+
+def calling_sampler() -> Any:
+    """That of the DataLoader which is reading. A forked worker has its loader's iterator among its
+    callers too, but a spawned one does not."""
+    loader = _callers.find("_BaseDataLoaderIter", "torch", "torchdata")
+    loader = _callers.find("_DataLoaderIterBase", "paddle") if loader is None else loader
+    return None if loader is None else loader._index_sampler
+
+
 def seed_alike(sampler: Any, seed: int) -> None:
-    """Ranks that each take a part of one sampler's order must all draw the same order."""
+    """Ranks that each take a part of one sampler's order must all draw the same order. So one that
+    has no generator gets one, which `reseed` sets for each epoch."""
     for each in chain(sampler):
         if getattr(each, "__dict__", {}).get("generator", 0) is None:
-            each.generator = sys.modules["torch"].Generator().manual_seed(seed)
+            each.generator, each._aiocache_seed = sys.modules["torch"].Generator(), seed
+
+
+def reseed(sampler: Any, epoch: int) -> None:
+    for each in chain(sampler):
+        if (seed := getattr(each, "__dict__", {}).get("_aiocache_seed")) is not None:
+            each.generator.manual_seed(draw(seed, epoch))
 
 
 def notice_accelerate(sampler: Any) -> None:
@@ -101,7 +141,13 @@ def check_split_once(sampler: Any) -> None:
 def notice_accelerate_stream(dataset: Any) -> Job | None:
     """For an iterable dataset that splits itself: its position, if Accelerate is calling."""
     shard = _callers.find("IterableDatasetShard", "accelerate")
-    if shard is not None and shard.dataset is dataset and shard.num_processes > 1:
+    if shard is not None and shard.num_processes > 1:
+        if shard.dataset is not dataset:
+            raise ValueError(
+                f"Accelerate would split this {type(shard.dataset).__name__}, though the"
+                " ShardDataset inside it gives only this rank's share. Give it"
+                " aiocache.torch.DataLoader, or give the ShardDataset world_size=1."
+            )
         job = Job(shard.process_index, shard.num_processes)
         # So it passes every sample on, and `gather_for_metrics` cuts none off.
         shard.num_processes, shard.process_index, shard.batch_size = 1, 0, 1

@@ -22,6 +22,7 @@ from aiocache.datasets._label_epochs import Epoch, Numbers, key_of, paddleocr_or
 from aiocache.datasets._label_operators import Rejected
 from aiocache.datasets._label_warning import UnforeseenReads, unsilence
 from aiocache.datasets._labels import LabelFileDataset
+from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._shareable import check_epoch, position
 from aiocache.datasets._substitutes import MOST_SUBSTITUTES
 from aiocache.errors import CacheError
@@ -119,16 +120,24 @@ class SimpleDataSet(LabelFileDataset):
         self._is_manual = True
         self._last_pass: int | None = None
 
-    def _follow_epoch(self, epoch: int) -> None:
+    def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
         """PaddleOCR's loop announces an epoch only if `need_reset`, yet its draws always differ."""
-        if self.mode != "train":
+        epoch, may_move = counter.epoch, moves is not Moves.NEVER and not self._is_manual
+        if self.mode != "train" or not self._is_free_for(counter):
             return
-        if self.need_reset and not self._is_manual and epoch != (self._last_pass or 0):
-            self._reset(None if self.seed is None else self.seed + epoch, epoch)
+        # Unseeded, each rank and each run would have other lines at the indices.
+        is_unsettled = self.seed is None and self._last_pass is None and counter.is_elastic
+        if may_move and (is_unsettled or (self.need_reset and epoch != (self._last_pass or 0))):
+            self._reset((self.seed or 0) + epoch, epoch)
             self._is_manual = False
         elif self._last_pass not in (None, epoch):
-            self._epochs.redraw()
+            current = self._epochs.current()
+            self._epochs.rekey(current.number, key_of(current.key, current.number))
         self._last_pass = epoch
+
+    def _crosses_indices(self) -> bool:
+        """In training, substitutes and extra samples come from anywhere."""
+        return self.mode == "train" or super()._crosses_indices()
 
     def _redraws(self) -> bool:
         return self.mode == "train" or any(share.ratio < 1 for share in self._shares)

@@ -9,6 +9,7 @@ from aiocache.datasets import ElasticSampler, Lookahead, _callers, _wrapping
 from aiocache.datasets._elastic import WINDOW
 from aiocache.datasets._passes import Counted, Tally
 from aiocache.datasets._ranks import Ranks
+from aiocache.torch import _lightning
 from aiocache.torch._orders import ElasticOrder, Order
 from aiocache.torch._stream_order import StreamOrder
 from aiocache.torch._user_order import UserOrder
@@ -72,6 +73,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
                 partitions=partitions,
                 shuffle_window=shuffle_window,
             )
+            if self.generator is not None and not seed:
+                batches._seed_if_alone = self.generator.initial_seed()
         elif batches is None:
             batches = torch.utils.data.BatchSampler(sampler, 1, drop_last=False)
         if not isinstance(batches, Lookahead):
@@ -104,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         """The next pass gives the rest of the state's epoch."""
         self._order.load_state_dict(state)
         if (trainer := _callers.lightning_trainer()) and trainer.train_dataloader is self:
-            _recount(trainer, self._order.steps_done())
+            _lightning.recount(trainer, self._order.steps_done())
 
     def __len__(self) -> int:
         """This rank's steps in a whole epoch, even if the next pass resumes one."""
@@ -115,8 +118,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
 
     def _begin(self, tally: Tally) -> Iterator[Any]:
         if (trainer := _callers.lightning_trainer()) and trainer.training:
-            self._order.follow(trainer.current_epoch)
-            tally.ahead = _read_ahead_by_lightning(self)
+            _lightning.load_overlooked_states(trainer)
+            tally.ahead = _lightning.batches_ahead(self)
         if (indices := self._order.begin(tally)) is not None:
             is_batched = self.batch_sampler is not None
             self._indices.coming = indices if is_batched else (index for [index] in indices)
@@ -138,7 +141,9 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
             from aiocache.torch._prepared import Prepared
 
             self._prepared = Prepared(self, accelerator)
-            self._order.split_as(self._prepared.splitting)
+            split = self._order.split_as(self._prepared.splitting)
+            if split is not None and self.batch_sampler is not None:
+                self.__dict__.update(batch_sampler=split)
             self.__dict__.update(self._prepared.attributes)
         return self._prepared is not None
 
@@ -164,6 +169,8 @@ class _Pass(Counted[Any]):
     def __next__(self) -> Any:
         if not self._has_begun:
             self.batches, self._has_begun = self._loader._begin(self.tally), True
+        elif self.tally.ahead and self.tally.given == 1:
+            _lightning.check_nothing_overlooked()
         return super().__next__()
 
     def __len__(self) -> int:
@@ -192,7 +199,11 @@ class _Splitter(torch.utils.data.DistributedSampler):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """The next pass's indices. That pass is still to come afterwards."""
-        return (index for batch in self._elastic()._twin() for index in batch)
+        return (
+            index
+            for batch in self._elastic()._twin()._begin(Tally(), is_read=False)
+            for index in batch
+        )
 
     def __len__(self) -> int:
         return self._elastic()._samples()
@@ -200,22 +211,3 @@ class _Splitter(torch.utils.data.DistributedSampler):  # type: ignore[misc]
     def _elastic(self) -> ElasticSampler:
         sampler: ElasticSampler = _wrapping.innermost(self.batch_sampler)
         return sampler
-
-
-def _recount(trainer: Any, steps: int | None) -> None:
-    """Lightning ends a resumed epoch by its own count of batches. With another global batch size
-    that would cut the epoch short, or skip what is due at its end."""
-    counts = trainer.fit_loop.epoch_loop.batch_progress.current
-    if steps is not None and counts.processed:
-        change = steps - counts.processed
-        for name in ("ready", "started", "processed", "completed"):
-            setattr(counts, name, max(0, getattr(counts, name) + change))
-
-
-def _read_ahead_by_lightning(loader: DataLoader) -> int:
-    """It finds the end of a loader that has no length by staying a batch ahead."""
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return 1
-    return 0

@@ -17,13 +17,10 @@ class Order(abc.ABC):
     def set_epoch(self, epoch: int) -> None:
         self.counter.set_epoch(epoch)
 
-    def follow(self, epoch: int) -> None:
-        """A framework says that this is the epoch."""
-        self.counter.follow(epoch)
-
     @abc.abstractmethod
-    def split_as(self, wrapper: Splitting) -> None:
-        """Do the splitting that Accelerate would have done."""
+    def split_as(self, wrapper: Splitting) -> Any:
+        """Do the splitting that Accelerate would have done. Returns the batch sampler that shows
+        this to others, if it takes a new one."""
 
     @abc.abstractmethod
     def steps(self, by_torch: Callable[[], int]) -> int:

@@ -25,6 +25,23 @@ class StreamOrder(Order):
         self._drops = loader.drop_last
         self._settings = {"batch_size": loader.batch_size, "num_workers": loader.num_workers}
         self.counter = EpochCounter()
+        self._is_set_here = False
+        #: Added to the epochs that are set, for a caller that counts from 0 after a resume.
+        self.first_epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.counter.set_epoch(self.first_epoch + epoch)
+        self._is_set_here = self.counter.is_manual
+        self._tell_datasets()
+
+    def _tell_datasets(self) -> None:
+        """At once, as Accelerate's `skip_first_batches` goes on with the dataset alone."""
+        epoch = self.counter.epoch
+        for dataset in self._shards:
+            dataset._follow_epoch(epoch)
+        if hasattr(self._dataset, "set_epoch") and not isinstance(self._dataset, ShardDataset):
+            if self._is_set_here or (epoch and not self._shards):
+                self._dataset.set_epoch(epoch)
 
     def split_as(self, wrapper: Splitting) -> None:
         if wrapper.divides_batches and wrapper.job.ranks > 1:
@@ -55,12 +72,11 @@ class StreamOrder(Order):
 
     def begin(self, tally: Tally) -> None:
         self._dealing()
+        for dataset in self._shards[:1] if not self._is_set_here else ():
+            if (epoch := dataset._epochs.set_by_user) is not None:
+                self.counter.follow(epoch)
         self.counter.begin(tally)
-        for dataset in self._shards:
-            dataset._follow_epoch(self.counter.epoch)
-        if not self._shards and hasattr(self._dataset, "set_epoch"):
-            if self.counter.epoch or self.counter.is_manual:
-                self._dataset.set_epoch(self.counter.epoch)
+        self._tell_datasets()
 
     def delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
         if (job := self._dealing()).ranks > 1:
@@ -77,9 +93,10 @@ class StreamOrder(Order):
         return {"data": data, "world_size": self._ranks.job().ranks, **self._settings}
 
     def state_dict(self) -> dict[str, Any]:
+        self.counter.settle()
         counter, tally = self.counter, self.counter.tally
         epoch, batches = counter.epoch, counter.start + (tally.delivered if tally else 0)
-        if tally and tally.is_finished:
+        if tally and tally.took_all:
             epoch, batches = epoch + 1, 0
         return {"kind": _KIND, "format": 1, **self._fixed(), "epoch": epoch, "batches": batches}
 
@@ -89,6 +106,7 @@ class StreamOrder(Order):
             remedy = "For a stream it must stay the same. IndexedShardDataset has no such limit."
             agree(state, self._fixed(), remedy)
         self.counter.load(state["epoch"], state["batches"])
+        self._tell_datasets()
 
 
 def shards_in(value: Any, depth: int = 0) -> list[ShardDataset]:

@@ -10,6 +10,7 @@ import base64
 import collections
 import contextlib
 import copy
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -37,6 +38,27 @@ class _Snapshot(NamedTuple):
     sampler: Any = None
 
 
+@dataclasses.dataclass
+class _Notes:
+    """What a pass's state is made from."""
+
+    start: _Snapshot
+    random: str | None
+    drawn: int = 0
+    snapshots: collections.deque[_Snapshot] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_SNAPSHOTS)
+    )
+
+    def of(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[list[Any]]:
+        for batch, state in batches:
+            self.snapshots.append(_Snapshot(_added(self.after(self.drawn).checksum, batch), state))
+            self.drawn += 1
+            yield batch
+
+    def after(self, batches: int) -> _Snapshot:
+        return self.snapshots[batches - 1 - self.drawn] if batches and self.drawn else self.start
+
+
 class UserOrder(Order):
     def __init__(self, lookahead: Lookahead, seed: int) -> None:
         self._lookahead, self._seed = lookahead, seed
@@ -46,23 +68,21 @@ class UserOrder(Order):
         #: The random state from which the latest pass drew its order.
         self._random: str | None = None
         self._start = _Snapshot()
-        self._snapshots: collections.deque[_Snapshot] = collections.deque(maxlen=_SNAPSHOTS)
-        self._drawn = 0
 
     def set_epoch(self, epoch: int) -> None:
         self._lookahead.set_epoch(epoch)
 
-    def follow(self, epoch: int) -> None:
-        self.set_epoch(epoch)
-
-    def split_as(self, wrapper: _wrapping.Splitting) -> None:
-        from accelerate.data_loader import BatchSamplerShard
+    def split_as(self, wrapper: _wrapping.Splitting) -> Any:
+        from aiocache.datasets._accelerate import Delegating
 
         sampler, job = self._lookahead.batch_sampler, wrapper.job
         self._ranks.of_framework = job
         if job.ranks > 1 and not _wrapping.is_split(sampler):
             _wrapping.seed_alike(sampler, self._seed)
-            self._source = BatchSamplerShard(sampler, job.ranks, job.rank, *wrapper[1:])
+            shard = Delegating(self._lookahead, job.ranks, job.rank, *wrapper[1:])
+            self._source = shard.own_batches()
+            return shard
+        return None
 
     def steps(self, by_torch: Callable[[], int]) -> int:
         return len(self._source)
@@ -93,7 +113,7 @@ class UserOrder(Order):
         return None
 
     def begin(self, tally: Tally) -> Iterator[list[Any]]:
-        counter = self.counter
+        (counter := self.counter).settle()
         epoch, is_again = counter.epoch, counter.tally is None or counter.tally.is_peek
         if any(isinstance(each, Lookahead) for each in self._chain()):
             counter.begin(tally)  # Lightning has wrapped it for prediction.
@@ -105,15 +125,15 @@ class UserOrder(Order):
             self._start = _Snapshot()
         elif (stateful := self._stateful()) is not None:
             stateful.load_state_dict(copy.deepcopy(self._start.sampler))
-        self._snapshots.clear()
-        self._drawn = 0
-        return self._noted(self._lookahead._ahead_of(self._from_start(), self._sampler_state))
+        tally.notes = notes = _Notes(self._start, self._random)
+        batches = self._lookahead._ahead_of(self._from_start(notes), self._sampler_state)
+        return notes.of(batches)
 
     def _sampler_state(self) -> Any:
         stateful = self._stateful()
         return None if stateful is None else copy.deepcopy(stateful.state_dict())
 
-    def _from_start(self) -> Iterator[Any]:
+    def _from_start(self, notes: _Notes) -> Iterator[Any]:
         skipped = 0 if self._stateful() is not None else self.counter.start
         with self._same_draws():
             batches = iter(self._source)
@@ -127,7 +147,7 @@ class UserOrder(Order):
                 " the epoch is not known. Make its order follow from set_epoch or a generator, or"
                 " give it state_dict and load_state_dict."
             )
-        self._start = self._start._replace(checksum=checksum)
+        notes.start, notes.random = self._start._replace(checksum=checksum), self._random
         yield from itertools.chain(first, batches)
 
     @contextlib.contextmanager
@@ -146,14 +166,6 @@ class UserOrder(Order):
         if is_repeat and generator is torch.default_generator:
             generator.set_state(before)
 
-    def _noted(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[list[Any]]:
-        checksum = None
-        for batch, state in batches:
-            checksum = _added(self._start.checksum if checksum is None else checksum, batch)
-            self._snapshots.append(_Snapshot(checksum, state))
-            self._drawn += 1
-            yield batch
-
     def _fixed(self) -> dict[str, Any]:
         node = self._lookahead._planner.node
         data = draw(node.identity()) if hasattr(node.dataset, "__len__") else 0
@@ -165,10 +177,11 @@ class UserOrder(Order):
 
     def state_dict(self) -> dict[str, Any]:
         counter, fixed = self.counter, self._fixed()
+        counter.settle()
+        notes = (counter.tally and counter.tally.notes) or _Notes(self._start, self._random)
         done = counter.tally.delivered if counter.tally else 0
         is_finished = bool(counter.tally and counter.tally.is_finished)
-        snapshot = self._snapshots[done - 1 - self._drawn] if done and self._drawn else self._start
-        random, generator = self._random, self._generator()
+        snapshot, random, generator = notes.after(done), notes.random, self._generator()
         if is_finished:
             random = None if generator in (None, torch.default_generator) else _encoded(generator)
         return {

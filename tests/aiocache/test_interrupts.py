@@ -83,6 +83,8 @@ def interrupted(call, *arguments, at=None):
 
     def profile(frame, event, argument):
         # Python delivers signals on entering a function and on leaving a native one.
+        if event == "c_return" and argument.__name__ == "__enter__":
+            return  # Only 3.14 has this instant, and no `with` can survive it: cpython#148874.
         if event in ("call", "c_return") and frame.f_code is not interrupted.__code__:
             files.append(frame.f_code.co_filename)
             if len(files) - 1 == at:

@@ -57,3 +57,12 @@ def test_accelerate_hears_of_the_last_batch(records):
 def test_both_ways_to_resume(records, served, case):
     assert records[case] == [batches[5:] for batches in records["whole"]]
     assert sum(map(len, fetched(served, case))) == 50
+
+
+@pytest.mark.parametrize("case", ["stream", "sampler"])
+def test_skipping_batches_of_other_orders(records, case):
+    assert all(len(rest) == 10 and rest == skipped for rest, skipped in records[f"skipped {case}"])
+
+
+def test_a_stream_inside_another_is_not_split_twice(records):
+    assert all("world_size=1" in each for each in records["chained"])

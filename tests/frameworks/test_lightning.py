@@ -24,7 +24,8 @@ def one(served, folder, two):
 
 
 @pytest.mark.parametrize(
-    "case", ["ours", "in a hook", "elastic", "elastic alone", "stream", "our stream"]
+    "case",
+    ["ours", "ours in fabric", "in a hook", "elastic", "elastic alone", "stream", "our stream"],
 )
 def test_each_sample_once_and_each_machine_its_share(two, served, case):
     check_epochs(two[case])
@@ -32,7 +33,9 @@ def test_each_sample_once_and_each_machine_its_share(two, served, case):
     assert first and second and not first & second
 
 
-@pytest.mark.parametrize("case", ["own sampler", "random", "random in a hook", "distributed"])
+@pytest.mark.parametrize(
+    "case", ["own sampler", "fabric", "random", "random in a hook", "distributed"]
+)
 def test_other_samplers_are_split_once_and_fetch_only_what_they_use(two, served, case):
     check_epochs(two[case])
     for paths, epochs in zip(fetched(served, case), two[case], strict=True):
@@ -71,9 +74,20 @@ def test_a_checkpoint_from_the_end_of_an_epoch_goes_on_with_the_next(one):
     assert one["epoch end"] == [list(expected)]
 
 
-def test_an_epoch_that_is_cut_short_is_still_followed_by_a_new_one(one):
-    first, second = one["limited"]
+def test_a_state_is_loaded_even_if_the_loader_was_set_up_before_the_checkpoint_was_read(one):
+    assert one["estimated"] == one["larger"]
+
+
+@pytest.mark.parametrize("case", ["limited", "reloaded"])
+def test_a_stream_follows_lightnings_epoch(one, case):
+    first, second = one[case]
     assert first != second
+
+
+def test_a_stream_with_no_length_resumes(one):
+    _, second, third = one["uncounted"]
+    assert one["uncounted 30"] == [second[7:], third]
+    assert one["uncounted 23"] == [second, third]
 
 
 def test_under_lightnings_own_launcher_and_with_no_manifest(served, tmp_path):

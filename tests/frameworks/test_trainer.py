@@ -51,5 +51,6 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one_and_replays_nothing(two, one, 
     assert "gradient_accumulation_steps" in one["refused"]
 
 
-def test_a_stream_resumes(two):
+def test_a_stream_resumes(two, one):
+    assert flat(one["uncounted resumed"]) == flat(one["uncounted"])[30:]
     assert two["our stream resumed"] == [[epochs[1][4:]] for epochs in two["our stream"]]

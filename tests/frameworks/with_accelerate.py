@@ -103,5 +103,20 @@ loader.set_epoch(1)
 skipping = skip_first_batches(loader, 5)
 assert skipping.device == judge.device
 rank.records["skipped"] = epoch(skipping)
+dataset = rank.urls("skipped sampler")
+for case, made in [
+    ("stream", lambda: DataLoader(rank.stream("skipped stream"), BATCH)),
+    ("sampler", lambda: DataLoader(dataset, BATCH, sampler=data.RandomSampler(dataset))),
+]:
+    whole, loader = judge.prepare(made(), made())
+    whole.set_epoch(1), loader.set_epoch(1)
+    rank.records[f"skipped {case}"] = [epoch(whole)[2:], epoch(skip_first_batches(loader, 2))]
+
+try:
+    chained = data.ChainDataset([rank.stream("chained")])
+    train("chained", data.DataLoader(chained, BATCH), dispatch_batches=False)
+except ValueError as error:
+    rank.records["chained"] = str(error)
+
 rank.save()
 torch.distributed.destroy_process_group()

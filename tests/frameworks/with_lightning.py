@@ -40,6 +40,8 @@ class Model(lightning.LightningModule):
         return batch["x"].tolist()
 
     def configure_optimizers(self):
+        if "estimated" in rank.case:
+            assert self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 1e-6)
 
 
@@ -56,6 +58,7 @@ def trainer(**options):
 
 
 def fit(case, make, *, in_hook=False, checkpoint=None, **options):
+    rank.case = case
     model, validation = Model(lambda: make(case)), DataLoader([{"x": 0}] * 4)
     loader = None if in_hook else make(case)
     trainer(**options).fit(model, loader, validation, ckpt_path=checkpoint)
@@ -112,7 +115,20 @@ def predict():
         rank.records[case] = judge.predict(Model(), make(case))
 
 
+def with_fabric(case, loader):
+    fabric = lightning.Fabric(accelerator="cpu", devices=1, num_nodes=NODES, strategy="ddp")
+    fabric.launch()
+    loader = fabric.setup_dataloaders(loader)
+    rank.records[case] = [[batch["x"].tolist() for batch in loader] for _ in range(2)]
+
+
+def uncounted(case):
+    return DataLoader(rank.stream(case, "{000..005}.tar"), BATCH)
+
+
 if part == "machines":
+    with_fabric("fabric", around(data.RandomSampler)("fabric"))
+    with_fabric("ours in fabric", ours("ours in fabric"))
     fit("ours", ours, callbacks=saving("two"))
     fit("in a hook", ours, in_hook=True)
     fit("own sampler", own_sampler, in_hook=True)
@@ -132,7 +148,12 @@ elif part == "alone":
     fit("larger", lambda case: ours(case, 5 * BATCH), checkpoint="two-step=5.ckpt")
     fit("last batch", lambda case: ours(case, 2 * BATCH), checkpoint="two-step=12.ckpt")
     fit("epoch end", ours, checkpoint="two-epoch=0.ckpt")
-    fit("limited", stream, limit_train_batches=3)
+    fit("estimated", lambda case: ours(case, 5 * BATCH), checkpoint="two-step=5.ckpt")
+    fit("limited", stream, limit_train_batches=1)
+    fit("reloaded", stream, in_hook=True, reload_dataloaders_every_n_epochs=1)
+    fit("uncounted", uncounted, callbacks=saving("one"), max_epochs=3)
+    for step in (30, 23):
+        fit(f"uncounted {step}", uncounted, checkpoint=f"one-step={step}.ckpt", max_epochs=3)
     predict()
 else:  # Lightning starts the second rank itself, which runs this again.
     NODES, spec = 1, "{000..005}.tar"

@@ -65,6 +65,12 @@ if part == "machines":
 else:
     for case, step in [("resumed", 8), ("at the end", 6)]:
         train(case, rank.urls, checkpoint=f"ours/checkpoint-{step}", gradient_accumulation_steps=4)
+
+    def uncounted(case):
+        return rank.stream(case, "{000..005}.tar")
+
+    train("uncounted", uncounted, max_steps=60, save_strategy="steps", save_steps=30)
+    train("uncounted resumed", uncounted, max_steps=60, checkpoint="uncounted/checkpoint-30")
     try:
         train("refused", rank.urls, checkpoint="ours/checkpoint-8")
     except ValueError as error:

@@ -98,9 +98,10 @@ class BlockOrder(Order):
         stored = int(self._storage.sizes.sum()) // max(1, int(self._file_firsts[-1]))
         return self.sample_size <= max(_REQUEST_COST, 2 * stored)
 
-    def held(self) -> int:
-        """Bytes of one partition that are in use at a time."""
+    def held(self, samples: int = 0) -> int:
+        """Bytes of one partition that are in use at a time, by readers that many samples apart."""
         window = self._window * self._shuffle + 2 * self.ahead + self.block_size
+        window += samples * self.sample_size
         return min(window, self._touched[1] // self.partitions) + self.block_size
 
     def indices(self, epochs: Ints, positions: Ints) -> Ints:

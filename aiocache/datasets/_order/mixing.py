@@ -50,7 +50,8 @@ class MixOrder:
     def _numbered(self, epoch: int, steps: Steps, whole: Steps) -> Iterator[tuple[int, int, int]]:
         """An epoch's steps as arguments of `counts`. `whole` are those of a whole epoch."""
         yield epoch * whole.full + steps.start // steps.size, steps.full, steps.size
-        yield from ((epoch + size, 1, size) for size in steps.tail)
+        if steps.rest:
+            yield epoch, 1, steps.rest
 
     def taken_in(self, epoch: int, steps: Steps, whole: Steps, done: int) -> Ints:
         """By the first `done` of `steps`."""
@@ -98,8 +99,10 @@ class MixOrder:
                 if self.partitions > 1:
                     homes = places % self._lengths[sources] % self._source_partitions[sources]
                     order = order[_in_equal_parts(homes[order], self.partitions)]
-                if part := share(size, rank, ranks):
-                    yield np.array([sources, places])[:, order[part.start : part.stop]]
+                # Padding repeats, or the streams would depend on the number of ranks.
+                order = np.pad(order, (0, -size % ranks), "symmetric") if size % ranks else order
+                part = share(len(order), rank, ranks)
+                yield np.array([sources, places])[:, order[part.start : part.stop]]
 
 
 def _in_equal_parts(homes: Ints, partitions: int) -> Ints:

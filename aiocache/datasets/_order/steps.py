@@ -26,18 +26,20 @@ class Steps(NamedTuple):
     size: int
     full: int
     tail: tuple[int, ...]
+    #: The samples after the full batches that are taken, without padding.
+    rest: int
 
     @classmethod
     def of(cls, start: int, length: int, batch_size: int, ranks: int, remainder: Remainder) -> Self:
         size = batch_size * ranks
         full, rest = divmod(max(0, length - start), size)
         if not rest or remainder == "drop":
-            return cls(start, size, full, ())
+            return cls(start, size, full, (), 0)
         if remainder != "keep":
-            return cls(start, size, full, (rest + -rest % ranks,))
+            return cls(start, size, full, (rest + -rest % ranks,), rest)
         if rest < ranks and full and batch_size > 1:  # Each rank saves a sample for the last step.
-            return cls(start, size, full - 1, (size - ranks, rest + ranks))
-        return cls(start, size, full, (rest,))
+            return cls(start, size, full - 1, (size - ranks, rest + ranks), size + rest)
+        return cls(start, size, full, (rest,), rest)
 
     def count_for(self, rank: int, ranks: int) -> int:
         return self.full + sum(bool(share(size, rank, ranks)) for size in self.tail)

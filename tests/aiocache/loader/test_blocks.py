@@ -9,6 +9,7 @@ from aiocache import CacheWarning, SyncCache
 from aiocache.datasets import IndexedShardDataset, Mix
 from aiocache.torch import DataLoader
 from tests.aiocache.loader.parts import numbers
+from tests.origin import Reply, content
 from tests.shards import COMPRESSORS, hard_link, key_of, publish, tar_of
 from tests.support import KB, MB, own_folder
 
@@ -108,6 +109,45 @@ def test_members_that_lie_outside_their_samples_block(origin, cache, shape):
     texts = [b"%d" % n for n in range(200)]
     assert sorted(found) == sorted((n, n if shape == "apart" else b"0") for n in texts)
     assert shape == "linked" or cost(origin)[0] == 1
+
+
+def test_a_compressed_shards_unpacked_copy_counts_in_the_window(origin, open_cache):
+    def sparse(tar):
+        members = [
+            (f"{n:03}.bin", content(4 * KB, f"{hash(tar)}{n}") + bytes(16 * KB)) for n in range(50)
+        ]
+        return COMPRESSORS["gzip"](tar_of(members))
+
+    manifest, _ = publish(origin, [1] * 30, pack=sparse)
+    dataset = opened(manifest, open_cache(policy="epoch", memory=0, shared=0, disk=14 * MB))
+    assert len(keys_of(DataLoader(dataset, 8, True, num_workers=2, shuffle_window="5MB"))) == 1500
+    assert cost(origin)[1] <= 1.2
+
+
+def test_blocks_far_larger_than_their_shards_others_are_read_by_samples(origin, open_cache):
+    members = [(f"{n:04}.bin", content(400 * KB if n < 60 else 500, n)) for n in range(3000)]
+    manifest, _ = publish(origin, [1], pack=lambda _: tar_of(members))
+    dataset = opened(manifest, open_cache(policy="epoch", memory=0, shared=0, disk=10 * MB))
+    assert len(keys_of(DataLoader(dataset, 8, True, num_workers=2, shuffle_window="3MB"))) == 3000
+    assert cost(origin)[1] <= 1.2
+
+
+def test_a_server_without_ranges_is_asked_for_whole_shards(origin, cache):
+    manifest, keys = publish(origin, [400] * 3, 4 * KB)
+    origin.always["*"] = Reply(ranges=False)
+    with pytest.warns(CacheWarning, match="without ranges"):
+        assert sorted(keys_of(DataLoader(opened(manifest, cache), 8, True))) == keys
+    assert cost(origin)[0] == 3 + 1
+
+
+def test_a_state_of_shards_with_other_contents_is_refused(origins, cache):
+    def loader(data):
+        manifest, _ = publish(origins(), [1], pack=lambda _: tar_of([("a.bin", data)]))
+        return DataLoader(opened(manifest, cache))
+
+    loader(b"same").load_state_dict(state := loader(b"same").state_dict())
+    with pytest.raises(ValueError, match="other data"):
+        loader(b"else").load_state_dict(state)
 
 
 def test_a_mix_reads_its_shards_by_blocks(origin, tmp_path):

@@ -82,6 +82,55 @@ def test_a_state_saved_after_an_error_starts_at_the_batch_that_failed():
     assert next(passing) == [6, 7] and loader.state_dict()["position"] == 8
 
 
+@pytest.mark.parametrize("sampler", [None, range(40)])
+def test_a_peek_in_the_middle_of_a_pass_leaves_its_state_alone(sampler):
+    loader = DataLoader(range(40), 4, sampler=sampler)
+    batches(passing := iter(loader), 3)
+    next(iter(loader))
+    batches(passing, 2)
+    (resumed := DataLoader(range(40), 4, sampler=sampler)).load_state_dict(loader.state_dict())
+    assert samples(resumed) == list(range(20, 40))
+
+
+def test_a_loop_that_takes_each_batch_from_a_new_iterator_gets_new_ones():
+    loader = DataLoader(range(1000), 4, shuffle=True)
+    assert len({tuple(next(iter(loader)).tolist()) for _ in range(20)}) == 17
+
+
+def test_a_generator_seeds_the_order_of_a_lone_rank_only():
+    def order(seed, **options):
+        generator = torch.Generator().manual_seed(seed)
+        return samples(DataLoader(range(20), shuffle=True, generator=generator, **options))
+
+    assert order(1) == order(1) != order(2)
+    assert sorted(order(1, rank=0, world_size=2) + order(2, rank=1, world_size=2)) == [*range(20)]
+
+
+def test_a_dataset_that_only_looks_like_a_subset():
+    class Lazy:
+        def __init__(self):
+            self.dataset, self.indices = None, ["a", "b"]
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return index
+
+    loader = DataLoader(Lazy(), shuffle=True)
+    assert sorted(samples(loader)) == [0, 1] and loader.state_dict()["epoch"] == 1
+
+
+def test_an_epoch_that_is_set_on_a_stream_is_in_the_state(origin, cache):
+    manifest, _ = publish(origin, [20, 20])
+    streams = [ShardDataset(manifest, cache=cache, shuffle=True, transform=key_of) for _ in "ab"]
+    loader, resumed = (DataLoader(each, 4) for each in streams)
+    streams[0].set_epoch(5)
+    next(passing := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == list(passing)
+
+
 def test_out_of_order_batches_have_no_position():
     loader = DataLoader(range(9), num_workers=1, in_order=False)
     next(iter(loader))

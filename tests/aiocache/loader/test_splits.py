@@ -46,7 +46,7 @@ def test_where_the_pass_is_not_known_the_error_stands(origin, cache):
     with pytest.raises(
         NotFoundError, match=r"No other sample of this pass(?s:.*)torch\.DataLoader"
     ):
-        samples(data.DataLoader(dataset, sampler=[0, 1]))
+        samples(data.DataLoader(dataset, sampler=iter([0, 1])))
     assert len(samples(data.DataLoader(dataset))) == 9
 
 
@@ -82,7 +82,7 @@ def test_the_parts_of_a_split_share_no_line(labels, options):
 
 
 @pytest.mark.parametrize("options", [{"shuffle": True}, {"ratios": 0.5}])
-@pytest.mark.parametrize("name", ["subset", "wrapped"])
+@pytest.mark.parametrize("name", ["subset", "wrapped", "sampler"])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_random_split_and_set_epoch_are_refused_together(labels, options, name, workers):
     loader = LOADERS[name](halves(dataset := labels(**options))[0], num_workers=workers)
@@ -131,3 +131,63 @@ def test_a_line_stays_on_its_machine_while_the_dataset_shuffles(labels):
     epochs = [[samples(rank) for rank in ranks] for _ in range(2)]
     assert sorted(epochs[0][0] + epochs[0][1]) == list(range(64))
     assert epochs[0][0] != epochs[1][0] and set(epochs[0][0]) == set(epochs[1][0])
+
+
+def test_a_sampler_that_may_pick_by_index_never_has_the_lines_moved(labels):
+    def make(dataset):
+        sampler = data.WeightedRandomSampler([1] * 20 + [0] * (len(dataset) - 20), 200)
+        return DataLoader(dataset, 4, sampler=sampler)
+
+    loader = make(labels(shuffle=True))
+    assert len({n for _ in range(3) for n in samples(loader)}) == 20
+    samples(loader := make(labels(ratios=0.5)))
+    with pytest.raises(ValueError, match=r"dataset\.set_epoch"):
+        next(iter(loader))
+
+
+def test_datasets_that_are_read_side_by_side_stay_in_step(labels):
+    class Pairs:
+        def __init__(self):
+            self.images, self.masks = (labels(shuffle=True, ratios=0.5) for _ in range(2))
+
+        def __len__(self):
+            return len(self.images)
+
+        def __getitem__(self, index):
+            return self.images[index] - self.masks[index]
+
+    loader = DataLoader(Pairs(), 4, shuffle=True)
+    assert {n for _ in range(3) for n in samples(loader)} == {0}
+
+
+def test_a_second_loader_does_not_move_the_lines_under_the_first(labels):
+    first, second = (DataLoader(dataset, 4) for dataset in [labels(shuffle=True)] * 2)
+    samples(first)
+    before = samples(passing := iter(first), 5)
+    samples(second), samples(second), list(first.sampler)
+    assert sorted(before + samples(passing)) == list(range(64))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_ranks_of_an_unseeded_paddleocr_dataset_agree(labels, tmp_path, cache, shuffle):
+    settings = {"label_file_list": [tmp_path / "a.txt"], "transforms": [label_of]}
+    config = {"Train": {"dataset": settings, "loader": {"shuffle": True}}}
+    datasets = [SimpleDataSet(config, "Train", None, cache=cache) for _ in range(2)]
+    options = {"shuffle": shuffle, "world_size": 2, "partitions": 1}
+    ranks = [DataLoader(each, 4, rank=n, **options) for n, each in enumerate(datasets)]
+    assert sorted(samples(ranks[0]) + samples(ranks[1])) == list(range(24))
+    with pytest.raises(ValueError, match=r"dataset\.split"):
+        halves(datasets[0])[0][0]  # Its substitutes and extra samples would cross over.
+
+
+@pytest.mark.parametrize("kind", [DataLoader, data.DataLoader])
+def test_a_mix_cannot_be_split(kind):
+    with pytest.raises(ValueError, match="Split the sources"):
+        next(iter(kind(halves(Mix([range(50), range(4)], [1, 1]))[0])))
+
+
+def test_a_substitute_stays_within_a_sampler_over_the_first_indices(origin, cache):
+    dataset = numbers(origin, 40, cache, on_error="substitute")
+    for number in range(0, 10, 2):
+        del origin.objects[f"/n/{number}"]
+    assert max(samples(data.DataLoader(dataset, sampler=data.RandomSampler(range(10))))) < 10

@@ -13,6 +13,11 @@ SOURCES = [range(50), Files([20, 31]), range(7)]
 weights = st.lists(st.sampled_from([0, 0.01, 0.3, 1, 2, 7]), min_size=3, max_size=3).filter(any)
 
 
+def unpadded(epoch, length):
+    """Padding comes last, and repeats."""
+    return [*epoch[:-1], epoch[-1][: length - len(flat(epoch[:-1]))]]
+
+
 def check_weights(batches, weights):
     for batch in batches:
         counts = collections.Counter(source for source, _ in batch)
@@ -31,13 +36,15 @@ def check_no_early_repeat(batches):
 @settings(max_examples=30)
 @given(weights, st.integers(1, 4), st.integers(1, 5), st.integers(1, 3), st.booleans())
 def test_weights_hold_in_each_batch_and_sources_run_on(weights, ranks, size, partitions, drop):
-    samplers = job(
-        Mix(SOURCES, weights, length=67), size, ranks, partitions=partitions, drop_last=drop
-    )
+    mix = Mix(SOURCES, weights, length=67)
+    samplers = job(mix, size, ranks, partitions=partitions, drop_last=drop)
     epochs = [global_batches(samplers) for _ in range(4)]
     assert {len(epoch) for epoch in epochs} == {len(samplers[0])}
-    check_weights(flat(epochs), weights)
-    check_no_early_repeat(flat(epochs))
+    lone = job(mix, size * ranks, 1, partitions=partitions, drop_last=drop)
+    alone = [global_batches(lone) for _ in epochs]
+    assert [unpadded(each, 67) for each in epochs] == alone
+    check_weights(flat(alone), weights)
+    check_no_early_repeat(flat(alone))
     for sampler in samplers:
         sampler.set_epoch(2)
     assert global_batches(samplers) == epochs[2]
