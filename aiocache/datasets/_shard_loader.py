@@ -2,30 +2,60 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from typing import NamedTuple
+from typing import Any
 
-from aiocache.datasets import _callers
-
-
-class Loader(NamedTuple):
-    batch_size: int = 1
-    #: Batches that it asks of each worker before it delivers any.
-    prefetch: int = 2
-
-    def peek(self, worker: int, workers: int, extra: int) -> int:
-        """How many samples a worker is asked for when `1 + extra` batches are taken."""
-        if not workers:
-            return (1 + extra) * self.batch_size
-        return (self.prefetch + len(range(worker, 1 + extra, workers))) * self.batch_size
+from aiocache.datasets import _callers, _wrapping
+from aiocache.datasets._passes import lightning_epoch
+from aiocache.datasets._ranks import Ranks, this_worker
 
 
-def calling() -> Loader | None:
-    """The DataLoader that is starting a pass. A forked worker sees it too."""
-    loader = _callers.loader()
-    if loader is None or not hasattr(loader, "prefetch_factor"):
-        return None
-    return Loader(getattr(loader, "batch_size", None) or 1, loader.prefetch_factor or 2)
+class Loader:
+    """It is kept with the dataset, since a spawned or persistent worker cannot see for itself."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.batch_size = 1
+        #: Batches that it asks of each worker before it delivers any, and that its wrapper holds.
+        self._prefetch, self._held = 2, 0
+        #: Whether Accelerate has rank 0 read for all, and whether this is one of the other ranks.
+        self.reads_for_all = self.is_idle = False
+        #: Whether it is our DataLoader, which says the epochs itself.
+        self.is_ours = False
+        self._epoch: int | None = None
+        self._pid = os.getpid()
+
+    def notice_accelerate(self, dataset: Any) -> None:
+        is_whole = self.ranks.given is not None and self.ranks.given.ranks == 1
+        if not is_whole and (job := _wrapping.notice_accelerate_stream(dataset)):
+            self.ranks.of_framework = job
+        if (wrapper := _callers.find("DataLoaderAdapter", "accelerate")) is not None:
+            self._held, self.reads_for_all = 1, _callers.is_a(wrapper, "DataLoaderDispatcher")
+            self.is_idle = self.reads_for_all and wrapper.state.process_index > 0
+
+    def notice_pass(self, dataset: Any) -> None:
+        """A forked worker sees its parent's callers, but as they were at its first pass."""
+        self.notice_accelerate(dataset)
+        if hasattr(loader := _callers.loader(), "prefetch_factor"):
+            self.batch_size = getattr(loader, "batch_size", None) or 1
+            self._prefetch = loader.prefetch_factor or 2
+        if this_worker() is None:
+            self._epoch = lightning_epoch()
+        elif self._pid != os.getpid() and (epoch := lightning_epoch()) is not None:
+            self._epoch = epoch
+        self._pid = os.getpid()
+
+    def take_epoch(self) -> int | None:
+        """Lightning's, for the pass that is beginning, if it is known."""
+        epoch, self._epoch = self._epoch, None
+        return None if self.is_ours else epoch
+
+    def peek(self, worker: int, workers: int) -> int:
+        """How many samples a worker is asked for when the user takes one batch."""
+        taken = 1 + self._held
+        batches = self._prefetch + len(range(worker, taken, workers)) if workers else taken
+        return batches * self.batch_size
 
 
 def iterable_base(kind: type) -> type | None:

@@ -3,7 +3,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple
@@ -11,10 +10,10 @@ from typing import Any, Literal, NamedTuple
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
-from aiocache.datasets import _callers, _shard_loader, _wrapping
+from aiocache.datasets import _shard_loader
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._order.permutation import draw
-from aiocache.datasets._passes import is_wrappers_count, lightning_epoch
+from aiocache.datasets._passes import is_wrappers_count
 from aiocache.datasets._ranks import Job, Ranks, this_worker
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shard_epochs import ShardEpochs
@@ -85,7 +84,7 @@ class ShardDataset:
     ) -> None:
         self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
         self._errors = ErrorPolicy(on_error, "skip")
-        self._ranks = Ranks(rank, world_size)
+        self._loader = _shard_loader.Loader(Ranks(rank, world_size))
         self.cache = default_cache() if cache is None else cache
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
@@ -96,14 +95,8 @@ class ShardDataset:
         self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None
         self._epochs = ShardEpochs()
-        self._loader = _shard_loader.Loader()
-        #: Batches that a wrapper of the loader draws ahead, and passes begun with this copy.
-        self._drawn_ahead = self._passes = 0
-        #: Whether Accelerate has rank 0 read for all, and whether this is one of the others.
-        self._reads_for_all = self._is_idle = False
-        #: Lightning's epoch for the next pass, unless it is our loader that says the epochs.
-        self._told: int | None = None
-        self._is_driven, self._pid = False, os.getpid()
+        #: Passes begun with this copy.
+        self._passes = 0
         #: Where the latest pass is, and where the next must start.
         self._position: _Position | None = None
         self._loaded: _Position | None = None
@@ -118,18 +111,8 @@ class ShardDataset:
 
     def __getstate__(self) -> dict[str, Any]:
         if is_starting_worker():  # It will not see who is calling.
-            self._notice_callers()
+            self._loader.notice_pass(self)
         return {**vars(self), "_position": None}
-
-    def _notice_callers(self) -> None:
-        """At the start of a pass. What a forked worker sees holds only for its first."""
-        self._notice_accelerate()
-        self._loader = _shard_loader.calling() or self._loader
-        if this_worker() is None:
-            self._told = None if self._is_driven else lightning_epoch()
-        elif self._pid != os.getpid() and not self._is_driven:
-            self._told = self._told if (epoch := lightning_epoch()) is None else epoch
-        self._pid = os.getpid()
 
     def _count(self) -> list[int]:
         def passes_over(error: Exception) -> bool:
@@ -140,29 +123,21 @@ class ShardDataset:
             self._counts = [shard.samples or 0 for shard in self._shards]
         return self._counts
 
-    def _notice_accelerate(self) -> None:
-        is_whole = self._ranks.given is not None and self._ranks.given.ranks == 1
-        if not is_whole and (job := _wrapping.notice_accelerate_stream(self)):
-            self._ranks.of_framework = job
-        if (wrapper := _callers.find("DataLoaderAdapter", "accelerate")) is not None:
-            self._drawn_ahead = 1
-            self._reads_for_all = _callers.is_a(wrapper, "DataLoaderDispatcher")
-            self._is_idle = self._reads_for_all and wrapper.state.process_index > 0
-
     def _job(self) -> tuple[Job, list[int] | None]:
         """With the shards' counts, if it goes by them. That never depends on what is cached."""
-        self._notice_accelerate()
-        job = self._ranks.job()
+        self._loader.notice_accelerate(self)
+        job = self._loader.ranks.job()
         is_counted = self._index or (self._index is None and job.ranks > 1)
         if is_counted and not self._index and (job.machines or 1) > 1:
-            if not self._reads_for_all:
+            if not self._loader.reads_for_all:
                 raise ValueError(
                     f"The {job.ranks} ranks need the shards' sample counts to take equal steps, and"
                     f" to count them each of the {job.machines} machines would download all."
                     f" {_HOW_TO_COUNT}"
                 )
             is_counted = False
-        return Job(0, 1) if self._reads_for_all else job, self._count() if is_counted else None
+        job = Job(0, 1) if self._loader.reads_for_all else job
+        return job, self._count() if is_counted else None
 
     def __len__(self) -> int:
         job, counts = self._job()
@@ -175,7 +150,7 @@ class ShardDataset:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes from now on. Workers hear of it, persistent ones too."""
-        self._notice_accelerate()
+        self._loader.notice_accelerate(self)
         if not is_wrappers_count(epoch, self._epochs.set_by_user):
             self._epochs.set(epoch, by_user=True)
             if self._position is not None and self._position.dealing.epoch != epoch:
@@ -185,15 +160,15 @@ class ShardDataset:
 
     def _follow_epoch(self, epoch: int) -> None:
         """Our DataLoader's next pass is of this epoch."""
-        self._is_driven = True
+        self._loader.is_ours = True
         self._epochs.set(epoch)
 
     def __iter__(self) -> Iterator[Any]:
         # Not a generator: a loader may ask for the state before it asks for a sample.
-        self._notice_callers()
-        loaded, told, self._loaded, self._told = self._loaded, self._told, None, None
+        self._loader.notice_pass(self)
+        loaded, told, self._loaded = self._loaded, self._loader.take_epoch(), None
         (job, counts), worker, order = self._job(), this_worker(), self._order
-        if self._is_idle:  # Its workers are started all the same.
+        if self._loader.is_idle:  # Its workers are started all the same.
             return iter(())
         seat = Seat(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
         self._passes += 1
@@ -232,7 +207,7 @@ class ShardDataset:
         self, samples: Generator[Any, None, None], progress: Progress, seat: Seat, serial: int
     ) -> Iterator[Any]:
         """The samples. Once more are asked for than a look at one batch takes, the epoch counts."""
-        peek = self._loader.peek(seat.worker, seat.workers, self._drawn_ahead)
+        peek = self._loader.peek(seat.worker, seat.workers)
         with contextlib.closing(samples):
             yield from itertools.islice(samples, peek)
             if progress.given == peek or not seat.worker:  # A later worker may just have few.

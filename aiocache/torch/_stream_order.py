@@ -55,7 +55,7 @@ class StreamOrder(Order):
         """Among whom the loader itself deals out the batches."""
         job = self._ranks.job()
         for dataset in self._shards:
-            dataset._ranks.of_framework = job
+            dataset._loader.ranks.of_framework = job
         if self._shards or job.ranks == 1:
             return Job(0, 1)
         if self._ranks.given is None:
