@@ -20,6 +20,8 @@ from typing import Any
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._formats import tar
+from aiocache._formats.tar_kinds import describe
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
 from aiocache.datasets._samples import iter_samples
@@ -27,8 +29,7 @@ from aiocache.datasets._shard_specs import Literally
 from aiocache.datasets._shard_tools import replacing
 from aiocache.datasets._shard_trim import trim
 from aiocache.errors import FormatError
-from aiocache.fetchers import local, tar, urls
-from aiocache.fetchers.tar_kinds import describe
+from aiocache.fetchers import local, urls
 from aiocache.stores import folder
 from aiocache.stores.files import File
 from aiocache.stores.leases import Lease

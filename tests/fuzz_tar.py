@@ -16,11 +16,11 @@ import atheris
 from aiocache import FormatError
 
 with atheris.instrument_imports(include=["aiocache"]):
+    from aiocache._formats import tar
+    from aiocache._formats.compression import Inflater
+    from aiocache._formats.tar_kinds import describe, packing_of
+    from aiocache._formats.tar_samples import Naming
     from aiocache.datasets._tar_index import Layout, ListingWriter, lay_out
-    from aiocache.fetchers import tar
-    from aiocache.fetchers.compression import Inflater
-    from aiocache.fetchers.tar_kinds import describe, packing_of
-    from aiocache.fetchers.tar_samples import Naming
 
 from tests.shards import COMPRESSORS, hard_link, parse, rewritten, tar_of
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import zstandard
 
 from aiocache import SyncCache
+from aiocache._formats.tar import TarParser, Window
 from aiocache.datasets._shard_tools import write_manifest
-from aiocache.fetchers.tar import TarParser, Window
 
 COMPRESSORS = {
     "gzip": lambda data: gzip.compress(data, 1),

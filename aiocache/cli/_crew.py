@@ -22,11 +22,11 @@ from typing import Any, NamedTuple, Protocol, cast
 from aiocache._core import dedicated, seam
 from aiocache._core.prefetching import Prefetch
 from aiocache._core.runners import drive
-from aiocache._lists.entries import Entry
 from aiocache._sync import SyncCache
 from aiocache.cli import _output, _signals
 from aiocache.cli._failures import Failure
 from aiocache.cli._progress import Counts
+from aiocache.cli._url_lists.entries import Entry
 from aiocache.errors import CacheError
 
 #: Runs on each object once it is cached, and raises if the object is bad.

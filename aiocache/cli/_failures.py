@@ -16,9 +16,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
 from aiocache._core.blobbing import NotKept
-from aiocache._lists import text
-from aiocache._lists.layout import FAILURE_FORMAT, FAILURE_MARK
+from aiocache._formats import text
 from aiocache.cli import _output
+from aiocache.cli._url_lists.layout import FAILURE_FORMAT, FAILURE_MARK
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 

@@ -11,10 +11,11 @@ from typing import BinaryIO, NamedTuple
 
 from aiocache._core import listings, seam
 from aiocache._core.runners import drive
-from aiocache._lists import braces, entries
-from aiocache._lists.entries import Entry
-from aiocache._lists.layout import Layout, Note
+from aiocache._formats import braces
 from aiocache._sync import SyncCache
+from aiocache.cli._url_lists import entries
+from aiocache.cli._url_lists.entries import Entry
+from aiocache.cli._url_lists.layout import Layout, Note
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 from aiocache.fetchers._globs import is_pattern

@@ -10,13 +10,13 @@ import urllib.parse
 from collections.abc import Iterable
 from typing import Any
 
-from aiocache._lists.entries import Entry
 from aiocache._sizes import format_size
 from aiocache.cli import _signals
 from aiocache.cli._crew import OnFailure, Verdict
 from aiocache.cli._failures import Failure
 from aiocache.cli._output import plural
 from aiocache.cli._progress import Counts
+from aiocache.cli._url_lists.entries import Entry
 from aiocache.errors import CacheError
 
 try:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from aiocache._lists import text
+from aiocache._formats import text
 from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 
-from aiocache._lists import braces, text
-from aiocache._lists.layout import FORMATS, Layout, shown
+from aiocache._formats import braces, text
 from aiocache._sync import SyncCache
 from aiocache.cli import _feed, _options, _output, _run
 from aiocache.cli._crew import Check, Crew, OnFailure, OnThisMachine
+from aiocache.cli._url_lists.layout import FORMATS, Layout, shown
 
 _DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 

@@ -13,6 +13,7 @@ import numpy as np
 from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming, Sample, checked_transform
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._order.storage import USUAL_SAMPLE, Storage
@@ -22,7 +23,6 @@ from aiocache.datasets._shard_specs import ShardList, Shards, last_name
 from aiocache.datasets._shareable import position
 from aiocache.datasets._tar_access import Access, Place
 from aiocache.datasets._tar_indexer import Indexer
-from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
 from aiocache.fetchers.urls import is_remote
 
 _COMPRESSED = re.compile(r"(?i)\.(t?gz|t?bz2?|t?xz|t?zstd?)$")

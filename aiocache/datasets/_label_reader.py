@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache._core.keys import Url, as_text
-from aiocache._lists.text import check_encoding, utf8_blocks
+from aiocache._formats.text import check_encoding, utf8_blocks
 from aiocache._sync import SyncCache
 from aiocache.datasets import _label_format as rules
 from aiocache.datasets._label_paths import BadLine, Paths

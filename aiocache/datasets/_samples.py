@@ -13,6 +13,7 @@ from aiocache._core import seam
 from aiocache._core.base import CacheBase
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
+from aiocache._formats.tar_samples import Batch, Naming, Sample
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
@@ -20,7 +21,6 @@ from aiocache.datasets._shard_ahead import MOST_AHEAD, Ahead
 from aiocache.datasets._shard_specs import ShardList, Shards
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_stream import Batches, SampleStream
-from aiocache.fetchers.tar_samples import Batch, Naming, Sample
 
 
 def iter_samples(

@@ -10,6 +10,7 @@ from typing import Any
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import scattered
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_ahead import Ahead
 from aiocache.datasets._shard_manifest import Listed
@@ -19,7 +20,6 @@ from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_sources import Ranges
 from aiocache.datasets._tar_stream import SampleStream
 from aiocache.errors import CorruptDataError
-from aiocache.fetchers.tar_samples import scattered
 
 #: A shard's number, and where a sample starts and stops in it.
 Place = tuple[int, int, int]

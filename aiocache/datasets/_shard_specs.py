@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from aiocache._core import listings
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import Operations
-from aiocache._lists import braces
+from aiocache._formats import braces
 from aiocache.datasets._shard_manifest import Listed, is_manifest, read_manifest
 from aiocache.errors import NotFoundError
 from aiocache.fetchers import urls

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming
 from aiocache._sync import SyncCache
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import FORMAT, Listed, is_manifest, portable_names
@@ -19,7 +20,6 @@ from aiocache.datasets._shard_specs import ShardList, Shards
 from aiocache.datasets._tar_index import Layout, lay_out
 from aiocache.datasets._tar_indexer import AT_ONCE, Indexer
 from aiocache.fetchers import urls
-from aiocache.fetchers.tar_samples import Naming
 
 
 class Written(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming, Sample, checked_transform
 from aiocache._sync import SyncCache
 from aiocache.datasets import _shard_loader
 from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
@@ -24,7 +25,6 @@ from aiocache.datasets._shard_specs import ShardList, Shards, last_name
 from aiocache.datasets._shareable import is_starting_worker
 from aiocache.datasets._tar_indexer import Indexer
 from aiocache.errors import CacheWarning
-from aiocache.fetchers.tar_samples import Naming, Sample, checked_transform
 
 _STATE_FORMAT = 2
 _HOW_TO_COUNT = (

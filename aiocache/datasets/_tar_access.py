@@ -22,6 +22,7 @@ from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Sample
 from aiocache._sizes import GIB, MIB
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
@@ -31,7 +32,6 @@ from aiocache.datasets._tar_indexer import Indexer, outdated
 from aiocache.datasets._tar_local import LocalFile
 from aiocache.datasets._tar_shard import Shard
 from aiocache.datasets._tar_unpacked import Unpacked
-from aiocache.fetchers.tar_samples import Sample
 from aiocache.fetchers.urls import redact
 from aiocache.stores.blobs import Blob
 

@@ -18,9 +18,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from aiocache._formats.tar import BLOCK
+from aiocache._formats.tar_samples import Naming, bare, repeated
 from aiocache.errors import FormatError
-from aiocache.fetchers.tar import BLOCK
-from aiocache.fetchers.tar_samples import Naming, bare, repeated
 
 FORMAT = 1
 _COMPRESSED, _SCATTERED, _REPEATS = 1, 2, 4

@@ -17,6 +17,7 @@ from aiocache._core import keys, seam, values
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming
 from aiocache._sync import SyncCache
 from aiocache._tasks import each_of
 from aiocache.datasets._shard_manifest import Listed
@@ -25,7 +26,6 @@ from aiocache.datasets._tar_listing import list_members
 from aiocache.datasets._tar_versions import known_stamp, name_of
 from aiocache.errors import CorruptDataError, FormatError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers.tar_samples import Naming
 
 T = TypeVar("T")
 

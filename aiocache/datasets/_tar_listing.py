@@ -9,11 +9,11 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
+from aiocache._formats import tar
+from aiocache._formats.tar import Members, Window
 from aiocache.datasets._tar_index import ListingWriter
 from aiocache.datasets._tar_shard import SPARE, Links, Shard, Walk
 from aiocache.errors import FormatError
-from aiocache.fetchers import tar
-from aiocache.fetchers.tar import Members, Window
 
 
 async def list_members(operations: Operations, target: Target, *, portable: bool) -> bytes:

@@ -6,16 +6,17 @@ import collections
 
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
+from aiocache._formats import tar
+from aiocache._formats.compression import Inflater
+from aiocache._formats.tar import Members, TarParser, Window
+from aiocache._formats.tar_kinds import packing_of
+from aiocache._formats.tar_samples import bare
 from aiocache._sizes import KIB, MIB
 from aiocache.datasets._tar_local import InPlace, LocalFile
 from aiocache.datasets._tar_sources import WINDOW, Inflated, Local, Source, open_source
 from aiocache.datasets._tar_unpacked import Unpacked
 from aiocache.errors import FormatError
-from aiocache.fetchers import tar, urls
-from aiocache.fetchers.compression import Inflater
-from aiocache.fetchers.tar import Members, TarParser, Window
-from aiocache.fetchers.tar_kinds import packing_of
-from aiocache.fetchers.tar_samples import bare
+from aiocache.fetchers import urls
 
 IN_FILE = Window(b"", 0, 0)
 #: With headers this far apart, a read for each costs less than a window: if the members' bytes

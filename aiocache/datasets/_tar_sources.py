@@ -9,10 +9,10 @@ from aiocache import _fork
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
+from aiocache._formats.compression import Inflater
+from aiocache._formats.tar import Window
 from aiocache._sizes import MIB
 from aiocache.datasets._tar_local import LocalFile
-from aiocache.fetchers.compression import Inflater
-from aiocache.fetchers.tar import Window
 from aiocache.stores.blobs import BLOCK
 
 #: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.

@@ -9,13 +9,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from aiocache._formats import tar
+from aiocache._formats.tar import Members, Window
+from aiocache._formats.tar_samples import Batch, Grouper, Naming, Pattern, Sample
 from aiocache._sizes import MIB
 from aiocache.datasets._tar_local import InPlace, LocalFile, Views
 from aiocache.datasets._tar_shard import IN_FILE, SPARE, WIDE, Links, Shard, Walk
 from aiocache.errors import FormatError
-from aiocache.fetchers import tar
-from aiocache.fetchers.tar import Members, Window
-from aiocache.fetchers.tar_samples import Batch, Grouper, Naming, Pattern, Sample
 
 #: Going through them reads a local file, and may raise an error that ends the shard.
 Batches = Iterator[Batch]

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from aiocache._core import keys, values
 from aiocache._core.keys import Target
 from aiocache._core.operations import MENDS, Operations, unmendable
+from aiocache._formats.tar import Window
 from aiocache.datasets._tar_sources import WINDOW, Source
 from aiocache.datasets._tar_versions import name_of, stamp_of
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
-from aiocache.fetchers.tar import Window
 from aiocache.stores import large
 from aiocache.stores.blobs import GROWTH, Blob, Damaged, Missing
 from aiocache.stores.log import Log

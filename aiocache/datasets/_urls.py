@@ -7,7 +7,7 @@ from aiocache._core import listings, seam
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import each_url
 from aiocache._core.runners import drive
-from aiocache._lists import braces
+from aiocache._formats import braces
 from aiocache._sync import SyncCache
 from aiocache.datasets._errors import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache

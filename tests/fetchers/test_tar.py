@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiocache import FormatError
-from aiocache.fetchers import tar, tar_bulk
-from aiocache.fetchers.tar import TarParser, Window
+from aiocache._formats import tar, tar_bulk
+from aiocache._formats.tar import TarParser, Window
 from tests.shards import (
     by_tarfile,
     hard_link,

@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from aiocache import FormatError, NotFoundError
-from aiocache._lists.text import LONGEST_LINE
+from aiocache._formats.text import LONGEST_LINE
 from aiocache.datasets import LabelFileDataset, _errors
 from tests.support import ROOT
 

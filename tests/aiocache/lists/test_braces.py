@@ -6,7 +6,7 @@ from braceexpand import braceexpand
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiocache._lists import braces
+from aiocache._formats import braces
 
 number = st.builds("{}{}".format, st.sampled_from(["", "0", "-", "-0"]), st.integers(0, 4))
 ranges = st.one_of(

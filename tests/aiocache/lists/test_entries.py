@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiocache import CacheError, FormatError
-from aiocache._lists import entries
-from aiocache._lists.layout import Layout
+from aiocache.cli._url_lists import entries
+from aiocache.cli._url_lists.layout import Layout
 
 A, B = "https://h.example/a.jpg", "https://h.example/b.jpg"
 SUM = "ab" * 32

@@ -5,8 +5,8 @@ import io
 import pytest
 
 from aiocache import FormatError
-from aiocache._lists import entries, tables
-from aiocache._lists.layout import Layout
+from aiocache.cli._url_lists import entries, tables
+from aiocache.cli._url_lists.layout import Layout
 
 A, B, C = (f"https://h.example/{name}.jpg" for name in "abc")
 

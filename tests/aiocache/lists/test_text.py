@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiocache import FormatError
-from aiocache._lists import text
+from aiocache._formats import text
 
 LINES = ["images/1.jpg\t中文 label", "", "images/2.jpg\tcafé \u2028 \U0001f600"]
 CLEAN = "\n".join(LINES) + "\n"

@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import FormatError
+from aiocache._formats import tar_samples
 from aiocache.datasets import IndexedShardDataset, ShardDataset, _tar_index, iter_samples
-from aiocache.fetchers import tar_samples
 from tests.shards import COMPRESSORS, hard_link, plain, samples_of, shard_of, special, tar_of
 
 READERS = [iter_samples, IndexedShardDataset, ShardDataset]

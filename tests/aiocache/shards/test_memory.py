@@ -5,8 +5,8 @@ import tracemalloc
 
 import pytest
 
+from aiocache._formats import tar_samples
 from aiocache.datasets import IndexedShardDataset, ShardDataset, _tar_shard
-from aiocache.fetchers import tar_samples
 from tests.support import KB, in_forks
 
 

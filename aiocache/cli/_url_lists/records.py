@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from aiocache._lists.layout import (
+from aiocache.cli._url_lists.layout import (
     COMMENT,
     FAILURE_FORMAT,
     FAILURE_MARK,

@@ -15,9 +15,10 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, cast
 
-from aiocache._lists import records, tables, text
-from aiocache._lists.layout import COMMENT, URL_START, Layout, Note, Row, place_of, shown
-from aiocache._lists.tables import EXTENSION, Line
+from aiocache._formats import text
+from aiocache.cli._url_lists import records, tables
+from aiocache.cli._url_lists.layout import COMMENT, URL_START, Layout, Note, Row, place_of, shown
+from aiocache.cli._url_lists.tables import EXTENSION, Line
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 

@@ -18,9 +18,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
+from aiocache._formats.compression import compression_of, inflate
 from aiocache._sizes import MIB
 from aiocache.errors import FormatError
-from aiocache.fetchers.compression import compression_of, inflate
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

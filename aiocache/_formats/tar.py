@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from isal.isal_zlib import adler32
 
+from aiocache._formats import tar_bulk
 from aiocache._sizes import GIB, KIB, MIB, format_size
 from aiocache.errors import FormatError
-from aiocache.fetchers import tar_bulk
 from aiocache.fetchers.urls import scrub
 
 BLOCK = 512

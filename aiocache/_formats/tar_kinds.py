@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 
+from aiocache._formats.compression import compression_of, inflate
+from aiocache._formats.tar import BLOCK, is_header
 from aiocache.errors import FormatError
-from aiocache.fetchers.compression import compression_of, inflate
-from aiocache.fetchers.tar import BLOCK, is_header
 
 _WORDS = {"gzip": "gzip", "zstd": "Zstandard", "bz2": "bzip2", "xz": "XZ"}
 

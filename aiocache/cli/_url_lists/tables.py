@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from aiocache._lists.layout import (
+from aiocache._formats.text import LONGEST_LINE
+from aiocache.cli._url_lists.layout import (
     COMMENT,
     URL_START,
     Layout,
@@ -17,7 +18,6 @@ from aiocache._lists.layout import (
     shown,
     usual_url_place,
 )
-from aiocache._lists.text import LONGEST_LINE
 from aiocache.errors import FormatError
 
 DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}

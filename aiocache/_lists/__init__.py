@@ -1,1 +1,0 @@
-"""Lists of URLs and label files, read as people save them."""

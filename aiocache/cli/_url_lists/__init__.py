@@ -1,0 +1,1 @@
+"""Lists of URLs, read as people save them."""
