@@ -8,7 +8,7 @@ import torch.utils.data
 import transformers
 from transformers.trainer_utils import has_length
 
-from aiocache.datasets import _wrapping
+from aiocache.datasets._frameworks import wrapping
 from aiocache.torch import DataLoader
 from aiocache.torch._stream_order import shards_in
 
@@ -63,7 +63,7 @@ def _order_of(loader: Any) -> dict[str, Any]:
     """Our order in place of a plain shuffle. Any other, such as by length, is kept."""
     batches = loader.batch_sampler
     batches = getattr(batches, "batch_sampler", batches)  # Without Accelerate's split.
-    if type(batches) is torch.utils.data.BatchSampler and _wrapping.is_plain(batches.sampler):
+    if type(batches) is torch.utils.data.BatchSampler and wrapping.is_plain(batches.sampler):
         shuffle = isinstance(batches.sampler, torch.utils.data.RandomSampler)
         return {
             "batch_size": batches.batch_size,

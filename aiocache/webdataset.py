@@ -24,15 +24,15 @@ from aiocache._formats import tar
 from aiocache._formats.tar_kinds import describe
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
-from aiocache.datasets._samples import iter_samples
-from aiocache.datasets._shard_specs import Literally
-from aiocache.datasets._shard_tools import replacing
-from aiocache.datasets._shard_trim import trim
+from aiocache.datasets._shards.samples import iter_samples
+from aiocache.datasets._shards.specs import Literally
+from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
 from aiocache.stores import folder
 from aiocache.stores.files import File
 from aiocache.stores.leases import Lease
+from aiocache.stores.trim import trim
 
 __all__ = [
     "cached_tarfile_samples",

@@ -18,7 +18,7 @@ import zlib
 
 from aiocache import SyncCache
 from aiocache.datasets import IndexedShardDataset, UrlDataset
-from aiocache.datasets._shard_tools import write_manifest
+from aiocache.datasets._shards.tools import write_manifest
 from aiocache.torch import DataLoader
 from benchmarks.harness import Row, interleave, isolated, rates, spread, timed
 from benchmarks.loading import BATCH, COUNT, LATENCY, WORKERS, Workload, torch_loader

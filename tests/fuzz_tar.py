@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["aiocache"]):
     from aiocache._formats.compression import Inflater
     from aiocache._formats.tar_kinds import describe, packing_of
     from aiocache._formats.tar_samples import Naming
-    from aiocache.datasets._tar_index import Layout, ListingWriter, lay_out
+    from aiocache.datasets._shards.index import Layout, ListingWriter, lay_out
 
 from tests.shards import COMPRESSORS, hard_link, parse, rewritten, tar_of
 

@@ -13,7 +13,7 @@ import zstandard
 
 from aiocache import SyncCache
 from aiocache._formats.tar import TarParser, Window
-from aiocache.datasets._shard_tools import write_manifest
+from aiocache.datasets._shards.tools import write_manifest
 
 COMPRESSORS = {
     "gzip": lambda data: gzip.compress(data, 1),

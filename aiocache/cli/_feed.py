@@ -58,7 +58,7 @@ def of_pattern(pattern: str, cache: SyncCache) -> Source:
 
 
 def of_shards(spec: str, cache: SyncCache) -> Source:
-    from aiocache.datasets._shard_tools import shard_urls  # It loads numpy.
+    from aiocache.datasets._shards.tools import shard_urls  # It loads numpy.
 
     def measure() -> int | None:
         with contextlib.suppress(CacheError, ValueError):  # `read` reports it.
@@ -80,7 +80,7 @@ def of_list(name: str, layout: Layout, remote: Callable[[], SyncCache], note: No
 
 def of_labels(name: str, cache: SyncCache, data_dir: str | None, layout: Layout) -> Source:
     def read() -> Iterator[Entry]:
-        from aiocache.datasets._label_reader import named_urls  # It loads numpy.
+        from aiocache.datasets._labels.reader import named_urls  # It loads numpy.
 
         named = named_urls(
             name,

@@ -31,21 +31,21 @@ def index(specs: tuple[str, ...], output: str, **flags: Any) -> None:
 
     SHARDS are URLs, paths, or quoted patterns such as 'train-{0000..0999}.tar'.
     """
-    from aiocache.datasets import _shard_tools  # It loads numpy.
+    from aiocache.datasets._shards import tools  # It loads numpy.
 
     if not os.path.isdir(folder := os.path.dirname(output) or "."):
         raise click.UsageError(f"There is no folder {_output.printable(folder)} to write into.")
     done: list[str] = []
     with SyncCache(**_options.cache_arguments(flags)) as cache, contextlib.ExitStack() as stack:
         if not flags["quiet"]:
-            total = sum(1 for _ in _shard_tools.shard_urls(cache, specs))
+            total = sum(1 for _ in tools.shard_urls(cache, specs))
             before = cache.stats().downloaded_bytes
 
             def look() -> tuple[Counts, int]:
                 return Counts(len(done), cache.stats().downloaded_bytes - before), total
 
             stack.enter_context(_progress.showing(look, flags["log_interval"]))
-        written = _shard_tools.write_manifest(cache, specs, output, lambda url, _: done.append(url))
+        written = tools.write_manifest(cache, specs, output, lambda url, _: done.append(url))
     text = (
         f"Indexed {plural(written.samples, 'sample')} in {plural(written.shards, 'shard')}. Publish"
         f" both of these in the shards' folder, and give a dataset the first:\n{written.manifest}\n"

@@ -159,7 +159,7 @@ def _prepared(
 
 
 def _shard_check() -> Check:
-    from aiocache.datasets._shard_tools import index_shard  # It loads numpy.
+    from aiocache.datasets._shards.tools import index_shard  # It loads numpy.
 
     return index_shard
 

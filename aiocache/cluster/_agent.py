@@ -22,7 +22,7 @@ from aiocache.cluster._placement import Placement, identify
 from aiocache.cluster._ray import ray
 from aiocache.cluster._recipe import Recipe
 from aiocache.cluster._taking import Taker
-from aiocache.datasets._shard_tools import index_shard
+from aiocache.datasets._shards.tools import index_shard
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.fetchers.urls import scrub
 

@@ -17,8 +17,8 @@ from aiocache._core.keys import Keys, Url
 from aiocache.cluster import _placement, _ray, _rows
 from aiocache.cluster._ray import Node, ray
 from aiocache.cluster._recipe import CacheOptions, Recipe
-from aiocache.datasets._errors import ErrorPolicy, OnError
-from aiocache.datasets._shard_specs import Shards
+from aiocache.datasets._on_error import ErrorPolicy, OnError
+from aiocache.datasets._shards.specs import Shards
 from aiocache.errors import CacheError
 
 #: The most in one task. Ray repeats a whole task after a failure, and downloads overlap within one.

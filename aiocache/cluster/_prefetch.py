@@ -14,7 +14,7 @@ from aiocache.cluster._dispatch import Dispatcher
 from aiocache.cluster._members import PLACEMENTS, Members
 from aiocache.cluster._messages import Wanted
 from aiocache.cluster._recipe import CacheOptions, Recipe
-from aiocache.datasets._shard_specs import Shards
+from aiocache.datasets._shards.specs import Shards
 from aiocache.fetchers.urls import redact
 
 _BATCH, _FAILURES_KEPT = 1024, 1000

@@ -15,8 +15,8 @@ from aiocache._core import seam, settings
 from aiocache._core.keys import Keys, Url, as_text
 from aiocache._core.operations import each_url
 from aiocache._sync import SyncCache
-from aiocache.datasets._shard_specs import Shards
-from aiocache.datasets._shard_tools import shard_urls
+from aiocache.datasets._shards.specs import Shards
+from aiocache.datasets._shards.tools import shard_urls
 from aiocache.datasets._urls import list_urls
 from aiocache.fetchers._globs import is_pattern
 from aiocache.stores import folder

@@ -11,9 +11,9 @@ from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.cluster import _placement
 from aiocache.cluster._recipe import Recipe
-from aiocache.datasets._errors import ErrorPolicy, OnError, Skipping
-from aiocache.datasets._samples import iter_samples
-from aiocache.datasets._shard_specs import Literally
+from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
+from aiocache.datasets._shards.samples import iter_samples
+from aiocache.datasets._shards.specs import Literally
 
 _BLOCK_BYTES, _BLOCK_ROWS = 16 * MIB, 65_536
 _MOST_OPEN = 4

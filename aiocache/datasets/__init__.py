@@ -1,13 +1,13 @@
 """Datasets that read through the cache. They work with PyTorch's DataLoader, and need no torch."""
 
 from aiocache.datasets._elastic import ElasticSampler
-from aiocache.datasets._indexed import IndexedShardDataset
-from aiocache.datasets._labels import LabelFileDataset
-from aiocache.datasets._lookahead import Lookahead
+from aiocache.datasets._labels.dataset import LabelFileDataset
+from aiocache.datasets._lookahead.sampler import Lookahead
 from aiocache.datasets._mix import Mix
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._samples import aiter_samples, iter_samples
-from aiocache.datasets._shards import ShardDataset
+from aiocache.datasets._shards.indexed import IndexedShardDataset
+from aiocache.datasets._shards.samples import aiter_samples, iter_samples
+from aiocache.datasets._shards.streaming import ShardDataset
 from aiocache.datasets._urls import UrlDataset, list_urls
 
 __all__ = [

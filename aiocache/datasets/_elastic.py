@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from aiocache._sizes import parse_size
-from aiocache.datasets import _callers, _wrapping
+from aiocache.datasets._frameworks import callers, wrapping
+from aiocache.datasets._frameworks.ranks import Job, Ranks
 from aiocache.datasets._nesting import Mixed, Node, nesting_of
 from aiocache.datasets._order import steps as stepping
 from aiocache.datasets._order.blocks import BlockOrder
@@ -19,7 +20,6 @@ from aiocache.datasets._order.partitions import Order, Redrawn, Shuffled
 from aiocache.datasets._order.permutation import Ints, draw
 from aiocache.datasets._order.steps import Batch, Remainder, Steps
 from aiocache.datasets._passes import Counted, EpochCounter, Moves, Tally, check_state
-from aiocache.datasets._ranks import Job, Ranks
 
 WINDOW = 512_000_000
 _KIND = "ElasticSampler"
@@ -91,8 +91,8 @@ class ElasticSampler:
         partitions: int | None = None,
         shuffle_window: int | str = WINDOW,
     ) -> None:
-        if original := _callers.being_rebuilt(ElasticSampler):
-            vars(self).update(vars(original._twin(in_order=_callers.is_overfitting())))
+        if original := callers.being_rebuilt(ElasticSampler):
+            vars(self).update(vars(original._twin(in_order=callers.is_overfitting())))
             return
         self._dataset = range(int(dataset)) if isinstance(dataset, numbers.Integral) else dataset
         if not (hasattr(self._dataset, "__len__") and hasattr(self._dataset, "__getitem__")):
@@ -111,7 +111,7 @@ class ElasticSampler:
         self._ranks = Ranks(rank, world_size)
         #: That of a loader's `generator`. Those of several ranks might differ.
         self._seed_if_alone: int | None = None
-        self._wrapper: _wrapping.Splitting | None = None
+        self._wrapper: wrapping.Splitting | None = None
         self._counter = EpochCounter(is_elastic=True)
         #: For a `Mix`: where a loaded state left its sources.
         self._mark: Mark | None = None
@@ -135,7 +135,7 @@ class ElasticSampler:
 
     @property
     def batch_size(self) -> int:
-        _wrapping.notice_accelerate(self)
+        wrapping.notice_accelerate(self)
         return self._batch_size
 
     @property
@@ -165,7 +165,7 @@ class ElasticSampler:
         last = (len(stepping.share(size, *place)) for size in steps.tail)
         return steps.full * split.batch_size + sum(last)
 
-    def _split_as(self, wrapper: _wrapping.Splitting) -> None:
+    def _split_as(self, wrapper: wrapping.Splitting) -> None:
         """Do the splitting that Accelerate would have done."""
         self._wrapper, self._ranks.of_framework = wrapper, wrapper.job
 
@@ -180,7 +180,7 @@ class ElasticSampler:
             size //= job.ranks
         if isinstance(self._nesting(), Mixed):
             return _Split(job, size, "drop" if self.drop_last else "pad last")
-        if getattr(_callers.lightning_trainer(), "predicting", False):
+        if getattr(callers.lightning_trainer(), "predicting", False):
             return _Split(job, size, "keep")
         if self.drop_last:
             return _Split(job, size, "drop")
@@ -199,7 +199,7 @@ class ElasticSampler:
         return self._node
 
     def __iter__(self) -> Iterator[list[Any]]:
-        _wrapping.check_split_once(self)
+        wrapping.check_split_once(self)
         tally = Tally.of_caller()
         return _Pass(self, self._begin(tally), tally)
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from aiocache.datasets import _callers
+from aiocache.datasets._frameworks import callers
 from aiocache.datasets._nesting import NO_PART_OF_A_MIX, Mixture, is_subset, nesting_of
 from aiocache.datasets._order.mixing import MixOrder
 from aiocache.datasets._order.partitions import Shuffled
@@ -72,7 +72,7 @@ class Mix(Mixture):
         """Our sampler's indices name the source themselves."""
         if isinstance(index, tuple):
             return index
-        if any(map(is_subset, _callers.reading_datasets())):
+        if any(map(is_subset, callers.reading_datasets())):
             raise ValueError(NO_PART_OF_A_MIX)
         run, offset = divmod(position(index, self._length), _RUN)
         key = self._epoch.value, run

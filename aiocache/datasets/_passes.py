@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from aiocache.datasets import _callers
+from aiocache.datasets._frameworks import callers
 
 T = TypeVar("T")
 
@@ -56,8 +56,8 @@ class Tally:
 
     @classmethod
     def of_caller(cls) -> Self:
-        ahead = int(_callers.find("DataLoaderAdapter", "accelerate") is not None)
-        if (loader := _callers.loader()) is None:
+        ahead = int(callers.find("DataLoaderAdapter", "accelerate") is not None)
+        if (loader := callers.loader()) is None:
             return cls(ahead)
         if loader.num_workers or not hasattr(loader, "places"):
             return cls(ahead + loader.num_workers * (loader.prefetch_factor or 0))
@@ -169,7 +169,7 @@ class EpochCounter:
 
 def lightning_epoch() -> int | None:
     """The epoch, if Lightning's training loop is calling."""
-    trainer = _callers.lightning_trainer()
+    trainer = callers.lightning_trainer()
     return trainer.current_epoch if trainer and trainer.training else None
 
 
@@ -180,12 +180,12 @@ def is_wrappers_count(epoch: int, set_before: int | None) -> bool:
     undo a loaded state, and Fabric's counts peeks. But Accelerate's is right when it counts on from
     an epoch that the user set through it.
     """
-    for frame in _callers.frames():
-        package, name = _callers.package_of(frame), frame.f_code.co_name
+    for frame in callers.frames():
+        package, name = callers.package_of(frame), frame.f_code.co_name
         if package != "aiocache" and name not in ("set_epoch", "_set_sampler_epoch"):
             if name == "__iter__" and package == "accelerate":
                 return set_before is None or epoch <= set_before
-            return name == "__iter__" and package in _callers.LIGHTNING
+            return name == "__iter__" and package in callers.LIGHTNING
     return False
 
 

@@ -13,14 +13,14 @@ from aiocache._core import batches, seam
 from aiocache._core.keys import Url
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
-from aiocache.datasets._guess import Guesser
+from aiocache.datasets._frameworks.ranks import worker_count
+from aiocache.datasets._lookahead.plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable
+from aiocache.datasets._lookahead.sequential import Guesser
+from aiocache.datasets._lookahead.tracking import reading, track
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
-from aiocache.datasets._plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable
-from aiocache.datasets._ranks import worker_count
 from aiocache.datasets._shareable import is_starting_worker
-from aiocache.datasets._tracking import reading, track
 from aiocache.errors import CacheWarning
 from aiocache.fetchers._registry import Schemes
 from aiocache.stores import folder

@@ -12,11 +12,11 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from aiocache.datasets import _callers, _wrapping
+from aiocache.datasets._frameworks import callers, wrapping
+from aiocache.datasets._frameworks.ranks import this_worker
+from aiocache.datasets._lookahead.tracking import reading
 from aiocache.datasets._nesting import is_subset, nesting_of
-from aiocache.datasets._ranks import this_worker
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._tracking import reading
 
 MOST_SUBSTITUTES = 20
 #: Tries from the batch, the plan and the worker's past, before the rest of the pass gets its turn.
@@ -56,12 +56,12 @@ def _planned(dataset: RemoteDataset, index: int) -> Iterator[Any]:
 
 def _rest_of_pass(dataset: RemoteDataset, index: int) -> Iterator[Any]:
     """Draws from all that the pass goes through, where the callers show what that is."""
-    outermost: Any = [dataset, *_callers.reading_datasets()][-1]
+    outermost: Any = [dataset, *callers.reading_datasets()][-1]
     node = nesting_of(outermost)
     is_seen_through = any(leaf is dataset for leaf in node.leaves())
     indices: Sequence[Any] | None = None
-    if (sampler := _wrapping.calling_sampler()) is not None:
-        indices = _wrapping.indices_of(sampler)
+    if (sampler := wrapping.calling_sampler()) is not None:
+        indices = wrapping.indices_of(sampler)
     elif this_worker() is None or is_subset(outermost):
         node = node if is_seen_through else nesting_of(dataset)
         indices, is_seen_through = range(len(node.dataset)), True

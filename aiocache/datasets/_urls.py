@@ -9,7 +9,7 @@ from aiocache._core.operations import each_url
 from aiocache._core.runners import drive
 from aiocache._formats import braces
 from aiocache._sync import SyncCache
-from aiocache.datasets._errors import ErrorPolicy, OnError
+from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache
 from aiocache.datasets._shareable import Strings
 from aiocache.fetchers._globs import is_pattern

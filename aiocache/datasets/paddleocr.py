@@ -16,12 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache._sync import SyncCache
-from aiocache.datasets import _label_operators as operators
-from aiocache.datasets._errors import ErrorPolicy
-from aiocache.datasets._label_epochs import Epoch, Numbers, key_of, paddleocr_order
-from aiocache.datasets._label_operators import Rejected
-from aiocache.datasets._label_warning import UnforeseenReads, unsilence
-from aiocache.datasets._labels import LabelFileDataset
+from aiocache.datasets._labels import operators
+from aiocache.datasets._labels.dataset import LabelFileDataset
+from aiocache.datasets._labels.epochs import Epoch, Numbers, key_of, paddleocr_order
+from aiocache.datasets._labels.operators import Rejected
+from aiocache.datasets._labels.warning import UnforeseenReads, unsilence
+from aiocache.datasets._on_error import ErrorPolicy
 from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._shareable import check_epoch, position
 from aiocache.datasets._substitutes import MOST_SUBSTITUTES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sized
 from typing import Any
 
-from aiocache.datasets import _callers
+from aiocache.datasets._frameworks import callers
 
 
 def recount(trainer: Any, steps: int | None) -> None:
@@ -36,7 +36,7 @@ def load_overlooked_states(trainer: Any) -> None:
 
 def check_nothing_overlooked() -> None:
     """For a loader with no length, whose first batch was taken when it was set up."""
-    if (trainer := _callers.lightning_trainer()) and _has_overlooked(trainer):
+    if (trainer := callers.lightning_trainer()) and _has_overlooked(trainer):
         raise ValueError(
             "Lightning began this stream before it read the checkpoint, which"
             " estimated_stepping_batches makes it do. Give the stream a length: for shards, a"

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch.utils.data
 
-from aiocache.datasets import ElasticSampler, Lookahead, _callers, _wrapping
+from aiocache.datasets import ElasticSampler, Lookahead
 from aiocache.datasets._elastic import WINDOW
+from aiocache.datasets._frameworks import callers, wrapping
+from aiocache.datasets._frameworks.ranks import Ranks
 from aiocache.datasets._passes import Counted, Tally
-from aiocache.datasets._ranks import Ranks
 from aiocache.torch import _lightning
 from aiocache.torch._orders import ElasticOrder, Order
 from aiocache.torch._stream_order import StreamOrder
@@ -106,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass gives the rest of the state's epoch."""
         self._order.load_state_dict(state)
-        if (trainer := _callers.lightning_trainer()) and trainer.train_dataloader is self:
+        if (trainer := callers.lightning_trainer()) and trainer.train_dataloader is self:
             _lightning.recount(trainer, self._order.steps_done())
 
     def __len__(self) -> int:
@@ -117,7 +118,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         return _Pass(self)
 
     def _begin(self, tally: Tally) -> Iterator[Any]:
-        if (trainer := _callers.lightning_trainer()) and trainer.training:
+        if (trainer := callers.lightning_trainer()) and trainer.training:
             _lightning.load_overlooked_states(trainer)
             tally.ahead = _lightning.batches_ahead(self)
         if (indices := self._order.begin(tally)) is not None:
@@ -137,7 +138,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def _is_accelerate_prepared(self) -> bool:
         """`prepare` asks this first, and leaves a loader alone that says yes. So the loader keeps
         its state, and takes on what Accelerate's own would do."""
-        if (accelerator := _callers.find("Accelerator", "accelerate")) is not None:
+        if (accelerator := callers.find("Accelerator", "accelerate")) is not None:
             from aiocache.torch._prepared import Prepared
 
             self._prepared = Prepared(self, accelerator)
@@ -155,7 +156,7 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     def __class__(self) -> type:
         """Accelerate's `skip_first_batches` moves batches to the device only for its own class."""
         prepared = vars(self).get("_prepared")
-        is_asked = prepared is not None and _callers.is_called_from("accelerate")
+        is_asked = prepared is not None and callers.is_called_from("accelerate")
         return prepared.KIND if is_asked else type(self)  # type: ignore[union-attr]
 
 
@@ -209,5 +210,5 @@ class _Splitter(torch.utils.data.DistributedSampler):  # type: ignore[misc]
         return self._elastic()._samples()
 
     def _elastic(self) -> ElasticSampler:
-        sampler: ElasticSampler = _wrapping.innermost(self.batch_sampler)
+        sampler: ElasticSampler = wrapping.innermost(self.batch_sampler)
         return sampler

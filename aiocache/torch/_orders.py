@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiocache.datasets import ElasticSampler, Lookahead
+from aiocache.datasets._frameworks.wrapping import Splitting
 from aiocache.datasets._passes import EpochCounter, Tally
-from aiocache.datasets._wrapping import Splitting
 
 
 class Order(abc.ABC):

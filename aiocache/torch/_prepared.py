@@ -10,8 +10,8 @@ import torch.utils.data
 from accelerate.data_loader import DataLoaderShard, DataLoaderStateMixin, prepare_data_loader
 from accelerate.utils import send_to_device
 
-from aiocache.datasets._ranks import Job
-from aiocache.datasets._wrapping import Splitting
+from aiocache.datasets._frameworks.ranks import Job
+from aiocache.datasets._frameworks.wrapping import Splitting
 
 _END = object()
 

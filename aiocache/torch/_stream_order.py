@@ -9,9 +9,9 @@ from typing import Any
 import torch.utils.data
 
 from aiocache.datasets import ShardDataset
+from aiocache.datasets._frameworks.ranks import Job, Ranks
+from aiocache.datasets._frameworks.wrapping import Splitting
 from aiocache.datasets._passes import EpochCounter, Tally, check_state
-from aiocache.datasets._ranks import Job, Ranks
-from aiocache.datasets._wrapping import Splitting
 from aiocache.torch._orders import Order, agree
 
 _KIND = "stream"

@@ -18,11 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from xxhash import xxh3_64_intdigest
 
-from aiocache.datasets import Lookahead, _callers, _wrapping
+from aiocache.datasets import Lookahead
+from aiocache.datasets._frameworks import callers, wrapping
+from aiocache.datasets._frameworks.ranks import Ranks
+from aiocache.datasets._lookahead.plan import hashable
 from aiocache.datasets._order.permutation import draw
 from aiocache.datasets._passes import Tally, check_state
-from aiocache.datasets._plan import hashable
-from aiocache.datasets._ranks import Ranks
 from aiocache.torch._orders import Order, agree
 
 _KIND = "sampler"
@@ -72,13 +73,13 @@ class UserOrder(Order):
     def set_epoch(self, epoch: int) -> None:
         self._lookahead.set_epoch(epoch)
 
-    def split_as(self, wrapper: _wrapping.Splitting) -> Any:
-        from aiocache.datasets._accelerate import Delegating
+    def split_as(self, wrapper: wrapping.Splitting) -> Any:
+        from aiocache.datasets._frameworks.accelerate import Delegating
 
         sampler, job = self._lookahead.batch_sampler, wrapper.job
         self._ranks.of_framework = job
-        if job.ranks > 1 and not _wrapping.is_split(sampler):
-            _wrapping.seed_alike(sampler, self._seed)
+        if job.ranks > 1 and not wrapping.is_split(sampler):
+            wrapping.seed_alike(sampler, self._seed)
             shard = Delegating(self._lookahead, job.ranks, job.rank, *wrapper[1:])
             self._source = shard.own_batches()
             return shard
@@ -88,20 +89,20 @@ class UserOrder(Order):
         return len(self._source)
 
     def real_in_last_step(self, size: int) -> int:
-        sampler = _wrapping.innermost(self._source)
+        sampler = wrapping.innermost(self._source)
         if getattr(self._source, "drop_last", False) or not hasattr(sampler, "__len__"):
             return 0
-        if _callers.is_a(sampler, "DistributedSampler"):
+        if callers.is_a(sampler, "DistributedSampler"):
             return 0 if sampler.drop_last else len(sampler.dataset) % size
         is_of_samples = sampler is not self._lookahead.batch_sampler
-        return len(sampler) % size if is_of_samples and not _wrapping.is_split(sampler) else 0
+        return len(sampler) % size if is_of_samples and not wrapping.is_split(sampler) else 0
 
     def _stateful(self) -> Any:
         """The outermost sampler that has a state of its own."""
         return next((each for each in self._chain() if hasattr(type(each), "state_dict")), None)
 
     def _chain(self) -> Iterator[Any]:
-        return _wrapping.chain(self._lookahead.batch_sampler)
+        return wrapping.chain(self._lookahead.batch_sampler)
 
     def _generator(self) -> Any:
         """The one that the sampler draws from, if it is one of torch's random samplers."""

@@ -11,8 +11,9 @@ import random
 import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
-from aiocache.datasets import Lookahead, UrlDataset, _plan
-from aiocache.datasets._plan import Follower, Plan
+from aiocache.datasets import Lookahead, UrlDataset
+from aiocache.datasets._lookahead import plan as _plan
+from aiocache.datasets._lookahead.plan import Follower, Plan
 from tests.aiocache.datasets.samples import as_list, hold_until_asked_for, shuffled
 from tests.support import in_forks
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from aiocache import NotFoundError
-from aiocache.datasets import LabelFileDataset, Lookahead, _label_epochs
+from aiocache.datasets import LabelFileDataset, Lookahead
+from aiocache.datasets._labels import epochs as _label_epochs
 from tests.support import until
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from aiocache import FormatError, NotFoundError
 from aiocache._formats.text import LONGEST_LINE
-from aiocache.datasets import LabelFileDataset, _errors
+from aiocache.datasets import LabelFileDataset, _on_error
 from tests.support import ROOT
 
 
@@ -26,7 +26,7 @@ def test_slow_failures_end_the_search_for_a_substitute(numbered, origin, cache, 
     dataset = LabelFileDataset(numbered(50), cache=cache, on_error="substitute")
     origin.objects.clear()
     clock = types.SimpleNamespace(monotonic=itertools.count(0, 11).__next__)
-    monkeypatch.setattr(_errors, "time", clock)
+    monkeypatch.setattr(_on_error, "time", clock)
     with pytest.raises(NotFoundError, match="\n3 other samples were tried"):
         dataset[0]
 

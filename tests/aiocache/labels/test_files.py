@@ -9,9 +9,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import CacheWarning, FormatError, NotFoundError
-from aiocache.datasets import LabelFileDataset, _label_lines
-from aiocache.datasets import _label_format as rules
-from aiocache.datasets._label_paths import BadLine
+from aiocache.datasets import LabelFileDataset
+from aiocache.datasets._labels import line_format as rules
+from aiocache.datasets._labels import lines as _label_lines
+from aiocache.datasets._labels.paths import BadLine
 
 CLEAN = "img/a.jpg\t北京 café\nimg/b c.png\t12\nimg/图.jpg\t\n"
 SAMPLES = [("img/a.jpg", "北京 café"), ("img/b c.png", "12"), ("img/图.jpg", "")]

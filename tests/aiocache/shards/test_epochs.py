@@ -11,9 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import CacheWarning, CorruptDataError, FormatError, NotFoundError
-from aiocache.datasets import IndexedShardDataset, ShardDataset, _shards
-from aiocache.datasets._ranks import Worker
-from aiocache.datasets._shard_plan import Dealing, Order, Plan, Seat
+from aiocache.datasets import IndexedShardDataset, ShardDataset
+from aiocache.datasets._frameworks.ranks import Worker
+from aiocache.datasets._shards import streaming
+from aiocache.datasets._shards.assignment import Dealing, Order, Plan, Seat
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, hard_link, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, in_forks
@@ -27,7 +28,7 @@ def sit(monkeypatch):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", str(ranks))
         seated = Worker(worker, workers, seed=0) if workers else None
-        monkeypatch.setattr(_shards, "this_worker", lambda: seated)
+        monkeypatch.setattr(streaming, "this_worker", lambda: seated)
 
     return sit
 

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from aiocache import FormatError
 from aiocache._formats import tar_samples
-from aiocache.datasets import IndexedShardDataset, ShardDataset, _tar_index, iter_samples
+from aiocache.datasets import IndexedShardDataset, ShardDataset, iter_samples
+from aiocache.datasets._shards import index
 from tests.shards import COMPRESSORS, hard_link, plain, samples_of, shard_of, special, tar_of
 
 READERS = [iter_samples, IndexedShardDataset, ShardDataset]
@@ -204,9 +205,9 @@ def test_more_keys_than_an_index_holds_are_refused_by_name(save, cache, monkeypa
     samples = samples_of(5)
     total = sum(len(sample["__key__"]) for sample in samples)
     path = save(shard_of(samples))
-    monkeypatch.setattr(_tar_index, "_MOST_KEY_BYTES", total - 1)
+    monkeypatch.setattr(index, "_MOST_KEY_BYTES", total - 1)
     with pytest.raises(FormatError, match="keys add up to") as caught:
         IndexedShardDataset(path, cache=cache)
     assert caught.value.file == path
-    monkeypatch.setattr(_tar_index, "_MOST_KEY_BYTES", total)
+    monkeypatch.setattr(index, "_MOST_KEY_BYTES", total)
     assert len(IndexedShardDataset(path, cache=cache)) == 5

@@ -10,8 +10,9 @@ import pytest
 import wids
 
 from aiocache import CorruptDataError, FormatError, NotFoundError, SyncCache
-from aiocache.datasets import IndexedShardDataset, Lookahead, _shard_manifest, iter_samples
-from aiocache.datasets._shard_tools import index_shard, write_manifest
+from aiocache.datasets import IndexedShardDataset, Lookahead, iter_samples
+from aiocache.datasets._shards import manifest as _shard_manifest
+from aiocache.datasets._shards.tools import index_shard, write_manifest
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, MB, in_forks, own_folder, run_python, until

@@ -10,7 +10,7 @@ import pytest
 
 from aiocache import CorruptDataError, FormatError
 from aiocache.datasets import IndexedShardDataset, iter_samples
-from aiocache.datasets._tar_local import InPlace, LocalFile
+from aiocache.datasets._shards.local import InPlace, LocalFile
 from tests.shards import hard_link, plain, samples_of, shard_of, tar_of
 from tests.support import KB, python, run_python, until
 
@@ -73,7 +73,8 @@ def test_a_file_that_changes_between_samples(cache, path, size, change):
 CUT_IN_A_COPY = """
     import os, sys
     from aiocache import CorruptDataError, SyncCache
-    from aiocache.datasets import _tar_stream, iter_samples
+    from aiocache.datasets import iter_samples
+    from aiocache.datasets._shards import stream as _tar_stream
 
     def cut_then_copy(*args, copy=_tar_stream._cut):
         try:

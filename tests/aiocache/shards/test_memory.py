@@ -6,7 +6,8 @@ import tracemalloc
 import pytest
 
 from aiocache._formats import tar_samples
-from aiocache.datasets import IndexedShardDataset, ShardDataset, _tar_shard
+from aiocache.datasets import IndexedShardDataset, ShardDataset
+from aiocache.datasets._shards import shard
 from tests.support import KB, in_forks
 
 
@@ -30,7 +31,7 @@ def test_ten_times_the_samples_take_no_more_private_memory(
     # So that the smaller shard already fills all that is bounded.
     monkeypatch.setattr(tar_samples, "_REMEMBERED", 100)
     for name in ("_FIRST", "_NEAR", "WINDOW"):
-        monkeypatch.setattr(_tar_shard, name, 256 * KB)
+        monkeypatch.setattr(shard, name, 256 * KB)
     headers = [tarfile.TarInfo(f"{n:08}.cls").tobuf(tarfile.USTAR_FORMAT) for n in range(20_000)]
     peaks = []
     for count in (2000, 20_000):

@@ -6,7 +6,7 @@ import webdataset
 
 from aiocache import Cache, FetchError, FormatError, NotFoundError
 from aiocache.datasets import aiter_samples, iter_samples
-from aiocache.datasets._shard_specs import expand
+from aiocache.datasets._shards.specs import expand
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, MB, in_forks, own_folder, python, run_python, until

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from aiocache.datasets import IndexedShardDataset, ShardDataset
-from aiocache.datasets._shard_tools import write_manifest
+from aiocache.datasets._shards.tools import write_manifest
 from tests.shards import key_of, serve
 from tests.support import python, run_python
 

@@ -1,0 +1,1 @@
+"""Label files, and what PaddleOCR does with them."""

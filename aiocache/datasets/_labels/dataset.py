@@ -1,0 +1,228 @@
+from __future__ import annotations
+
+import copy
+import numbers
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from aiocache._core.keys import Url
+from aiocache._sync import SyncCache
+from aiocache.datasets._frameworks import callers, wrapping
+from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order
+from aiocache.datasets._labels.lines import Lines
+from aiocache.datasets._labels.reader import LabelFile
+from aiocache.datasets._labels.split import split_shares
+from aiocache.datasets._nesting import is_subset
+from aiocache.datasets._on_error import ErrorPolicy, OnError
+from aiocache.datasets._order.permutation import Ints
+from aiocache.datasets._passes import EpochCounter, Moves, Tally
+from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._shareable import check_epoch, position
+
+_HIGHEST_RATIO = 1000
+#: A split is looked for whenever the draw or the caller changes, and once in so many reads.
+_UNCHECKED = 64
+_USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
+
+
+class LabelFileDataset(RemoteDataset):
+    """A map-style dataset over files of `path<TAB>label` lines.
+
+    An item is a dict with `img_path`, `label` and `image` (bytes), or `transform` of that dict.
+
+    Args:
+        label_files: One or more paths or URLs. A remote file cannot name local files or commands.
+        data_dir: The folder or URL under which relative paths lie. By default the working
+            directory, or for a remote label file the folder that it is in.
+        ratios: Each epoch takes `round(n * ratio)` of a file's n lines. One number, or one a file.
+        encoding: By default UTF-8, or UTF-16 or UTF-32 where the file shows it.
+        shuffle: Mix the lines of all files anew for each epoch.
+        seed: With the epoch, it decides the lines, their order, and the draws from lists of paths.
+        cache: By default, the default cache with `policy="epoch"`.
+        on_error: What to do when fetching or transforming a sample fails: "raise", "substitute"
+            another sample, or a function of the exception that returns True to substitute.
+    """
+
+    def __init__(
+        self,
+        label_files: Url | Iterable[Url],
+        *,
+        data_dir: Url | None = None,
+        ratios: float | Iterable[float] = 1.0,
+        delimiter: str = "\t",
+        encoding: str | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        cache: SyncCache | None = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        on_error: OnError = "raise",
+    ) -> None:
+        self._errors = ErrorPolicy(on_error, "substitute")
+        self._shuffle, self._seed = shuffle, operator.index(seed)
+        self.transform = transform
+        given = [label_files] if isinstance(label_files, str | os.PathLike) else label_files
+        files = [LabelFile(url, data_dir, delimiter, encoding) for url in given]
+        if not files:
+            raise ValueError("The list of label files is empty. Name at least one.")
+        ratios = self._check_ratios(ratios, len(files))
+        super().__init__(cache=cache)
+        self._lines = Lines(files, self.cache)
+        bounds = self._lines.bounds
+        self._take(list(map(Share, map(range, bounds, bounds[1:]), ratios)))
+
+    def _take(self, shares: list[Share]) -> None:
+        self._shares, self._length = shares, sum(share.taken for share in shares)
+        if not self._length:
+            ratios, lines = [each.ratio for each in shares], sum(len(each.lines) for each in shares)
+            raise ValueError(f"The ratios {ratios} take none of {lines} lines. Raise them.")
+        self._moves = self._redraws()
+        self._repeats = any(share.ratio > 1 for share in shares)
+        self._checked, self._reads = (0, 0, 0), 0
+        self._epochs = Epochs(self._length, self._lines.bounds[-1])
+        self._begin()
+        #: Whether the user chooses the epochs.
+        self._is_manual = False
+        #: The epoch that a pass last drew lines for, and the latest pass that relies on them.
+        self._drawn_for = 0
+        self._reader: tuple[int, Tally] | None = None
+
+    def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Self]:
+        """Datasets like this one that share no line, whatever their epochs.
+
+        Args:
+            sizes: Fractions that add up to 1, or numbers of lines that add up to all.
+            seed: It alone decides which part a line is in.
+        """
+        parts = []
+        for shares in split_shares(self._shares, self._lines.names(), sizes, operator.index(seed)):
+            parts.append(part := copy.copy(self))
+            part._stand_alone()
+            part._take(shares)
+        return parts
+
+    def _check_ratios(self, given: float | Iterable[float], count: int) -> list[float]:
+        several = isinstance(given, Iterable) and not isinstance(given, str)
+        ratios: list[Any] = list(given) if several else [given] * count  # type: ignore[arg-type]
+        if len(ratios) != count:
+            raise ValueError(
+                f"There are {len(ratios)} ratios for {count} label files. Give one for each file,"
+                " or one number for all."
+            )
+        for ratio in ratios:
+            if not (isinstance(ratio, numbers.Real) and 0 <= float(ratio) <= _HIGHEST_RATIO):
+                raise ValueError(f"The ratio {ratio!r} is not a number from 0 to {_HIGHEST_RATIO}.")
+        return list(map(float, ratios))
+
+    def _begin(self) -> None:
+        """Not through `set_epoch`, which a subclass may extend with what it has yet to set up."""
+        LabelFileDataset.set_epoch(self, 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Draw this epoch's lines and order. Workers follow at once, persistent ones too."""
+        key = key_of(self._seed, epoch := check_epoch(epoch))
+        self._epochs.publish(epoch, key, quick_order(self._shares, self._shuffle, key), None)
+        self._is_manual = True
+
+    def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        if self._is_manual or not self._is_free_for(counter):
+            return
+        epoch, is_partial = counter.epoch, any(share.ratio % 1 for share in self._shares)
+        if is_partial and moves is Moves.NEVER and epoch != self._drawn_for:
+            raise ValueError(
+                "With ratios, each epoch should draw other lines, but this sampler may count on the"
+                " lines staying where they are. If it does not, call dataset.set_epoch(epoch)"
+                " before each pass."
+            )
+        if epoch != self._drawn_for and (is_partial or moves is Moves.ALWAYS):
+            self.set_epoch(epoch)
+            self._is_manual, self._drawn_for = False, epoch
+        elif epoch != self._epochs.current().number:
+            self._epochs.rekey(epoch, key_of(self._seed, epoch))
+
+    def _is_free_for(self, counter: EpochCounter) -> bool:
+        """A second loader must leave the dataset alone in the middle of the first one's pass."""
+        if self._reader and self._reader[0] != id(counter) and self._reader[1].is_live:
+            return False
+        self._reader = (id(counter), counter.tally) if counter.tally else None
+        return True
+
+    def _redraws(self) -> bool:
+        return self._shuffle or any(share.ratio % 1 for share in self._shares)
+
+    def _samples_now(self) -> Ints:
+        return np.array(self._epochs.current().lines, np.int64)
+
+    def _identity(self) -> object:
+        shares = [(share.ratio, xxh3_64_intdigest(share.numbers().data)) for share in self._shares]
+        return self._lines.checksum(), shares, self._moves and self._seed
+
+    def _check_fixed_indices(self) -> None:
+        if any(share.ratio not in (0, 1) for share in self._shares):
+            raise ValueError(
+                "With ratios, a label dataset's indices do not stand for fixed lines, so a Subset"
+                f" or a Mix cannot pick from it. {_USE_SPLIT} In a Mix, use weights for ratios."
+            )
+
+    def _crosses_indices(self) -> bool:
+        """Whether one line has been at more than one index."""
+        return self._repeats or (self._moves and self._epochs.draws > 1)
+
+    def _check_no_subset(self) -> None:
+        datasets, sampler = [self, *callers.reading_datasets()], wrapping.calling_sampler()
+        if any(map(is_subset, datasets)) or wrapping.is_partial(sampler, datasets[-1]):
+            raise ValueError(
+                "Only some of this label dataset's indices are read, as after random_split, but a"
+                " line does not stay at one index. So validation samples would be trained on."
+                f" {_USE_SPLIT} To split over ranks, use aiocache.torch.DataLoader."
+            )
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        self._check_now_and_then()
+        return super().__getitems__(indices)
+
+    def _reached(self, indices: Sequence[Any]) -> None:
+        self._check_now_and_then()
+        super()._reached(indices)
+
+    def _check_now_and_then(self) -> None:
+        if self._crosses_indices():
+            self._reads += 1
+            now = self._epochs.draws, os.getpid(), id(callers.outside().f_code)
+            if now != self._checked or not self._reads % _UNCHECKED:
+                self._check_no_subset()
+                self._checked = now
+
+    def __len__(self) -> int:
+        return self._length
+
+    def urls_for(self, index: int) -> list[str]:
+        return [self._sample(self._epochs.current(), position(index, self._length))[0]]
+
+    def __getitem__(self, index: int) -> Any:
+        epoch, transform = self._epochs.current(), self.transform
+        return self._errors.load(
+            lambda index: self._load(epoch, index, transform),
+            position(index, self._length),
+            self,
+        )
+
+    def _sample(self, epoch: Epoch, index: int) -> tuple[str, str]:
+        return self._lines.sample(epoch.lines[index], epoch.draw(index))
+
+    def _load(
+        self, epoch: Epoch, index: int, finish: Callable[[dict[str, Any]], Any] | None
+    ) -> Any:
+        try:
+            url, label = self._sample(epoch, index)
+            item = {"img_path": url, "label": label, "image": self.cache.get(url)}
+            return item if finish is None else finish(item)
+        except Exception as error:
+            note = "The sample is in {}, line {}.".format(*self._lines.place(epoch.lines[index]))
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+            raise

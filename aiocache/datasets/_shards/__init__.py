@@ -1,0 +1,1 @@
+"""Tar shards: streamed, indexed, and listed in manifests."""

@@ -1,0 +1,332 @@
+"""Any sample of any indexed shard, for one process.
+
+A shard that is local or wholly cached, or a cached block of one, is read with `pread`, and each
+member is checked against the index. Whatever fails that check, and every other sample, goes the
+slow way: by ranges through the cache, which also mends a damaged copy.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import resource
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest as xxh3
+
+from aiocache import _fork
+from aiocache._core import seam
+from aiocache._core.operations import Operations
+from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Sample
+from aiocache._sizes import GIB, MIB
+from aiocache._tasks import each_of
+from aiocache.datasets._shards.blocks import Block, Blocks, Take
+from aiocache.datasets._shards.index import Layout, Member
+from aiocache.datasets._shards.indexer import Indexer, outdated
+from aiocache.datasets._shards.local import LocalFile
+from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.shard import Shard
+from aiocache.datasets._shards.unpacked import Unpacked
+from aiocache.fetchers.urls import redact
+from aiocache.stores.blobs import Blob
+
+#: A shard's number, and a sample's number within it.
+Place = tuple[int, int]
+Parts = list[tuple[int, bytes]]
+
+_LAYOUTS_KEPT = 4096
+_RANGES_AT_ONCE = 512
+#: Members further apart than this are fetched by separate requests.
+_GAP = MIB
+_MOST_UNEVEN = 3
+
+
+class _Open(NamedTuple):
+    layout: Layout
+    #: From a size and an offset, like `os.pread`.
+    take: Callable[[int, int], Any]
+    #: A local file whose version stands in for checksums.
+    unread: LocalFile | None
+    #: What keeps the bytes there, and how many of them it keeps from being evicted.
+    owner: object
+    pinned: int
+
+
+class Access:
+    def __init__(
+        self, indexer: Indexer, shards: list[Listed], blocks: list[int], views: bool
+    ) -> None:
+        self.generation = _fork.generation()
+        #: Ranges fetched for the batch that is being put together, or why they were not.
+        self.batch: dict[Place, Parts | Exception | None] = {}
+        #: Until a sample has needed the network, there is nothing to fetch ahead.
+        self.has_missed = False
+        self.reads_blocks = False
+        self._indexer = indexer
+        self._operations = seam.operations(indexer.cache)
+        self._shards = shards
+        self._views = views
+        self._blocks = Blocks(self._operations, shards, blocks)
+        self._layouts: dict[int, Layout] = {}
+        self._open: dict[int, _Open] = {}
+        self._lock = threading.Lock()
+
+    def read(self, number: int, position: int) -> Sample:
+        if opened := self._open.get(number) or self._try_open(number, position):
+            layout, take, unread, _, _ = opened
+            if layout.has_repeats:
+                layout.check(redact(self._shards[number].url), position)
+            key, members = layout.sample(position)
+            sample: Sample = {"__key__": key, "__url__": self._shards[number].url}
+            extensions = layout.extensions
+            for start, size, checksum, extension in members:
+                sample[extensions[extension]] = data = take(size, start)
+                if len(data) != size or (unread is None and xxh3(data) != checksum):
+                    break
+            else:
+                if unread is None or unread.is_unchanged():
+                    return sample
+            self._open.pop(number, None)
+            self._blocks.forget(self._blocks.of(number, position))
+        return self._read_slowly(number, position)
+
+    def _read_slowly(self, number: int, position: int) -> Sample:
+        shard, layout = self._shards[number], self._layout(number)
+        if layout.has_repeats:
+            layout.check(redact(shard.url), position)
+        key, found = layout.sample(position)
+        members = list(found)
+        parts = self.batch.get(place := (number, position))
+        if isinstance(parts, Exception):
+            raise parts
+        for _ in range(2):
+            block = self._wanted_block(place, layout)
+            parts = parts or drive(self._fetch(self._operations, place, layout, block))
+            if (contents := _checked(members, parts, shard, layout)) is not None:
+                sample: Sample = {"__key__": key, "__url__": shard.url}
+                for member, data in zip(members, contents, strict=True):
+                    sample[layout.extensions[member[3]]] = memoryview(data) if self._views else data
+                return sample
+            # The cached copy may be of another version than the index, and the source's be right.
+            drive(self._operations.invalidate(shard.url))
+            parts = None
+        raise outdated(shard)
+
+    async def _fetch(
+        self, operations: Operations, place: Place, layout: Layout, block: Block | None
+    ) -> Parts:
+        """The sample, or with `block` all of that."""
+        url, spans = self._shards[place[0]].url, _spans(layout.sample(place[1])[1])
+        spans = spans if block is None else [self._blocks.span(block, layout)]
+        if not layout.is_compressed:
+            return [(start, await operations.get(url, start, stop, None)) for start, stop in spans]
+        with contextlib.closing(Shard(operations, operations.target(url))) as shard:
+            source = Unpacked(operations, shard.target, shard.inflated)
+            return [(at, await source.read(at, stop - at, ahead=False)) for at, stop in spans]
+
+    def _wanted_block(self, place: Place, layout: Layout) -> Block | None:
+        """The sample's block, if it is to be fetched and has all of the sample. A hard link may
+        lead out of it. One that is far larger than the window allows for is read by samples."""
+        if (block := self._blocks.of(*place)) not in self._blocks.wanted or layout.is_whole:
+            return None
+        start, stop = self._blocks.span(block, layout)
+        if stop - start > _MOST_UNEVEN * self._blocks.mean_size(place[0], layout):
+            return None
+        return block if all(member[0] >= start for member in layout.sample(place[1])[1]) else None
+
+    def _layout(self, number: int) -> Layout:
+        layout = self._layouts.get(number) or self._indexer.at_hand(self._shards[number])
+        return self._keep(number, layout or self._indexer.run(lambda: self._find_layout(number)))
+
+    async def _find_layout(self, number: int) -> Layout:
+        if (layout := self._layouts.get(number)) is None:
+            digest, layout = await self._indexer.layout(self._shards[number])
+            self._shards[number] = self._shards[number]._replace(digest=digest)
+        return self._keep(number, layout)
+
+    def _keep(self, number: int, layout: Layout) -> Layout:
+        with self._lock:
+            self._layouts[number] = layout
+            if len(self._layouts) > _LAYOUTS_KEPT:
+                del self._layouts[next(iter(self._layouts))]
+        return layout
+
+    def _try_open(self, number: int, position: int) -> _Open | None:
+        if self.batch.get((number, position)) is not None:
+            return None
+        block = self._blocks.of(number, position)
+        if take := self._blocks.reader(block) or self._find_block(block):
+            take = _converted(take, memoryview) if self._views else take
+            return _Open(self._layouts.get(number) or self._layout(number), take, None, None, 0)
+        self.has_missed = self.has_missed or not self._is_near(self._shards[number].url)
+        shard, layout = self._shards[number], self._layout(number)
+        target = self._operations.target(shard.url)
+        if layout.is_compressed:
+            with contextlib.closing(Shard(self._operations, target)) as packed:
+                unpacked = Unpacked(self._operations, target, packed.inflated, layout.unpacked_size)
+                found: Any = drive(unpacked.blob())
+        elif not target.key:
+            found = LocalFile(shard.url)
+            if found.size != layout.size or layout.unread_version not in ("", found.stamp):
+                raise outdated(shard)
+        else:
+            tiers = self._operations.handle.attach()
+            found = tiers.view_quick(target.key, target.since) or tiers.get(
+                target.key, target.since
+            )
+        return None if found is None else self._hold(number, self._opened(layout, found))
+
+    def _find_block(self, block: Block) -> Take | None:
+        """It needs neither the loop nor the network."""
+        number = block[0]
+        if (layout := self._layouts.get(number)) is None:
+            if (layout := self._indexer.at_hand(self._shards[number])) is None:
+                return None
+            self._keep(number, layout)
+        return self._blocks.find(block, layout)
+
+    def _opened(self, layout: Layout, found: Any) -> _Open:
+        take: Callable[[int, int], Any]
+        if isinstance(found, LocalFile):
+            if self._views and found.mapping is not None:
+                take = _slicer(memoryview(found.mapping), found)
+            else:
+                take = _converted(found.pread, memoryview) if self._views else found.pread
+            return _Open(layout, take, found if layout.unread_version else None, found, 0)
+        if isinstance(found, Blob):
+            take = functools.partial(os.pread, found.content.fd)
+            take = _converted(take, memoryview) if self._views else take
+            return _Open(layout, take, None, found, found.size or 0)
+        take = _slicer(found if isinstance(found, memoryview) else memoryview(found.data))
+        take = take if self._views else _converted(take, bytes)
+        return _Open(layout, take, None, found, layout.size)
+
+    def _hold(self, number: int, opened: _Open) -> _Open:
+        """Open shards take descriptors, and cannot be evicted, so there are only so many."""
+        tiers = self._operations.handle.attach()
+        log = tiers.disk or tiers.shared
+        most_pinned = GIB if log is None else log.own_budget() // 2
+        if self.reads_blocks and log is not None:  # Or they would take the room of those to come.
+            most_pinned = min(most_pinned, log.windows())
+        most = min(512, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
+        with self._lock:
+            held = list(self._open.items())
+            pinned = opened.pinned and opened.pinned + sum(each.pinned for _, each in held)
+            for oldest, each in held:
+                if len(self._open) < most and pinned <= most_pinned:
+                    break
+                self._open.pop(oldest, None)
+                pinned -= each.pinned
+            self._open[number] = opened
+        return opened
+
+    def elsewhere(self, places: Iterable[Place]) -> list[Place]:
+        """Those that need the network."""
+        found, blocks = [], self._blocks
+        is_near = functools.cache(lambda number: self._is_near(self._shards[number].url))
+        is_found = functools.cache(
+            lambda block: block not in blocks.coming and self._find_block(block)
+        )
+        for place in places:
+            if place[0] not in self._open and not blocks.is_known(block := blocks.of(*place)):
+                found += [] if is_found(block) or is_near(place[0]) else [place]
+        self.has_missed |= bool(found)
+        return found
+
+    def want_blocks(self, places: Iterable[Place]) -> None:
+        self.reads_blocks = True
+        for place in places:
+            if place[0] not in self._open:
+                self._blocks.want(self._blocks.of(*place))
+
+    def not_coming(self, places: list[Place]) -> list[Place]:
+        """Those to fetch ahead: of a wanted block only one, and none if it is on its way."""
+        fresh, blocks = [], self._blocks
+        for place in places:
+            if (block := blocks.of(*place)) not in blocks.coming:
+                fresh.append(place)
+                blocks.coming.update([block] if block in blocks.wanted else [])
+        return fresh
+
+    def _is_near(self, url: str) -> bool:
+        target = self._operations.target(url)
+        return not target.key or self._operations.handle.attach().summary(target.key) is not None
+
+    async def fetch_all(self, places: Sequence[Place], *, keep: bool) -> dict[Place, Any]:
+        """On the loop. Without `keep`, they are only left in the cache."""
+        operations = self._indexer.operations
+        blocks, fetching = self._blocks, dict[Block, asyncio.Task[Parts]]()
+
+        async def parts_of(place: Place) -> Parts | None:
+            url, layout = self._shards[place[0]].url, await self._find_layout(place[0])
+            if layout.is_compressed:
+                operations.hint([url])
+                return None
+            is_wanted = blocks.of(*place) in blocks.wanted
+            if is_wanted and (
+                layout.is_scattered or not await blocks.has_ranges(operations, place[0])
+            ):
+                await operations.load(operations.target(url))
+                return None
+            if (block := self._wanted_block(place, layout)) is None:
+                if blocks.is_known(blocks.of(*place)):
+                    return None  # It has come meanwhile.
+                return await self._fetch(operations, place, layout, None)
+            if not keep and blocks.is_being_fetched(block, layout):
+                return None  # Waiting for it would end in a copy that nobody needs.
+            if block not in fetching:
+                fetching[block] = asyncio.create_task(self._fetch(operations, place, layout, block))
+            return await fetching[block]
+
+        async def fetch(place: Place) -> Parts | Exception | None:
+            try:
+                parts = await parts_of(place)
+            except Exception as error:
+                return error
+            finally:
+                if not keep:
+                    fetching.pop(block := blocks.of(*place), None)
+                    blocks.coming.discard(block)
+            return parts if keep else None
+
+        return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))
+
+
+def _converted(take: Callable[[int, int], Any], kind: Any) -> Callable[[int, int], Any]:
+    return lambda size, start: kind(take(size, start))
+
+
+def _slicer(view: memoryview, file: LocalFile | None = None) -> Callable[[int, int], Any]:
+    if file is None:
+        return lambda size, start: view[start : start + size]
+    return lambda size, start: view[start : start + size] if file.is_unchanged() else b""
+
+
+def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for start, size, _, _ in sorted(members):
+        if size and spans and start - spans[-1][1] <= _GAP:
+            spans[-1] = spans[-1][0], max(spans[-1][1], start + size)
+        elif size:
+            spans.append((start, start + size))
+    return spans
+
+
+def _checked(
+    members: list[Member], parts: Parts, shard: Listed, layout: Layout
+) -> list[bytes] | None:
+    if layout.unread_version and LocalFile(shard.url).stamp != layout.unread_version:
+        return None
+    contents = []
+    for start, size, checksum, _ in members:
+        base, part = next((each for each in reversed(parts) if each[0] <= start), (0, b""))
+        data = part[start - base : start - base + size]
+        if len(data) != size or not (layout.unread_version or xxh3(data) == checksum):
+            return None
+        contents.append(data)
+    return contents

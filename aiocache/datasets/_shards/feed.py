@@ -1,0 +1,203 @@
+"""The samples of a plan in the order they lie in, from any point of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiocache._core import seam
+from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import scattered
+from aiocache._tasks import each_of
+from aiocache.datasets._shards.ahead import Ahead
+from aiocache.datasets._shards.assignment import Leg, Plan
+from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated
+from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.shard import Shard
+from aiocache.datasets._shards.sources import Ranges
+from aiocache.datasets._shards.stream import SampleStream
+from aiocache.errors import CorruptDataError
+
+#: A shard's number, and where a sample starts and stops in it.
+Place = tuple[int, int, int]
+
+_RANGES_AT_ONCE = 256
+
+
+@dataclass
+class Cursor:
+    """The next sample to read is number `sample` of its leg's shard."""
+
+    leg: int = 0
+    sample: int = 0
+    #: Where that sample starts, or -1 if that is not known yet.
+    offset: int = -1
+    #: The size of the shard in which that offset was found, if it is known.
+    size: int | None = None
+    #: Samples still to read, or -1 for all that there are.
+    left: int = -1
+    #: Compressed shards among those read, which range requests cannot serve.
+    compressed: list[int] = field(default_factory=list)
+
+
+class ShardFailed(Exception):
+    """The rest of a shard cannot be read. The cursor is still in it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Feed:
+    def __init__(
+        self, indexer: Indexer, shards: Sequence[Listed], views: bool, plan: Plan, cursor: Cursor
+    ) -> None:
+        self._indexer = indexer
+        self._operations = seam.operations(indexer.cache)
+        self._shards = shards
+        self._views = views
+        self._plan = plan
+        self._cursor = cursor
+        self._ahead = Ahead(self._operations)
+
+    def samples(self) -> Generator[tuple[Any, Place], None, None]:
+        """Each sample, or an error in its place. The cursor is always past what was last given."""
+        cursor = self._cursor
+        while cursor.left and (leg := self._plan.leg(cursor.leg)) is not None:
+            try:
+                with contextlib.closing(self._shard(self._shards[leg.shard])) as shard:
+                    yield from self._leg(leg, shard)
+            except Exception as error:
+                raise ShardFailed(error) from None
+
+    def skip_shard(self) -> None:
+        cursor = self._cursor
+        if cursor.left > 0 and (leg := self._plan.leg(cursor.leg)) is not None:
+            cursor.left -= min(cursor.left, max(0, leg.stop - cursor.sample))
+        self._next_leg()
+
+    def _shard(self, listed: Listed) -> Shard:
+        return Shard(self._operations, self._operations.target(listed.url))
+
+    def _next_leg(self) -> None:
+        cursor = self._cursor
+        leg = self._plan.leg(cursor.leg + 1)
+        cursor.leg, cursor.sample, cursor.offset = cursor.leg + 1, leg.first if leg else 0, -1
+
+    def _leg(self, leg: Leg, shard: Shard) -> Iterator[tuple[Any, Place]]:
+        number, _, stop = leg
+        cursor, plan, listed = self._cursor, self._plan, self._shards[number]
+        count = listed.samples if plan.quota is not None else None
+        start, skip = self._entry(listed, shard)
+        stream = SampleStream(shard, self._indexer.naming, self._views, start)
+        position = cursor.sample - skip
+        for sample, end in self._each(number, shard, stream):
+            head, start, position = start, end, position + 1
+            if count is not None and (position == count) != stream.has_ended:
+                raise miscounted(listed, position if stream.has_ended else f"more than {count}")
+            if position <= cursor.sample:
+                continue
+            cursor.sample, cursor.offset, cursor.size = position, start, shard.size
+            if stream.has_ended or position == stop:
+                self._next_leg()  # Now, so that a run resumed from here never opens this shard.
+            if (position - 1) % plan.sharers == plan.turn:
+                cursor.left -= cursor.left > 0
+                yield sample, (number, head, start)
+            if stream.has_ended:
+                return
+            if not cursor.left or position == stop:
+                drive(shard.stored.finish())
+                return
+        if count is not None:
+            raise miscounted(listed, position)
+        self._next_leg()
+
+    def _entry(self, listed: Listed, shard: Shard) -> tuple[int, int]:
+        """Where to start reading the leg's shard, and how many samples to pass over from there."""
+        cursor, indexer = self._cursor, self._indexer
+        if cursor.offset >= 0:
+            if _differs(shard, cursor.size):
+                raise CorruptDataError(
+                    f"{shard.shown} has changed since the state was saved. Start at the next epoch."
+                )
+            return cursor.offset, 0
+        layout = indexer.at_hand(listed) or indexer.made_before(listed)
+        if layout is None and cursor.sample and listed.published:
+            layout = indexer.run(lambda: indexer.layout(listed))[1]
+        if layout is None:
+            return 0, cursor.sample
+        if layout.is_scattered:
+            raise scattered(shard.shown)
+        if not cursor.sample:
+            return 0, 0
+        if _differs(shard, layout.size):
+            raise outdated(listed)
+        return layout.head(cursor.sample), 0
+
+    def _each(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
+        cursor = self._cursor
+        batches = drive(stream.next())
+        if shard.compression is not None and number not in cursor.compressed:
+            cursor.compressed.append(number)
+        coming = self._plan.after(cursor.leg, cursor.sample, cursor.left)
+        drive(self._ahead.want((self._shards[each].url for each in coming), shard.size))
+        while batches is not None:
+            for batch in batches:
+                yield from zip(batch.samples, batch.ends, strict=True)
+            batches = drive(stream.next())
+
+    def again(self, places: Sequence[Place]) -> list[Any]:
+        """These samples, or errors in their places. Of a plain shard nothing else is fetched."""
+        by_shard = collections.defaultdict(list)
+        for place in sorted(set(places)):
+            by_shard[place[0]].append(place)
+        found: dict[Place, Any] = {}
+        for number, some in by_shard.items():
+            listed = self._shards[number]
+            try:
+                with contextlib.closing(self._reopened(number, some)) as shard:
+                    for place in some:
+                        found[place] = self._one(listed, shard, *place[1:])
+            except Exception as error:
+                found = {**dict.fromkeys(some, error), **found}
+        # Padding may put one sample in the buffer twice, and a transform may change it.
+        return [dict(each) if type(each := found[place]) is dict else each for place in places]
+
+    def _reopened(self, number: int, places: list[Place]) -> Shard:
+        listed, indexer = self._shards[number], self._indexer
+        target = self._operations.target(listed.url)
+        if (
+            not target.key
+            or number in self._cursor.compressed
+            or indexer.cache.contains(target.url)
+        ):
+            return self._shard(listed)
+
+        async def fetch(place: Place) -> tuple[int, bytes]:
+            return place[1], await indexer.operations.get(listed.url, place[1], place[2], None)
+
+        held = dict(indexer.run(lambda: each_of(fetch, places, _RANGES_AT_ONCE)))
+        return Shard(self._operations, target, Ranges(self._operations, listed.url, held))
+
+    def _one(self, listed: Listed, shard: Shard, start: int, stop: int) -> Any:
+        stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)
+        found: list[Any] = []
+        while (batches := drive(stream.next())) is not None:
+            found += (sample for batch in batches for sample in batch.samples)
+        if len(found) != 1:
+            raise outdated(listed)
+        return found[0]
+
+    def close(self) -> None:
+        self._ahead.close()
+
+
+def _differs(shard: Shard, size: int | None) -> bool:
+    """In another version of a shard, an offset may well lead to the middle of a sample."""
+    drive(shard.open())
+    if None in (size, shard.size) or size == shard.size:
+        return False
+    drive(shard.reject())  # It may be the cached copy that is out of date.
+    return True

@@ -1,0 +1,220 @@
+"""Shards' indexes in the cache: found, fetched from beside a manifest, or built once per machine.
+
+Three kinds of value are kept, and any may be evicted. A shard's *pointer* holds its version and the
+SHA-256 of its listing. Listings and layouts are keyed by that digest, so they are never stale.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import hashlib
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from aiocache._core import keys, seam, values
+from aiocache._core.keys import Target
+from aiocache._core.operations import Operations
+from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming
+from aiocache._sync import SyncCache
+from aiocache._tasks import each_of
+from aiocache.datasets._shards.index import FORMAT, Layout, lay_out
+from aiocache.datasets._shards.listing import list_members
+from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.versions import known_stamp, name_of
+from aiocache.errors import CorruptDataError, FormatError, NotFoundError
+from aiocache.fetchers import urls
+
+T = TypeVar("T")
+
+#: Shards indexed at once. Each download has several connections of its own.
+AT_ONCE = 8
+
+
+class Indexer:
+    """Its coroutines run on the cache's loop, by way of `run`."""
+
+    def __init__(self, cache: SyncCache, naming: Naming) -> None:
+        self.cache = cache
+        self.naming = naming
+        # Nothing tells whether another job's function is the same as ours.
+        self._tag = secrets.token_hex(16) if naming.has_functions else str(int(naming.last_dot))
+
+    @property
+    def operations(self) -> Operations:
+        return seam.loop_operations(self.cache)
+
+    def run(self, job: Callable[[], Awaitable[T]]) -> T:
+        return drive(seam.operations(self.cache).runner.on_loop(lambda _: job()))
+
+    def counts_hold(self, shard: Listed) -> bool:
+        return shard.samples is not None and self.naming == Naming()
+
+    def count_all(
+        self, shards: Sequence[Listed], passes_over: Callable[[Exception], bool]
+    ) -> list[Listed]:
+        """The same with counts that hold, indexing where none is known. A shard that is bad or
+        missing may count as empty. No other failure may, since another rank might not meet it."""
+
+        async def count(shard: Listed) -> Listed | Exception:
+            found: Listed | None = None
+            try:
+                digest, layout = await self.layout(shard._replace(samples=None))
+                found = shard._replace(
+                    samples=layout.count, digest=digest, size=layout.size, whole=layout.whole
+                )
+                if layout.has_repeats:  # If it is passed over, only those samples fail.
+                    await asyncio.to_thread(layout.check, urls.redact(shard.url))
+            except (FormatError, NotFoundError) as error:
+                if not await asyncio.to_thread(passes_over, error):
+                    raise
+                return found or error
+            return found
+
+        unknown = list(dict.fromkeys(each for each in shards if not self.counts_hold(each)))
+        results = self.run(lambda: each_of(count, unknown, AT_ONCE)) if unknown else []
+        found = dict(zip(unknown, results, strict=True))
+        counted = [found.get(shard, shard) for shard in shards]
+        if not any(isinstance(each, Listed) for each in counted):
+            raise counted[0]  # type: ignore[misc]
+        return [
+            each if isinstance(each, Listed) else Listed(shard.url, 0)
+            for shard, each in zip(shards, counted, strict=True)
+        ]
+
+    def made_before(self, shard: Listed) -> Layout | None:
+        """For a shard that nobody has counted: its layout, if this machine has indexed it."""
+        target = seam.operations(self.cache).target(shard.url)
+        if shard.digest or not self.cache.lookup(_pointer(target, False)):
+            return None
+        digest = self.run(lambda: self._pointed(target, False))
+        return self.at_hand(shard._replace(digest=digest))
+
+    def at_hand(self, shard: Listed) -> Layout | None:
+        """It blocks, but needs neither the loop nor the network."""
+        view = shard.digest and self.cache.lookup(self._layout_key(shard.digest))
+        return self._agreed(shard, Layout(view)) if view else None
+
+    async def layout(self, shard: Listed) -> tuple[str, Layout]:
+        """With its listing's digest. It must have the count and digest that `shard` gives."""
+        operations, listing = self.operations, None
+        target = operations.target(shard.url)
+        digest = shard.digest or await self._pointed(target, False)
+        if digest is None:
+            digest, listing = await self.listing(shard)
+
+        async def make() -> bytes:
+            found = listing or (await self.listing(shard._replace(digest=digest)))[1]
+            shown = urls.redact(shard.url)
+            return await operations.runner.blocking(lay_out, found, self.naming, shown)
+
+        key = self._layout_key(digest)
+        if (view := await self._lookup(key)) is None:
+            made = await values.get_or_put(operations, key, make)
+            view = await self._lookup(key) or memoryview(made)
+        return digest, self._agreed(shard, Layout(view))
+
+    def _agreed(self, shard: Listed, layout: Layout) -> Layout:
+        if shard.samples not in (None, layout.count):
+            raise miscounted(shard, layout.count)
+        return layout
+
+    async def listing(self, shard: Listed, *, portable: bool = False) -> tuple[str, bytes]:
+        operations = self.operations
+        if shard.digest and shard.published:
+            fetch = functools.partial(self._fetch, shard)
+            return shard.digest, await values.get_or_put(operations, _listing(shard.digest), fetch)
+        if shard.digest and (view := await self._lookup(_listing(shard.digest))):
+            return shard.digest, bytes(view)
+        target = operations.target(shard.url)
+        portable &= not target.key
+        claim = values.Claim(keys.of_value(_pointer(target, portable)))
+        try:
+            await operations.runner.on_loop(claim.win)
+            digest = await self._pointed(target, portable)
+            view = await self._lookup(_listing(digest)) if digest else None
+            found = (
+                (digest, bytes(view)) if digest and view else await self._build(target, portable)
+            )
+        finally:
+            operations.runner.post(claim.give_up)
+        if shard.digest not in (None, found[0]):
+            raise outdated(shard)
+        return found
+
+    async def _fetch(self, shard: Listed) -> bytes:
+        assert shard.published is not None
+        url, start, stop = shard.published
+        for _ in range(2):  # The first may be a cached copy of an older index.
+            try:
+                listing = await self.operations.get(url, start, stop, None)
+                if hashlib.sha256(listing).hexdigest() == shard.digest:
+                    return listing
+            except CorruptDataError:
+                continue
+            await self.operations.invalidate(url)
+        raise CorruptDataError(
+            f"{urls.redact(url)} is not the index that was written with this manifest. Publish the"
+            " two together; if the manifest has been replaced, invalidate its cached copy."
+        )
+
+    async def _build(self, target: Target, portable: bool) -> tuple[str, bytes]:
+        before = None if target.key else await self._stamp(target)
+        listing = await list_members(self.operations, target, portable=portable)
+        digest = hashlib.sha256(listing).hexdigest()
+        await self._put(_listing(digest), listing)
+        if stamp := before or await self._stamp(target):
+            pointer = f"{digest} {stamp}".encode(errors="surrogateescape")
+            await self._put(_pointer(target, portable), pointer)
+        return digest, listing
+
+    async def _pointed(self, target: Target, portable: bool) -> str | None:
+        """The digest of the listing of the shard's present version, if one has been made."""
+        if (pointer := await self._lookup(_pointer(target, portable))) is None:
+            return None
+        digest, _, stamp = str(pointer, "utf-8", "surrogateescape").partition(" ")
+        return digest if stamp == await self._stamp(target) else None
+
+    async def _stamp(self, target: Target) -> str | None:
+        """A shard that is no longer cached is asked for one byte."""
+        operations = self.operations
+        look = functools.partial(known_stamp, operations.handle.attach(), target)
+        if (stamp := await operations.runner.blocking(look)) is None and urls.is_remote(target.url):
+            await operations.size(target.url)
+            stamp = await operations.runner.blocking(look)
+        return stamp
+
+    async def _lookup(self, key: str) -> memoryview | None:
+        return await self.operations.runner.blocking(self.cache.lookup, key)
+
+    async def _put(self, key: str, data: bytes) -> None:
+        await self.operations.runner.blocking(self.cache.put, key, data)
+
+    def _layout_key(self, digest: str) -> str:
+        return f"\0tar layout {FORMAT} {digest} {self._tag}"
+
+
+def _pointer(target: Target, portable: bool) -> str:
+    return f"\0tar pointer {FORMAT} {int(portable)} {name_of(target)}"
+
+
+def _listing(digest: str) -> str:
+    return f"\0tar listing {digest}"
+
+
+def miscounted(shard: Listed, found: object) -> FormatError:
+    return FormatError(
+        f"the shard has {found} samples, but was counted at {shard.samples}. If it has changed,"
+        " make the dataset again, and any manifest with `aiocache index`.",
+        file=urls.redact(shard.url),
+    )
+
+
+def outdated(shard: Listed) -> CorruptDataError:
+    remedy = "Write the manifest again with `aiocache index`" if shard.published else ""
+    return CorruptDataError(
+        f"{urls.redact(shard.url)} has changed since it was indexed."
+        f" {remedy or 'Make the dataset again'}."
+    )

@@ -1,0 +1,284 @@
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Literal, NamedTuple
+
+from aiocache._core import seam
+from aiocache._core.runners import drive
+from aiocache._formats.tar_samples import Naming, Sample, checked_transform
+from aiocache._sync import SyncCache
+from aiocache.datasets._frameworks.ranks import Job, Ranks, this_worker
+from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
+from aiocache.datasets._order.permutation import draw
+from aiocache.datasets._passes import is_wrappers_count
+from aiocache.datasets._remote import default_cache
+from aiocache.datasets._shards import loader
+from aiocache.datasets._shards.assignment import Dealing, Order, Plan, Seat
+from aiocache.datasets._shards.epochs import ShardEpochs
+from aiocache.datasets._shards.feed import Cursor, Feed
+from aiocache.datasets._shards.indexer import Indexer
+from aiocache.datasets._shards.shuffling import Pass, Progress
+from aiocache.datasets._shards.specs import ShardList, Shards, last_name
+from aiocache.datasets._shareable import is_starting_worker
+from aiocache.errors import CacheWarning
+
+_STATE_FORMAT = 2
+_HOW_TO_COUNT = (
+    "Write a manifest with `aiocache index` and pass its URL in place of the shards', or pass"
+    " index=True to read and index them all first."
+)
+
+
+class _Position(NamedTuple):
+    dealing: Dealing
+    counted: bool
+    progress: Progress
+
+
+class ShardDataset:
+    """An iterable dataset over WebDataset shards. An item is a sample, or `transform(sample)`.
+
+    It splits the shards over ranks and workers. Every rank yields the same number of batches, and
+    with sample counts `len` is that rank's number of samples. Each pass is the next epoch, until
+    `set_epoch` is called.
+
+    Args:
+        urls: A shard spec, a list of them, or the URL of a manifest.
+        cache: By default, the default cache with `policy="epoch"`.
+        shuffle: Mix the shards, and the samples through a buffer of `buffer_size` in each worker.
+        seed: With the epoch, it decides the order. It must be the same on every rank.
+        batch_size: The DataLoader's, which does the batching. Every batch is then full.
+        remainder: "pad" the last batches with repeated samples, or "drop" what does not fill them.
+        on_error: "raise", "skip" a bad sample or the rest of a bad shard, or a function of the
+            exception that returns True to skip and False to stop. With counts, others replace
+            what is skipped.
+        index: True indexes the shards that no manifest counts. None does so only if there are
+            several ranks. False never does, and the ranks may then end at different steps.
+        rank, world_size: The data-parallel position. By default the framework's or the launcher's.
+        last_dot, select, rename, views: As for `iter_samples`.
+    """
+
+    def __init__(
+        self,
+        urls: Shards,
+        *,
+        cache: SyncCache | None = None,
+        transform: Callable[[Sample], Any] | None = None,
+        shuffle: bool = False,
+        buffer_size: int = 1000,
+        seed: int = 0,
+        batch_size: int | None = None,
+        remainder: Literal["pad", "drop"] = "pad",
+        on_error: OnError = "raise",
+        index: bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        last_dot: bool = False,
+        select: Callable[[str], object] | None = None,
+        rename: Callable[[str], str] | None = None,
+        views: bool = False,
+    ) -> None:
+        self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
+        self._errors = ErrorPolicy(on_error, "skip")
+        self._loader = loader.Loader(Ranks(rank, world_size))
+        self.cache = default_cache() if cache is None else cache
+        if not isinstance(self.cache, SyncCache):
+            raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
+        self.transform = checked_transform(transform)
+        self._views = views
+        self._indexer = indexer = Indexer(self.cache, Naming(last_dot, select, rename))
+        self._shards = drive(ShardList(seam.operations(self.cache), urls).all())
+        self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
+        self._counts: list[int] | None = None
+        self._epochs = ShardEpochs()
+        #: Passes begun with this copy.
+        self._passes = 0
+        #: Where the latest pass is, and where the next must start.
+        self._position: _Position | None = None
+        self._loaded: _Position | None = None
+        listed = all(indexer.counts_hold(shard) or shard.published for shard in self._shards)
+        self._index = True if listed else index
+        if self._index:
+            self._count()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return loader.iterable_base(ShardDataset) or type(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if is_starting_worker():  # It will not see who is calling.
+            self._loader.notice_pass(self)
+        return {**vars(self), "_position": None}
+
+    def _count(self) -> list[int]:
+        def passes_over(error: Exception) -> bool:
+            return self._errors.passes_over(error, self.cache)
+
+        if self._counts is None:
+            self._shards = self._indexer.count_all(self._shards, passes_over)
+            self._counts = [shard.samples or 0 for shard in self._shards]
+        return self._counts
+
+    def _job(self) -> tuple[Job, list[int] | None]:
+        """With the shards' counts, if it goes by them. That never depends on what is cached."""
+        self._loader.notice_accelerate(self)
+        job = self._loader.ranks.job()
+        is_counted = self._index or (self._index is None and job.ranks > 1)
+        if is_counted and not self._index and (job.machines or 1) > 1:
+            if not self._loader.reads_for_all:
+                raise ValueError(
+                    f"The {job.ranks} ranks need the shards' sample counts to take equal steps, and"
+                    f" to count them each of the {job.machines} machines would download all."
+                    f" {_HOW_TO_COUNT}"
+                )
+            is_counted = False
+        job = Job(0, 1) if self._loader.reads_for_all else job
+        return job, self._count() if is_counted else None
+
+    def __len__(self) -> int:
+        job, counts = self._job()
+        if counts is None:
+            raise TypeError(f"This ShardDataset has no length without counts. {_HOW_TO_COUNT}")
+        return self._order.samples_per_rank(sum(counts), job.ranks)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the passes from now on. Workers hear of it, persistent ones too."""
+        self._loader.notice_accelerate(self)
+        if not is_wrappers_count(epoch, self._epochs.set_by_user):
+            self._epochs.set(epoch, by_user=True)
+            if self._position is not None and self._position.dealing.epoch != epoch:
+                self._position = None
+            if self._loaded is not None and self._loaded.dealing.epoch != epoch:
+                self._loaded = None
+
+    def _follow_epoch(self, epoch: int) -> None:
+        """Our DataLoader's next pass is of this epoch."""
+        self._loader.is_ours = True
+        self._epochs.set(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator: a loader may ask for the state before it asks for a sample.
+        self._loader.notice_pass(self)
+        loaded, told, self._loaded = self._loaded, self._loader.take_epoch(), None
+        (job, counts), worker, order = self._job(), this_worker(), self._order
+        if self._loader.is_idle:  # Its workers are started all the same.
+            return iter(())
+        seat = Seat(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
+        self._passes += 1
+        if loaded is None:
+            token = worker and draw(seat.rank, worker.seed, self._passes)
+            epoch, serial = self._epochs.join(token, seat.worker, told)
+            unit = order.batch_size if order.batch_size > 1 else self._loader.batch_size
+            dealing = Dealing(epoch, seat, unit)
+        else:
+            dealing, serial = loaded.dealing, 0
+            _agree("rank and worker", _described(dealing.seat), _described(seat))
+            counts = self._counts if loaded.counted else None
+        if counts is None and seat.ranks > 1 and not seat.worker:
+            warnings.warn(
+                f"The shards' sample counts are not known, so the {seat.ranks} ranks may yield"
+                f" different numbers of batches, and the job may hang. {_HOW_TO_COUNT}",
+                CacheWarning,
+                stacklevel=2,
+            )
+        plan = Plan(order, dealing, len(self._shards), counts)
+        start = Cursor(sample=plan.first, left=-1 if plan.quota is None else plan.quota)
+        progress = Progress(start) if loaded is None else loaded.progress
+        self._position = _Position(dealing, counts is not None, progress)
+        samples = Pass(
+            Feed(self._indexer, self._shards, self._views, plan, progress.cursor),
+            progress,
+            plan.quota,
+            order.buffer_size,
+            draw(order.seed, dealing.epoch, seat.rank, seat.worker),
+            self.transform,
+            Skipping(self._errors, self.cache),
+        ).run()
+        return self._past_a_peek(samples, progress, seat, serial) if serial else samples
+
+    def _past_a_peek(
+        self, samples: Generator[Any, None, None], progress: Progress, seat: Seat, serial: int
+    ) -> Iterator[Any]:
+        """The samples. Once more are asked for than a look at one batch takes, the epoch counts."""
+        peek = self._loader.peek(seat.worker, seat.workers)
+        with contextlib.closing(samples):
+            yield from itertools.islice(samples, peek)
+            if progress.given == peek or not seat.worker:  # A later worker may just have few.
+                self._epochs.mark_used(serial)
+            yield from samples
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far this process has come: numbers and names only. With workers, ask the
+        StatefulDataLoader, which asks each of them."""
+        state = {"format": _STATE_FORMAT, "settings": self._settings()}
+        position = self._loaded or self._position
+        if position is None:
+            return {**state, "epoch": self._epochs.upcoming}
+        dealing, counted, progress = position
+        state |= {**dealing._asdict(), "seat": list(dealing.seat)}
+        return {**state, "samples": sum(self._count()) if counted else -1, **progress.save()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from there, unless `set_epoch` has asked for a later epoch."""
+        if not isinstance(state, dict) or state.get("format") not in (1, 2) or "epoch" not in state:
+            raise ValueError(
+                f"This is not a ShardDataset's state of format 1 or {_STATE_FORMAT}. If a newer"
+                " aiocache saved it, upgrade aiocache-loader."
+            )
+        if state["format"] == 1:
+            state = {**state, "unit": self._order.batch_size, "fixed_shares": False}
+        self._loaded = self._position = None
+        if (asked := self._epochs.set_by_user) is not None and state["epoch"] < asked:
+            return
+        if "seat" in state:
+            for name, value in self._settings().items():
+                _agree(name, state["settings"][name], value)
+            if counted := state["samples"] >= 0:
+                _agree("number of samples", state["samples"], sum(self._count()))
+            dealing = Dealing(*(state[name] for name in Dealing._fields))
+            dealing = dealing._replace(seat=Seat(*dealing.seat))
+            self._loaded = _Position(dealing, counted, Progress.load(state))
+        self._epochs.set(state["epoch"], is_used="seat" in state)
+
+    def _settings(self) -> dict[str, Any]:
+        shards = f"{len(self._shards)} with names that hash to {self._names}"
+        return {
+            **self._order._asdict(),
+            "shards": shards,
+            "last_dot": self._indexer.naming.last_dot,
+        }
+
+
+def _checked_order(
+    shuffle: bool, buffer_size: int, seed: int, batch_size: int | None, remainder: str
+) -> Order:
+    if shuffle not in (False, True):
+        raise ValueError(f"shuffle={shuffle!r} must be True or False. The size is buffer_size=.")
+    if remainder not in ("pad", "drop"):
+        raise ValueError(f'remainder={remainder!r} is not known. Use "pad" or "drop".')
+    if operator.index(buffer_size) < 0:
+        raise ValueError(f"buffer_size={buffer_size!r} must be 0 or more samples.")
+    if batch_size is not None and operator.index(batch_size) < 1:
+        raise ValueError(f"batch_size={batch_size!r} must be None, or 1 or more samples.")
+    held = max(1, int(buffer_size)) if shuffle else 1
+    return Order(bool(shuffle), held, operator.index(seed), int(batch_size or 1), remainder)
+
+
+def _described(seat: Seat) -> str:
+    return f"rank {seat.rank} of {seat.ranks}, worker {seat.worker} of {seat.workers}"
+
+
+def _agree(what: str, saved: object, present: object) -> None:
+    if saved != present:
+        raise ValueError(
+            f"The state was saved with {what} = {saved}, but now it is {present}. To resume"
+            " mid-epoch, keep these as they were and give each rank its own state. Or start at the"
+            " next epoch."
+        )
