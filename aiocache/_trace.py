@@ -22,7 +22,7 @@ import warnings
 from collections.abc import Callable
 from time import monotonic_ns
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache._sizes import KIB, MIB, format_size, parse_size
 from aiocache.errors import CacheWarning
 
@@ -123,7 +123,7 @@ def start() -> bool:
     """Follow the environment as it is now. Returns whether this process traces."""
     wanted = os.environ.get("AIOCACHE_TRACE")
     directory = os.path.abspath(os.path.expanduser(wanted)) if wanted else None
-    with _fork.no_fork():
+    with fork.no_fork():
         if directory != (_stream and _stream.directory):
             _begin(directory)
     return on
@@ -171,4 +171,4 @@ def _write_anew(records: bytes) -> None:
                     _write = stream.next_slice()
 
 
-_fork.in_child(lambda: _begin(None if _stream is None else _stream.directory))
+fork.in_child(lambda: _begin(None if _stream is None else _stream.directory))

@@ -22,6 +22,7 @@ from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats import tar
 from aiocache._formats.tar_kinds import describe
+from aiocache._process.files import File
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
 from aiocache.datasets._shards.samples import iter_samples
@@ -30,7 +31,6 @@ from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
 from aiocache.stores import folder
-from aiocache.stores.files import File
 from aiocache.stores.leases import Lease
 from aiocache.stores.trim import trim
 

@@ -8,10 +8,10 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from typing import Any
 
+from aiocache._process.threads import in_thread
 from aiocache.fetchers import urls
 from aiocache.fetchers._buckets.base import Page
 from aiocache.fetchers._registry import Hook, registered
-from aiocache.fetchers._threads import in_thread
 from aiocache.fetchers.attempts import Attempts
 from aiocache.fetchers.base import (
     Body,

@@ -7,7 +7,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Protocol
 
-from aiocache._tasks import each_of
+from aiocache._process.tasks import each_of
 from aiocache.fetchers import urls
 from aiocache.fetchers._buckets.base import Page
 from aiocache.fetchers._buckets.hub import is_repository

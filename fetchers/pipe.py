@@ -11,7 +11,7 @@ import subprocess
 import threading
 from collections.abc import Callable
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import NoRanges, Request, Version, too_large, undeclared_limit
@@ -59,7 +59,7 @@ class PipeBody:
         command = url[len(urls.PIPE) :]
         # With plain `sh`, a failure early in a pipeline would pass for success.
         shell = ["/bin/bash", "-o", "pipefail"] if os.path.exists("/bin/bash") else ["/bin/sh"]
-        with _fork.no_fork():  # A forked child would keep the pipes' writing ends open.
+        with fork.no_fork():  # A forked child would keep the pipes' writing ends open.
             self._process = subprocess.Popen(
                 [*shell, "-c", command],
                 stdin=subprocess.DEVNULL,

@@ -7,8 +7,8 @@ import errno
 import os
 import secrets
 
+from aiocache._process.files import File
 from aiocache.stores import blobs, media, records
-from aiocache.stores.files import File
 from aiocache.stores.index import DROPS_KEPT, PAGE, Header, IndexDamaged, Slot
 from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
 from aiocache.stores.writer import Writer, pages

@@ -20,9 +20,9 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64_intdigest as xxh3
 
+from aiocache._process.files import Buffer, File, memory_file
 from aiocache._sizes import KIB, MIB
 from aiocache.stores import media, records
-from aiocache.stores.files import Buffer, File, memory_file
 from aiocache.stores.index import Slot
 from aiocache.stores.log import Log
 from aiocache.stores.records import Entry

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache.stores.files import File
+from aiocache._process.files import File
 
 PAGE = 4096
 TAG_SIZE = 8

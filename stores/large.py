@@ -7,11 +7,11 @@ import errno
 import os
 import tempfile
 
+from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
 from aiocache.stores import blobs, budgets, records
 from aiocache.stores.blobs import GROWTH, Blob
 from aiocache.stores.eviction import Arrival, RoomMaker
-from aiocache.stores.files import File, memory_file
 from aiocache.stores.log import Log
 from aiocache.stores.records import Entry
 from aiocache.stores.tiers import PUT_TRIES, Tiers

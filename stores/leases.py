@@ -13,9 +13,9 @@ import re
 import secrets
 import time
 
+from aiocache._process.files import File, memory_file
 from aiocache.stores import machine, media
 from aiocache.stores.blobs import Blob
-from aiocache.stores.files import File, memory_file
 from aiocache.stores.tiers import Tiers
 
 _NAME = re.compile(r"lease-([0-9a-f]{8})[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")

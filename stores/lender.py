@@ -10,9 +10,9 @@ from __future__ import annotations
 import contextlib
 import time
 
+from aiocache._process.files import File
 from aiocache.errors import CacheError
 from aiocache.stores import audit, machine, media
-from aiocache.stores.files import File
 from aiocache.stores.folder import Folder
 from aiocache.stores.index import PAGE, Header, Index, IndexDamaged
 from aiocache.stores.janitor import PERIOD

@@ -20,8 +20,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
+from aiocache._process.files import File
 from aiocache.stores import machine, queue_files
-from aiocache.stores.files import File
 from aiocache.stores.locks import LockFile
 from aiocache.stores.machine import Words
 from aiocache.stores.media import Medium

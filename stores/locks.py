@@ -16,8 +16,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from aiocache import _fork
-from aiocache.stores.syscalls import F_OFD_GETLK, F_OFD_SETLK
+from aiocache._process import fork
+from aiocache._process.syscalls import F_OFD_GETLK, F_OFD_SETLK
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class LockTimeout(Exception):
 
 class LockFile:
     def __init__(self, opener: Callable[[], int]) -> None:
-        with _fork.no_fork():
+        with fork.no_fork():
             self.fd = opener()
             _open_files.add(self)
 
@@ -74,7 +74,7 @@ class LockFile:
         return True
 
     def close(self) -> None:
-        with _fork.no_fork():
+        with fork.no_fork():
             fd, self.fd = self.fd, -1
             _open_files.discard(self)
             if fd >= 0:
@@ -147,4 +147,4 @@ def _close_inherited() -> None:
         file.close()
 
 
-_fork.in_child(_close_inherited)
+fork.in_child(_close_inherited)

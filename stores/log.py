@@ -20,8 +20,8 @@ import resource
 import time
 from collections.abc import Callable
 
+from aiocache._process.files import File
 from aiocache.stores import media, policy, records
-from aiocache.stores.files import File
 from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot, SlotFields
 from aiocache.stores.locks import LockFile, Mutex
 from aiocache.stores.records import HEAD, Entry

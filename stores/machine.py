@@ -22,8 +22,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from aiocache._process.files import File, memory_file
 from aiocache.errors import CacheError, FormatError
-from aiocache.stores.files import File, memory_file
 from aiocache.stores.locks import LockFile, LockTimeout
 from aiocache.stores.media import SHM_FOLDER, SHM_PREFIX, SharedMedium
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from aiocache.stores.files import File
+from aiocache._process.files import File
 from aiocache.stores.index import (
     EMPTY,
     GHOSTS_AT,

@@ -16,7 +16,7 @@ from typing import NamedTuple, cast
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache.stores.files import File
+from aiocache._process.files import File
 
 HEAD = struct.Struct("<4sBBH16sQQd")
 MAGIC = b"AIO1"

@@ -10,8 +10,8 @@ import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator
 
+from aiocache._process.files import File
 from aiocache.stores import media, policy, records
-from aiocache.stores.files import File
 from aiocache.stores.index import (
     DROPS_KEPT,
     GLANCE,

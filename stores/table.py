@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiocache.stores.files import File
+from aiocache._process.files import File
 from aiocache.stores.index import IndexDamaged
 
 #: `RETIRED` segments have left the index, but a view or an open file keeps their bytes alive.

@@ -6,8 +6,8 @@ import contextlib
 import os
 import time
 
+from aiocache._process.files import File, mappings_keep_pins
 from aiocache.stores import media, policy, records
-from aiocache.stores.files import File, mappings_keep_pins
 from aiocache.stores.index import PAGE, U32, Header, IndexDamaged, Place, Slot, drop_offset
 from aiocache.stores.log import Log
 from aiocache.stores.records import Entry, Found

@@ -10,7 +10,7 @@ from aiocache._core import listings
 from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, drive
-from aiocache._tasks import each_of
+from aiocache._process.tasks import each_of
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of

@@ -22,11 +22,11 @@ from aiocache._core.digests import digest_of, is_wanted
 from aiocache._core.keys import Target
 from aiocache._core.operations import note_damage
 from aiocache._core.sorting import maybe_cached
+from aiocache._process.files import Buffer
 from aiocache.fetchers.base import Version
 from aiocache.stores import large
 from aiocache.stores.blobs import Blob, Damaged, Missing
 from aiocache.stores.eviction import Arrival
-from aiocache.stores.files import Buffer
 from aiocache.stores.log import Log
 from aiocache.stores.records import LARGEST_PACKED, Entry
 from aiocache.stores.tiers import ANY_TIME, PUT_TRIES, Summary, Tiers

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any
 
-from aiocache import _fork
 from aiocache._core.background import Background
 from aiocache._core.blobbing import NotKept
 from aiocache._core.digests import is_wanted
@@ -18,6 +17,7 @@ from aiocache._core.keys import Keys, Target
 from aiocache._core.ranges import RangeDownload, claim_key
 from aiocache._core.services import Services
 from aiocache._core.settings import Settings
+from aiocache._process import fork
 from aiocache.errors import CacheError
 from aiocache.stores.blobs import Blob, Damaged, Missing
 from aiocache.stores.machine import Count
@@ -177,7 +177,7 @@ class Engine(Services):
         if self.has_ended():
             return
         if self._tasks:
-            _fork.abandon(self)
+            fork.abandon(self)
         self._keeper._log_destroy_pending = False  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._stop.set)

@@ -10,11 +10,12 @@ import multiprocessing
 import multiprocessing.util
 import threading
 
-from aiocache import _fork, _trace
-from aiocache._core import bridge, tracing
+from aiocache import _trace
+from aiocache._core import tracing
 from aiocache._core.engine import Engine
 from aiocache._core.keys import Keys, Target
 from aiocache._core.settings import Settings
+from aiocache._process import fork, loop_thread
 from aiocache.errors import CacheError
 from aiocache.stores.tiers import Tiers
 
@@ -32,7 +33,7 @@ class Handle:
         self.held: dict[object, tuple[Target, int, object]] = {}
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         self._lock = threading.Lock()
-        self._lock_owner = _fork.generation()
+        self._lock_owner = fork.generation()
         self.closed = False
         self.traced = _trace.start()
 
@@ -52,8 +53,8 @@ class Handle:
             return self.tiers
 
     def _guard(self) -> threading.Lock:
-        if self._lock_owner != _fork.generation():
-            self._lock, self._lock_owner = threading.Lock(), _fork.generation()
+        if self._lock_owner != fork.generation():
+            self._lock, self._lock_owner = threading.Lock(), fork.generation()
         return self._lock
 
     def engine(self) -> Engine:
@@ -90,7 +91,7 @@ class Handle:
 
         With `hurry`, writing to disk is left to the cache's other handles, if it has any.
         """
-        if bridge.is_current():  # A finalizer, which would wait for its own loop.
+        if loop_thread.is_current():  # A finalizer, which would wait for its own loop.
             self.closed = True
             return self.close_soon()
         with self._guard():
@@ -99,7 +100,7 @@ class Handle:
             for loop, engine in self._engines.copy().items():
                 if loop.is_running() and not engine.has_ended():
                     with contextlib.suppress(RuntimeError):
-                        closing = bridge.Call(loop, engine.close)
+                        closing = loop_thread.Call(loop, engine.close)
                         closing.start()
                         closing.wait(5.0)
                 self._drop_engine(loop)
@@ -117,18 +118,18 @@ class Handle:
                 _thread.start_new_thread(self.close, ())
 
     def _disown(self) -> None:
-        _fork.abandon((self._engines, self.tiers))
+        fork.abandon((self._engines, self.tiers))
         if self.tiers is not None:
             self.tiers.session.close_logs()  # Their mappings would pin the parent's segments.
         self.tiers, self._engines, self.held = None, {}, {}
 
 
 def _close_all(*, hurry: bool = False) -> None:
-    if _attached and not bridge.is_current():
+    if _attached and not loop_thread.is_current():
         _hush_daemons()
         for handle in list(_attached):
             # The connections of a loop that has stopped would complain if they were collected.
-            _fork.abandon(handle._engines.copy())
+            fork.abandon(handle._engines.copy())
             handle.close(hurry=hurry)
 
 
@@ -161,4 +162,4 @@ def _after_fork() -> None:
 
 
 atexit.register(_close_all)
-_fork.in_child(_after_fork)
+fork.in_child(_after_fork)

@@ -8,13 +8,13 @@ import os
 
 from xxhash import xxh3_128
 
-from aiocache import _fork
 from aiocache._core.blobbing import NotKept
 from aiocache._core.engine import Engine
 from aiocache._core.flights import LOOK_AGAIN, Beginning, Flight
 from aiocache._core.keys import Target
 from aiocache._core.lanes import Filler
 from aiocache._core.operations import MENDS, Operations, look_up, note_damage, unmendable
+from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
@@ -43,7 +43,7 @@ class Reader:
         self._source: Source | None = None
         self._flight: Flight | None = None
         self._local: io.BufferedReader | None = None
-        self._boarded_in = _fork.generation()
+        self._boarded_in = fork.generation()
         self._seen = -1
         #: The last range that this reader fetched for itself, or None if the source refuses.
         self._jumped: tuple[int, int] | None = (0, 0)
@@ -155,10 +155,10 @@ class Reader:
     def _board(self, engine: Engine) -> Flight:
         if self._closed:
             raise ValueError("I/O operation on closed file.")
-        if self._flight is None or self._boarded_in != _fork.generation():
+        if self._flight is None or self._boarded_in != fork.generation():
             self._flight, self._seen = engine.board(self._target, LOOK_AGAIN), 0
             self._flight.followed = self._flight.to_disk = True
-            self._boarded_in = _fork.generation()
+            self._boarded_in = fork.generation()
         return self._flight
 
     async def _follow(self, engine: Engine) -> Source | None:
@@ -228,7 +228,7 @@ class Reader:
     def _leave(self, _: Engine) -> None:
         if self._flight is not None:
             flight, self._flight = self._flight, None
-            if self._boarded_in == _fork.generation():
+            if self._boarded_in == fork.generation():
                 flight.leave()
 
     def close(self) -> None:

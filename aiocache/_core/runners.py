@@ -14,9 +14,9 @@ import queue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from aiocache._core import bridge
 from aiocache._core.engine import Engine
 from aiocache._core.handle import Handle
+from aiocache._process import loop_thread
 from aiocache.errors import CacheError
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class ThreadRunner:
         return function()
 
     async def on_loop(self, job: Job[T]) -> T:
-        call = bridge.Call(self._loop(), lambda: self._there.on_loop(job))
+        call = loop_thread.Call(self._loop(), lambda: self._there.on_loop(job))
         try:
             call.start()
             call.wait()
@@ -109,20 +109,20 @@ class ThreadRunner:
             raise CacheError("This cache was closed during the call. Open a new one.") from None
 
     def start(self, job: Job[T], done: Done[T]) -> Started:
-        call = bridge.Call(self._loop(), lambda: self._there.on_loop(job), done)
+        call = loop_thread.Call(self._loop(), lambda: self._there.on_loop(job), done)
         call.start()
         return call
 
     def _loop(self) -> asyncio.AbstractEventLoop:
-        if bridge.is_current():
+        if loop_thread.is_current():
             raise RuntimeError(
                 "A SyncCache cannot be called from an async hook. Use a Cache there."
             )
         self._handle.attach()
-        return bridge.loop()
+        return loop_thread.loop()
 
     def post(self, action: Callable[[Engine], object]) -> None:
-        bridge.loop().call_soon_threadsafe(self._there.post, action)
+        loop_thread.loop().call_soon_threadsafe(self._there.post, action)
 
     def signal(self) -> Signal:
         return _Flag()

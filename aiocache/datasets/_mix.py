@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from aiocache._process.shareable import SharedEpoch, position
 from aiocache.datasets._frameworks import callers
 from aiocache.datasets._nesting import NO_PART_OF_A_MIX, Mixture, is_subset, nesting_of
 from aiocache.datasets._order.mixing import MixOrder
@@ -13,7 +14,6 @@ from aiocache.datasets._order.partitions import Shuffled
 from aiocache.datasets._order.permutation import draw
 from aiocache.datasets._order.steps import Steps
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._shareable import SharedEpoch, position
 
 #: Plain indices are mixed as if in batches of this size.
 _RUN = 256

@@ -8,9 +8,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aiocache import _fork
 from aiocache._core import batches, seam
 from aiocache._core.keys import Url
+from aiocache._process import fork
+from aiocache._process.shareable import is_starting_worker
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks.ranks import worker_count
@@ -20,7 +21,6 @@ from aiocache.datasets._lookahead.tracking import reading, track
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
-from aiocache.datasets._shareable import is_starting_worker
 from aiocache.errors import CacheWarning
 from aiocache.fetchers._registry import Schemes
 from aiocache.stores import folder
@@ -172,7 +172,7 @@ class RemoteDataset:
 
     def _own_pace(self) -> Pace:
         pace = self.__pace
-        if pace is None or pace.generation != _fork.generation():
+        if pace is None or pace.generation != fork.generation():
             object.__setattr__(self, "_RemoteDataset__pace", pace := Pace())
         return pace
 
@@ -213,7 +213,7 @@ class Pace:
     """What one process has learnt about how it reads a dataset. No other process inherits it."""
 
     def __init__(self) -> None:
-        self.generation = _fork.generation()
+        self.generation = fork.generation()
         self.urls_per_sample = 1.0
         self.has_missed = self.has_guessed_size = False
         self.guesser = Guesser(in_worker=worker_count() is not None)
@@ -263,8 +263,8 @@ class Tour:
 
     def reached(self, sample: Sample, *, whole_batch: bool) -> bool:
         """Returns whether the sample is where the plan has it."""
-        if self._follower is None or self._generation != _fork.generation():
-            self._generation, self._lock = _fork.generation(), threading.Lock()
+        if self._follower is None or self._generation != fork.generation():
+            self._generation, self._lock = fork.generation(), threading.Lock()
             self._follower = Follower(self.plan, self._hint, self._room)
         if not self._lock.acquire(blocking=False):
             return True
@@ -274,7 +274,7 @@ class Tour:
             self._lock.release()
 
     def retract(self) -> None:
-        follower = self._follower if self._generation == _fork.generation() else None
+        follower = self._follower if self._generation == fork.generation() else None
         if follower is not None and self._lock.acquire(blocking=False):
             try:
                 self._hint(follower.retract())

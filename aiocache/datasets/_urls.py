@@ -8,10 +8,10 @@ from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import each_url
 from aiocache._core.runners import drive
 from aiocache._formats import braces
+from aiocache._process.shareable import Strings
 from aiocache._sync import SyncCache
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache
-from aiocache.datasets._shareable import Strings
 from aiocache.fetchers._globs import is_pattern
 from aiocache.fetchers.urls import identity, split
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._process.shareable import check_epoch, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._labels import operators
 from aiocache.datasets._labels.dataset import LabelFileDataset
@@ -23,7 +24,6 @@ from aiocache.datasets._labels.operators import Rejected
 from aiocache.datasets._labels.warning import UnforeseenReads, unsilence
 from aiocache.datasets._on_error import ErrorPolicy
 from aiocache.datasets._passes import EpochCounter, Moves
-from aiocache.datasets._shareable import check_epoch, position
 from aiocache.datasets._substitutes import MOST_SUBSTITUTES
 from aiocache.errors import CacheError
 from aiocache.fetchers.urls import scheme

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError
-from aiocache.stores.files import File
 from aiocache.stores.media import Medium
 from aiocache.transfer._arrays import Bytes
 from aiocache.transfer._columns import Column

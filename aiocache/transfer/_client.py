@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
-from aiocache._tasks import clean_up
+from aiocache._process.tasks import clean_up
 from aiocache.errors import CacheError
 from aiocache.transfer import _fetching, _member, _operations
 from aiocache.transfer._backend import Address, Backend

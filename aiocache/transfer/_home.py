@@ -19,9 +19,9 @@ import secrets
 import time
 import warnings
 
+from aiocache._process.files import File
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.stores import machine, queue_files, reaper
-from aiocache.stores.files import File
 from aiocache.stores.folder import Folder
 from aiocache.stores.locks import LockFile, LockTimeout
 from aiocache.stores.machine import USES_SHARED, Machine

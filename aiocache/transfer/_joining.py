@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache.errors import CacheError
 from aiocache.stores import folder
 from aiocache.transfer import _member, _samplers
@@ -153,4 +153,4 @@ def _adopt() -> None:
     _ancestors, _joining = os.environ.get(_HANDED_DOWN), threading.RLock()
 
 
-_fork.in_child(_adopt)
+fork.in_child(_adopt)

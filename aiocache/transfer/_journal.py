@@ -21,9 +21,9 @@ from collections.abc import Sequence
 
 import xxhash
 
+from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
-from aiocache.stores.files import File
 from aiocache.stores.media import Medium
 from aiocache.transfer._blocks import is_full, write_parts
 from aiocache.transfer._ledger import Ledger

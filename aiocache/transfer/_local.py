@@ -16,9 +16,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB, format_size
 from aiocache.errors import CacheError, EvictedError
-from aiocache.stores.files import File
 from aiocache.stores.locks import LockTimeout, Mutex
 from aiocache.stores.machine import CLAIMS_LOCK
 from aiocache.stores.media import SHM_FOLDER

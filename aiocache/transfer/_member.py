@@ -6,7 +6,7 @@ import secrets
 import threading
 from typing import Any
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache.transfer import _backend, _samplers
 from aiocache.transfer._backend import RAY, Address, Backend
 from aiocache.transfer._local import LocalBackend
@@ -65,9 +65,9 @@ def leave_all() -> None:
 def _disown_all() -> None:
     for member in _members.values():
         if member.address.backend == RAY:
-            _fork.abandon(member._backend)  # Its finalizers would speak for the parent.
+            fork.abandon(member._backend)  # Its finalizers would speak for the parent.
             member._closed = True
         member._backend, member._lock = None, threading.Lock()
 
 
-_fork.in_child(_disown_all)
+fork.in_child(_disown_all)

@@ -14,10 +14,10 @@ import hashlib
 import os
 import secrets
 
-from aiocache import _fork
+from aiocache._process import fork
+from aiocache._process.files import File
 from aiocache.errors import CacheError
 from aiocache.stores import audit, machine, reaper, transaction
-from aiocache.stores.files import File
 from aiocache.stores.janitor import Janitor
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.machine import CONTROL, USES_SHARED, Machine
@@ -170,4 +170,4 @@ def _disown_all() -> None:
 
 
 atexit.register(_close_all)
-_fork.in_child(_disown_all)
+fork.in_child(_disown_all)

@@ -30,8 +30,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as xxh3
 
+from aiocache._process.files import File
 from aiocache.errors import FormatError
-from aiocache.stores.files import File
 
 CATALOG = "catalog"
 _MAGIC = int.from_bytes(b"AIOGOPS1", "little")

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache.errors import CacheError
 from aiocache.stores.locks import LockTimeout
 from aiocache.stores.writer import Writer
@@ -52,7 +52,7 @@ class StoreHandle:
         if self._closed:
             raise CacheError("This GOP store's handle has been closed. Call create() or attach().")
         if self._attachment is None or self._attachment.closed:
-            with _fork.no_fork():
+            with fork.no_fork():
                 if self._attachment is None or self._attachment.closed:
                     self._attachment = self._reattach()
                     self._close_when_collected()

@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.keys import Url
+from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CacheError, CacheWarning, EvictedError
@@ -70,9 +70,9 @@ class VideoReader:
             raise CacheError("This VideoReader has been closed. Make a new one.")
         if self._given_store is not None:
             return self._given_store
-        with _fork.no_fork():
-            if self._own_store is None or self._own_store[0] != _fork.generation():
-                self._own_store = _fork.generation(), shared_by_readers(self._cache.directory)
+        with fork.no_fork():
+            if self._own_store is None or self._own_store[0] != fork.generation():
+                self._own_store = fork.generation(), shared_by_readers(self._cache.directory)
             return self._own_store[1]
 
     def frame_count(self, url: Url) -> int:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import quote, urlencode
 
-from aiocache import _fork
+from aiocache._process import fork
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused
 
@@ -163,13 +163,13 @@ class Service(abc.ABC):
     def _kept(self, afresh: bool) -> Any:
         """The vendor's object, unless it is the parent's, whose sockets and locks are not ours."""
         made_in, session = self._session or (None, None)
-        if session is not None and made_in != _fork.generation():
-            _fork.abandon(session)
+        if session is not None and made_in != fork.generation():
+            fork.abandon(session)
             self._session = session = None
         return None if afresh else session
 
     def _keep(self, session: Any) -> Any:
-        self._session = _fork.generation(), session
+        self._session = fork.generation(), session
         return session
 
 

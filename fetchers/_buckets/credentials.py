@@ -11,9 +11,9 @@ import asyncio
 import math
 import time
 
+from aiocache._process.threads import fork_waits, in_thread
 from aiocache.fetchers import urls
 from aiocache.fetchers._buckets.base import Found, Grant, Service
-from aiocache.fetchers._threads import fork_waits, in_thread
 from aiocache.fetchers.base import Refused
 
 #: Seconds that a look-up may take. It may be waiting for somebody to touch a security key.

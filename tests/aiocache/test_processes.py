@@ -233,7 +233,7 @@ def test_the_loop_stands_still_for_each_of_several_threads_that_fork():
             time.sleep(0.002)
             moved.append(turns != before)
         os.register_at_fork(before=look)
-        from aiocache._core import bridge
+        from aiocache._process import loop_thread as bridge
         warnings.simplefilter("ignore", DeprecationWarning)
         turns, moved = 0, []
         def turn():

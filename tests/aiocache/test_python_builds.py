@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from aiocache.stores import syscalls
+from aiocache._process import syscalls
 from tests.shards import samples_of, shard_of
 from tests.support import run_python
 

@@ -10,7 +10,8 @@ import sys
 import traceback
 
 from aiocache._core import keys
-from aiocache.stores import files, machine, media, policy
+from aiocache._process import files
+from aiocache.stores import machine, media, policy
 from aiocache.stores.backlog import Backlog
 from aiocache.stores.mapped_index import MappedIndex
 from tests.support import KB, MB, allocated, own_folder, shm_files

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from aiocache.stores import syscalls
+from aiocache._process import syscalls
 from tests.stores.helpers import fill, flush, present
 from tests.support import KB, MB
 

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any, NamedTuple
 
+from aiocache._process.shareable import is_starting_worker
 from aiocache.datasets._frameworks import callers
-from aiocache.datasets._shareable import is_starting_worker
 
 
 class Job(NamedTuple):

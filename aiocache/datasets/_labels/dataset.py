@@ -11,6 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from aiocache._core.keys import Url
+from aiocache._process.shareable import check_epoch, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
 from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order
@@ -22,7 +23,6 @@ from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._passes import EpochCounter, Moves, Tally
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._shareable import check_epoch, position
 
 _HIGHEST_RATIO = 1000
 #: A split is looked for whenever the draw or the caller changes, and once in so many reads.

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from aiocache._process.shareable import SharedBuffer
 from aiocache._sizes import format_size
-from aiocache.datasets._shareable import SharedBuffer
 from aiocache.stores.budgets import usable_memory
 
 Numbers = NDArray[np.integer[Any]]

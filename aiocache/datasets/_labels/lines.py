@@ -13,14 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from aiocache._process.files import File, memory_file
+from aiocache._process.shareable import SharedBuffer
 from aiocache._sizes import MIB, format_size
 from aiocache._sync import SyncCache
 from aiocache.datasets._labels import line_format as rules
 from aiocache.datasets._labels.reader import Block, LabelFile
-from aiocache.datasets._shareable import SharedBuffer
 from aiocache.errors import CacheWarning, FormatError
 from aiocache.stores.budgets import usable_memory
-from aiocache.stores.files import File, memory_file
 
 _PLAIN_SIZE = re.compile(rb"[^\t\n]++\t[^\t\n]*+\t([1-9]\d{0,8})\t([1-9]\d{0,8})\n")
 

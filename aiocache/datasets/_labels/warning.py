@@ -6,7 +6,7 @@ import logging
 import sys
 import warnings
 
-from aiocache.datasets._shareable import SharedBuffer
+from aiocache._process.shareable import SharedBuffer
 from aiocache.errors import CacheWarning
 
 #: Remote reads in a row, each at a new distance from the last, that show a shuffled order.

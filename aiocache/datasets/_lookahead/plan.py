@@ -21,9 +21,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from aiocache._process.shareable import SharedBuffer
 from aiocache._sizes import MIB
 from aiocache.datasets._frameworks.ranks import worker_count
-from aiocache.datasets._shareable import SharedBuffer
 
 #: A dataset's number within the plan, and an index into it.
 Sample = tuple[int, Hashable]

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Sample
+from aiocache._process import fork
+from aiocache._process.tasks import each_of
 from aiocache._sizes import GIB, MIB
-from aiocache._tasks import each_of
 from aiocache.datasets._shards.blocks import Block, Blocks, Take
 from aiocache.datasets._shards.index import Layout, Member
 from aiocache.datasets._shards.indexer import Indexer, outdated
@@ -61,7 +61,7 @@ class Access:
     def __init__(
         self, indexer: Indexer, shards: list[Listed], blocks: list[int], views: bool
     ) -> None:
-        self.generation = _fork.generation()
+        self.generation = fork.generation()
         #: Ranges fetched for the batch that is being put together, or why they were not.
         self.batch: dict[Place, Parts | Exception | None] = {}
         #: Until a sample has needed the network, there is nothing to fetch ahead.

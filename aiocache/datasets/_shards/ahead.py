@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-from aiocache import _fork, _trace
+from aiocache import _trace
 from aiocache._core.background import hint_ticket
 from aiocache._core.engine import Engine
 from aiocache._core.flights import Flight
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
+from aiocache._process import fork
 from aiocache._sizes import MIB
 
 #: Two shards are ahead, and more of small ones: as many as make up this many bytes, if the tiers
@@ -26,7 +27,7 @@ class Ahead:
         self._operations = operations
         if operations.handle.traced:
             _trace.emit(_trace.AHEAD, _trace.SHARDS)
-        self._generation = _fork.generation()
+        self._generation = fork.generation()
         self._asked: list[str] = []
         self._boarded = False
         #: Only the loop touches this.
@@ -62,6 +63,6 @@ class Ahead:
                 flight.followed = True
 
     def close(self) -> None:
-        if self._boarded and self._generation == _fork.generation():
+        if self._boarded and self._generation == fork.generation():
             self._boarded = False
             self._operations.runner.post(lambda engine: self._change(engine, [], []))

@@ -13,7 +13,7 @@ import contextlib
 import struct
 from collections.abc import Iterator
 
-from aiocache.datasets._shareable import SharedBuffer, check_epoch
+from aiocache._process.shareable import SharedBuffer, check_epoch
 
 #: The epoch; whether `set_epoch` was called; the latest pass's serial; the last that was no peek.
 _HEADER = struct.Struct("<qqqq")

@@ -11,7 +11,7 @@ from typing import Any
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import scattered
-from aiocache._tasks import each_of
+from aiocache._process.tasks import each_of
 from aiocache.datasets._shards.ahead import Ahead
 from aiocache.datasets._shards.assignment import Leg, Plan
 from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from aiocache import _fork
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming, Sample, checked_transform
+from aiocache._process import fork
+from aiocache._process.shareable import position
 from aiocache._sync import SyncCache
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.storage import USUAL_SAMPLE, Storage
@@ -22,7 +23,6 @@ from aiocache.datasets._shards.access import Access, Place
 from aiocache.datasets._shards.indexer import Indexer
 from aiocache.datasets._shards.manifest import Listed
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
-from aiocache.datasets._shareable import position
 from aiocache.fetchers.urls import is_remote
 
 _COMPRESSED = re.compile(r"(?i)\.(t?gz|t?bz2?|t?xz|t?zstd?)$")
@@ -95,7 +95,7 @@ class IndexedShardDataset(RemoteDataset):
 
     def _access(self) -> Access:
         access = self._opened
-        if access is None or access.generation != _fork.generation():
+        if access is None or access.generation != fork.generation():
             access = self._opened = Access(
                 self._indexer, self._shards, self._files.blocks.tolist(), self._views
             )

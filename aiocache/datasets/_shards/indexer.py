@@ -18,8 +18,8 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming
+from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
-from aiocache._tasks import each_of
 from aiocache.datasets._shards.index import FORMAT, Layout, lay_out
 from aiocache.datasets._shards.listing import list_members
 from aiocache.datasets._shards.manifest import Listed

@@ -17,11 +17,11 @@ import os
 import signal
 from typing import Any
 
+from aiocache._process import syscalls
+from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
-from aiocache.stores import syscalls
-from aiocache.stores.files import File
 
 #: Pages that have been passed leave this process's count so many bytes at a time.
 _SHED = 8 * MIB

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from typing import Any
 
-from aiocache import _fork
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
 from aiocache._formats.compression import Inflater
 from aiocache._formats.tar import Window
+from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.datasets._shards.local import LocalFile
 from aiocache.stores.blobs import BLOCK
@@ -92,7 +92,7 @@ class Cached(Source):
     def __init__(self, reader: Reader) -> None:
         super().__init__()
         self._reader = reader
-        self._generation = _fork.generation()
+        self._generation = fork.generation()
 
     @property
     def known_size(self) -> int | None:
@@ -118,7 +118,7 @@ class Cached(Source):
 
     def close(self) -> None:
         super().close()
-        if self._generation == _fork.generation():  # Else the download is the parent's.
+        if self._generation == fork.generation():  # Else the download is the parent's.
             self._reader.close()
 
 

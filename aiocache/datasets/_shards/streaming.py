@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming, Sample, checked_transform
+from aiocache._process.shareable import is_starting_worker
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks.ranks import Job, Ranks, this_worker
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
@@ -23,7 +24,6 @@ from aiocache.datasets._shards.feed import Cursor, Feed
 from aiocache.datasets._shards.indexer import Indexer
 from aiocache.datasets._shards.shuffling import Pass, Progress
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
-from aiocache.datasets._shareable import is_starting_worker
 from aiocache.errors import CacheWarning
 
 _STATE_FORMAT = 2

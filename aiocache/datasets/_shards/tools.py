@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, NamedTuple
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming
+from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
-from aiocache._tasks import each_of
 from aiocache.datasets._shards.index import Layout, lay_out
 from aiocache.datasets._shards.indexer import AT_ONCE, Indexer
 from aiocache.datasets._shards.manifest import FORMAT, Listed, is_manifest, portable_names

@@ -10,8 +10,8 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import CacheError, CacheWarning, SyncCache
+from aiocache._process.files import File
 from aiocache.stores import machine, media, reaper
-from aiocache.stores.files import File
 from aiocache.transfer import _journal, _local
 from aiocache.transfer._state import State
 from tests.aiocache.transfer.support import everything, fetch, files, numbered, numbers, open_queue

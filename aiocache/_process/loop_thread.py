@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
-from aiocache import _fork
+from aiocache._process import fork
 
 T = TypeVar("T")
 
@@ -30,12 +30,12 @@ _resume: list[queue.SimpleQueue[None]] = []
 def loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     if _loop is None:
-        with _lock, _fork.no_fork():
+        with _lock, fork.no_fork():
             if _loop is None:
                 _spare_inherited_heap()
                 made = asyncio.SelectorEventLoop()
                 made.set_default_executor(_Resolvers(_RESOLVERS, "aiocache-resolver"))
-                _fork.abandon(made)
+                fork.abandon(made)
                 _thread = threading.Thread(
                     target=_run, args=(made,), name="aiocache-loop", daemon=True
                 )
@@ -117,7 +117,7 @@ class _Resolvers(concurrent.futures.ThreadPoolExecutor):
 def _spare_inherited_heap() -> None:
     """Downloads allocate enough to set off full collections. In a forked worker each would walk the
     parent's whole heap and copy its pages: 100 ms and 40 MB with torch loaded."""
-    if _fork.generation() and multiprocessing.parent_process() is not None:
+    if fork.generation() and multiprocessing.parent_process() is not None:
         gc.freeze()
         young, *older = gc.get_threshold()
         if (

@@ -13,8 +13,8 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
-from aiocache.stores.files import File, memory_file
 
 
 def is_starting_worker() -> bool:

@@ -15,7 +15,7 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 
-from aiocache.stores import syscalls
+from aiocache._process import syscalls
 
 Buffer = bytes | bytearray | memoryview
 
