@@ -31,7 +31,7 @@ from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
 from aiocache.stores import folder
-from aiocache.stores.leases import Lease
+from aiocache.stores.blobs.leases import Lease
 from aiocache.stores.trim import trim
 
 __all__ = [

@@ -9,8 +9,8 @@ from __future__ import annotations
 import struct
 
 from aiocache._sizes import MIB
-from aiocache.stores import machine as layout
-from aiocache.stores.machine import (
+from aiocache.stores.ipc import control_block as layout
+from aiocache.stores.ipc.control_block import (
     BACKLOG_DONE,
     BACKLOG_HEAD,
     BACKLOG_PUSHED,

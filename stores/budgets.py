@@ -8,8 +8,8 @@ import os
 from pathlib import Path
 
 from aiocache._sizes import MIB
-from aiocache.stores import policy
-from aiocache.stores.media import SHM_FOLDER
+from aiocache.stores.log import policy
+from aiocache.stores.log.media import SHM_FOLDER
 
 
 @functools.cache

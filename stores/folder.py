@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 
 from aiocache.errors import FormatError
-from aiocache.stores.locks import LockFile, LockTimeout
+from aiocache.stores.ipc.locks import LockFile, LockTimeout
 
 FORMAT = 1
 SETTINGS = "cache.json"

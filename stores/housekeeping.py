@@ -5,15 +5,15 @@ from __future__ import annotations
 import collections
 
 from aiocache._sizes import MIB
-from aiocache.stores.eviction import Arrival
 from aiocache.stores.janitor import Janitor
-from aiocache.stores.log import Log
+from aiocache.stores.log.eviction import Arrival
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import Entry
+from aiocache.stores.log.shared import SharedLog
+from aiocache.stores.log.transaction import guarded
 from aiocache.stores.memory import OVERHEAD
 from aiocache.stores.mover import Mover
-from aiocache.stores.records import Entry
 from aiocache.stores.session import Session
-from aiocache.stores.shared import SharedLog
-from aiocache.stores.transaction import guarded
 
 #: Bytes evicted from memory that may wait to be spilled. More are dropped.
 _SPILLING = 16 * MIB

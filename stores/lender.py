@@ -12,13 +12,14 @@ import time
 
 from aiocache._process.files import File
 from aiocache.errors import CacheError
-from aiocache.stores import audit, machine, media
 from aiocache.stores.folder import Folder
-from aiocache.stores.index import PAGE, Header, Index, IndexDamaged
+from aiocache.stores.ipc import control_block
 from aiocache.stores.janitor import PERIOD
 from aiocache.stores.loans import Loans
-from aiocache.stores.media import FolderMedium, Medium, SharedMedium
-from aiocache.stores.policy import left_by_queues
+from aiocache.stores.log import audit, media
+from aiocache.stores.log.index import PAGE, Header, Index, IndexDamaged
+from aiocache.stores.log.media import FolderMedium, Medium, SharedMedium
+from aiocache.stores.log.policy import left_by_queues
 from aiocache.stores.session import Wishes
 from aiocache.stores.tiers import Tiers
 
@@ -35,8 +36,8 @@ class Lender:
 
     def budget(self) -> int:
         """The one that open handles go by, else the stored one, else 0."""
-        words = machine.visit(self._name)
-        word = machine.DISK_BUDGET if self._durable else machine.SHARED_BUDGET
+        words = control_block.visit(self._name)
+        word = control_block.DISK_BUDGET if self._durable else control_block.SHARED_BUDGET
         if words is not None and (budget := words[word]):
             return budget
         with contextlib.suppress(OSError, CacheError):
@@ -45,7 +46,7 @@ class Lender:
 
     def lent(self) -> int:
         """The total of the loans. The cache hears of it too."""
-        return self.loans.count(machine.visit(self._name))
+        return self.loans.count(control_block.visit(self._name))
 
     def used(self) -> int:
         return self._used_by(self._look()[0])

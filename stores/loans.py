@@ -21,10 +21,11 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._process.files import File
-from aiocache.stores import machine, queue_files
-from aiocache.stores.locks import LockFile
-from aiocache.stores.machine import Words
-from aiocache.stores.media import Medium
+from aiocache.stores import queue_files
+from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc.control_block import Words
+from aiocache.stores.ipc.locks import LockFile
+from aiocache.stores.log.media import Medium
 from aiocache.stores.queue_files import LOAN, LOCK, NAMED, SITES, Queue
 
 _BODY, _CHECKSUM = struct.Struct("<Q8s"), struct.Struct("<Q")
@@ -48,7 +49,7 @@ class Loans:
         self._durable = durable
         # A container may share the folder and /dev/shm, yet have a shared tier of its own.
         self._name = LOAN if durable else f"{LOAN}-{machine_name}"
-        self.word = machine.DISK_LENT if durable else machine.SHARED_LENT
+        self.word = control_block.DISK_LENT if durable else control_block.SHARED_LENT
         self._due = 0.0
 
     def _queues(self) -> list[Queue]:
@@ -58,7 +59,7 @@ class Loans:
         return _read(medium, self._name).size
 
     def record(self, medium: Medium, size: int) -> None:
-        body = _BODY.pack(size, machine.boot().encode())
+        body = _BODY.pack(size, control_block.boot().encode())
         File(medium.open(self._name, os.O_CREAT)).write(0, body + _CHECKSUM.pack(xxh3(body)))
 
     def count(self, words: Words | None) -> int:
@@ -117,13 +118,15 @@ def _remove_if_ended(queue: Queue) -> None:
             return
         boot = _read(folder, LOAN).boot
         changed = os.stat(folder.path(LOAN if boot else "")).st_mtime
-        if (boot == machine.boot().encode() and in_use is False) or time.time() - changed > _DAY:
+        if (
+            boot == control_block.boot().encode() and in_use is False
+        ) or time.time() - changed > _DAY:
             queue_files.remove_folder(folder)
         elif not boot and not queue_files.contents(folder):
             queue_files.remove_bare_folder(folder)
 
     # Behind its door, since a child of the dead job may start a queue of the same name.
-    machine.abandoned(queue.name, remove=True, finish=remove)
+    control_block.abandoned(queue.name, remove=True, finish=remove)
 
 
 def _is_in_use(folder: Medium) -> bool | None:

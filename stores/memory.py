@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 
-from aiocache.stores.machine import is_value, version_at
-from aiocache.stores.records import Entry
+from aiocache.stores.ipc.control_block import is_value, version_at
+from aiocache.stores.log.records import Entry
 
 #: Python's own cost of holding one entry, so that tiny objects count for what they take.
 OVERHEAD = 512

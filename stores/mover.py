@@ -13,9 +13,11 @@ from typing import TypeVar
 
 from aiocache import _trace
 from aiocache._sizes import MIB
-from aiocache.stores import records, transaction
 from aiocache.stores.backlog import Backlog
-from aiocache.stores.eviction import (
+from aiocache.stores.ipc.control_block import INTENTS, INTENTS_AT, version_at
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log import records, transaction
+from aiocache.stores.log.eviction import (
     Arrival,
     Effort,
     Pause,
@@ -24,14 +26,12 @@ from aiocache.stores.eviction import (
     SpillFirst,
     WouldBlock,
 )
-from aiocache.stores.index import TAG_SIZE
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import Log
-from aiocache.stores.machine import INTENTS, INTENTS_AT, version_at
-from aiocache.stores.records import VOLATILE, Entry
+from aiocache.stores.log.index import TAG_SIZE
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import VOLATILE, Entry
+from aiocache.stores.log.table import MAIN
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.session import Session
-from aiocache.stores.table import MAIN
-from aiocache.stores.writer import Writer
 
 T = TypeVar("T")
 Action = Callable[[Writer, RoomMaker], T]

@@ -11,7 +11,7 @@ import os
 import re
 from typing import NamedTuple
 
-from aiocache.stores.media import FolderMedium, Medium, SharedMedium
+from aiocache.stores.log.media import FolderMedium, Medium, SharedMedium
 
 QUEUES, LOCK, LOAN = "queues", "lock", "loan"
 CONTENTS = re.compile(r"(block|journal)-[0-9a-f]+|ledger|ledger-draft")

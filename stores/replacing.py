@@ -15,17 +15,17 @@ import time
 from collections.abc import Callable
 
 from aiocache.errors import CacheError
-from aiocache.stores import audit, media, records, transaction
-from aiocache.stores.eviction import Arrival, Effort, RoomMaker, WouldBlock
-from aiocache.stores.index import IndexDamaged
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import Log
-from aiocache.stores.machine import DISK_BUDGET
+from aiocache.stores.ipc.control_block import DISK_BUDGET
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log import audit, media, records, transaction
+from aiocache.stores.log.eviction import Arrival, Effort, RoomMaker, WouldBlock
+from aiocache.stores.log.index import IndexDamaged
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import Entry
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Mover
-from aiocache.stores.records import Entry
 from aiocache.stores.session import Session, explain
-from aiocache.stores.writer import Writer
 
 #: Seconds to wait for the lock of a tier that cannot be skipped.
 REPLACE_WAIT = 10.0

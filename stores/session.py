@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheWarning
-from aiocache.stores import audit, budgets, machine, reaper, transaction
+from aiocache.stores import budgets
 from aiocache.stores.folder import Folder
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc.control_block import DISK_BUDGET, DISK_PAUSED_UNTIL, SHARED_BUDGET, Machine
+from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.loans import Loans
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import Log
-from aiocache.stores.machine import DISK_BUDGET, DISK_PAUSED_UNTIL, SHARED_BUDGET, Machine
-from aiocache.stores.media import SHM_FOLDER, FolderMedium
-from aiocache.stores.shared import SharedLog
+from aiocache.stores.log import audit, transaction
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.media import SHM_FOLDER, FolderMedium
+from aiocache.stores.log.shared import SharedLog
 
 _DISK_TROUBLE, _SHARED_TROUBLE = 1, 2
 #: Seconds for which a disk that refused a write is left alone.
@@ -56,9 +58,9 @@ class Session:
             self.disk = Log(medium, lambda: words[DISK_BUDGET], wishes.created)
             # The lock in the folder is for other machines. It fails if its file is deleted, and
             # on some mounts, so this machine's writers also keep each other out in shared memory.
-            self.disk.mutex.outer = self.machine.locks, machine.DISK_LOCK
+            self.disk.mutex.outer = self.machine.locks, control_block.DISK_LOCK
         for log in filter(None, (self.shared, self.disk)):
-            log.windows = functools.partial(machine.windows, words)
+            log.windows = functools.partial(control_block.windows, words)
         try:
             self._open(wishes)
         except BaseException:
@@ -73,7 +75,7 @@ class Session:
             try:
                 joined, shared = _attach(name, folder_id, wishes.created)
             except OSError:
-                machine.leftovers(remove=True)
+                control_block.leftovers(remove=True)
                 joined, shared = _attach(name, folder_id, wishes.created)
         except (OSError, LockTimeout) as error:
             if isinstance(error, OSError) and error.errno in _NO_DESCRIPTORS:
@@ -85,7 +87,7 @@ class Session:
             )
             return Machine(None, folder_id), None
         if joined.first:
-            machine.leftovers(remove=True)
+            control_block.leftovers(remove=True)
         return joined, shared
 
     def _open(self, wishes: Wishes) -> None:
@@ -129,9 +131,9 @@ class Session:
     def _settle(self, tier: str, wish: int | None) -> None:
         """The first handle to use a tier sets its budget, which stands until the last has gone."""
         lock, word = (
-            (machine.USES_DISK, DISK_BUDGET)
+            (control_block.USES_DISK, DISK_BUDGET)
             if tier == "disk"
-            else (machine.USES_SHARED, SHARED_BUDGET)
+            else (control_block.USES_SHARED, SHARED_BUDGET)
         )
         if not self.machine.locks.held_by_others(lock):
             budget = self.words[word] = (

@@ -15,22 +15,23 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from aiocache import _trace
-from aiocache.stores import budgets, policy, records
-from aiocache.stores.blobs import Blob
-from aiocache.stores.claims import Claims, HostBoard
-from aiocache.stores.eviction import Arrival, RoomMaker
+from aiocache.stores import budgets
+from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.housekeeping import Housekeeper
-from aiocache.stores.index import Slot
-from aiocache.stores.log import Log
-from aiocache.stores.machine import WINDOWS, WINDOWS_AT, Count, version_at
+from aiocache.stores.ipc.claims import Claims, HostBoard
+from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, version_at
+from aiocache.stores.log import policy, records
+from aiocache.stores.log.eviction import Arrival, RoomMaker
+from aiocache.stores.log.index import Slot
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import BLOB, VOLATILE, Entry
+from aiocache.stores.log.table import MAIN
+from aiocache.stores.log.transaction import guarded
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Item, LockBusy, Mover
-from aiocache.stores.records import BLOB, VOLATILE, Entry
 from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, Wishes
-from aiocache.stores.table import MAIN
-from aiocache.stores.transaction import guarded
-from aiocache.stores.writer import Writer
 
 ANY_TIME = float("-inf")
 _MEMORY_HITS, _SHARED_HITS = int(Count.memory_hits), int(Count.shared_hits)

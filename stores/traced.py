@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from aiocache import _trace
 from aiocache._trace import DISK, HIT, MEMORY, SHARED, emit
-from aiocache.stores.blobs import Blob
-from aiocache.stores.machine import is_value
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.ipc.control_block import is_value
+from aiocache.stores.log.records import Entry
 from aiocache.stores.session import Wishes
 from aiocache.stores.tiers import Tiers
 

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from aiocache.stores import media
-from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
+from aiocache.stores.log import media
+from aiocache.stores.log.table import MAIN, RETIRED, STAGING, Row
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.tiers import Tiers
-from aiocache.stores.writer import Writer
 
 
 class _Segment(NamedTuple):

@@ -9,17 +9,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from aiocache.errors import CacheError
-from aiocache.stores import audit, leases, records, transaction
-from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.blobs import leases
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.folder import Folder
-from aiocache.stores.index import Header, Place, Slot
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import Log
-from aiocache.stores.machine import Count, abandoned
+from aiocache.stores.ipc.control_block import Count, abandoned
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log import audit, records, transaction
+from aiocache.stores.log.index import Header, Place, Slot
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.transaction import guarded
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.session import Session, Wishes
 from aiocache.stores.tiers import Tiers
-from aiocache.stores.transaction import guarded
-from aiocache.stores.writer import Writer
 
 
 @dataclass(frozen=True, slots=True)

@@ -188,7 +188,7 @@ def _kill_descendants():
     """All but the cache's reapers, which free its shared memory and then end by themselves."""
     import psutil  # Ray brings it.
 
-    from aiocache.stores import reaper
+    from aiocache.stores.ipc import reaper
 
     patience = time.monotonic() + 10
     while processes := psutil.Process().children(recursive=True):

@@ -12,8 +12,8 @@ from typing import Any
 from aiocache._core.keys import Url
 from aiocache._core.operations import Operations, cut
 from aiocache._core.runners import drive
-from aiocache.stores.blobs import Blob
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.log.records import Entry
 
 #: Large objects that a batch keeps open, at two descriptors each. The rest are looked up again.
 MOST_OPEN = 64

@@ -17,11 +17,11 @@ from aiocache._sizes import format_size
 from aiocache.errors import CacheError, CorruptDataError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Body, Changed, Request, Version
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.log import Log
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.log.log import Log
 
-_SPOILT = (Changed, large.NoRoom, CorruptDataError, NotFoundError, Damaged, Missing)
+_SPOILT = (Changed, placement.NoRoom, CorruptDataError, NotFoundError, Damaged, Missing)
 
 
 class NotKept(CacheError):
@@ -100,14 +100,14 @@ class BlobDownload:
         try:
             yield filler
         except BaseException as error:
-            if isinstance(error, large.NoRoom):
+            if isinstance(error, placement.NoRoom):
                 if blob.log is None and (self._scratch_failed or blob.most < 1 << 62):
                     raise self._nowhere(blob.size) from error
                 self._scratch_failed |= blob.log is None
                 self._avoid += [blob.log] if blob.log else []
             resumable = blob.size is not None and Version.decode(blob.meta).joinable
             if isinstance(error, _SPOILT) or self._is_range or not resumable:
-                await self._services.io(large.drop, self._tiers, blob)
+                await self._services.io(placement.drop, self._tiers, blob)
             raise
         self.received = filler.received
 
@@ -119,12 +119,12 @@ class BlobDownload:
         except asyncio.CancelledError:
             # Made after the claim had gone, it would displace the next download's blob.
             with contextlib.suppress(Exception):
-                await io(large.drop, self._tiers, await making)
+                await io(placement.drop, self._tiers, await making)
             raise
 
     def _make_blob(self, size: int | None, meta: bytes, version: int) -> Blob:
         flight, key = self._flight, self._target.key
-        if blob := large.create(self._tiers, key, size, meta, version, self._avoid):
+        if blob := placement.create(self._tiers, key, size, meta, version, self._avoid):
             return blob
         if not (flight.to_memory or flight.to_disk):
             raise NotKept(
@@ -133,8 +133,8 @@ class BlobDownload:
             )
         try:
             in_memory = not flight.to_disk or self._scratch_failed
-            return large.scratch(key, size, meta, in_memory=in_memory)
-        except large.NoRoom:
+            return placement.scratch(key, size, meta, in_memory=in_memory)
+        except placement.NoRoom:
             raise self._nowhere(size) from None
 
     def _nowhere(self, size: int | None) -> CacheError:
@@ -148,8 +148,8 @@ class BlobDownload:
         if target.sha256 is not None and (actual := digest_of(blob)) != target.sha256:
             raise wrong_digest(target, actual)
         if not confirmed and target.sha256 is None:
-            large.drop(self._tiers, blob)
-        large.finish(self._tiers, blob, size)
+            placement.drop(self._tiers, blob)
+        placement.finish(self._tiers, blob, size)
 
 
 def _unpin(task: asyncio.Task[Any]) -> None:

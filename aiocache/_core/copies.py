@@ -24,11 +24,11 @@ from aiocache._core.operations import note_damage
 from aiocache._core.sorting import maybe_cached
 from aiocache._process.files import Buffer
 from aiocache.fetchers.base import Version
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.eviction import Arrival
-from aiocache.stores.log import Log
-from aiocache.stores.records import LARGEST_PACKED, Entry
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.log.eviction import Arrival
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import LARGEST_PACKED, Entry
 from aiocache.stores.tiers import ANY_TIME, PUT_TRIES, Summary, Tiers
 
 PIECE = LARGEST_PACKED
@@ -178,11 +178,11 @@ class LargeCopy:
         avoid: list[Log] = [tiers.shared] if tiers.disk and tiers.shared else []
         for _ in range(PUT_TRIES):
             version = tiers.version(key)
-            if blob := large.create(tiers, key, held.size, held.meta, version, avoid):
+            if blob := placement.create(tiers, key, held.size, held.meta, version, avoid):
                 return blob
             if tiers.version(key) == version:
                 break
-        raise large.NoRoom
+        raise placement.NoRoom
 
     def write(self, start: int, piece: Piece | None) -> None:
         if piece is None or piece.of[:2] != self._held[:2] or self._copy not in (None, piece.copy):
@@ -190,16 +190,16 @@ class LargeCopy:
         if len(piece.data) != min(PIECE, self._held.size - start) or not piece.is_sound():
             raise Spoilt
         self._copy = piece.copy
-        large.write(self._tiers, self._blob, start, memoryview(piece.data))
+        placement.write(self._tiers, self._blob, start, memoryview(piece.data))
 
     def finish(self) -> None:
         blob, wanted = self._blob, self._target.sha256
         with contextlib.suppress(Damaged, Missing):
             if wanted is None or digest_of(blob) == wanted:
                 _date(self._tiers, blob.entry.key, blob.entry.checksum, self._held.age)
-                return large.finish(self._tiers, blob, self._held.size)
+                return placement.finish(self._tiers, blob, self._held.size)
         self.drop()
         raise Spoilt
 
     def drop(self) -> None:
-        large.drop(self._tiers, self._blob)
+        placement.drop(self._tiers, self._blob)

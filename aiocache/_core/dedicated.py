@@ -16,8 +16,8 @@ from aiocache._core.engine import Engine
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheError
 from aiocache.stores import upkeep
-from aiocache.stores.eviction import Arrival
-from aiocache.stores.log import Log
+from aiocache.stores.log.eviction import Arrival
+from aiocache.stores.log.log import Log
 from aiocache.stores.mover import Item
 from aiocache.stores.tiers import Tiers
 

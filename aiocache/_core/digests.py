@@ -8,7 +8,7 @@ from aiocache._core.flights import Stored
 from aiocache._core.keys import Target
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
-from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 
 
 def digest_of(found: Stored | bytes) -> str:

@@ -16,10 +16,10 @@ from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Body, Changed, NotModified, Request, Version
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.machine import Count
-from aiocache.stores.records import LARGEST_PACKED, Entry
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import LARGEST_PACKED, Entry
 from aiocache.stores.tiers import ANY_TIME, Summary
 
 #: How often a download starts over because the object changed or its place failed.
@@ -78,7 +78,7 @@ class Download:
                 if self._replaces:
                     await services.io(self._forget)
                 raise
-            except (Changed, large.NoRoom, Damaged, Missing):
+            except (Changed, placement.NoRoom, Damaged, Missing):
                 pass
             unless = partial = self._flight.partial = None
         raise CorruptDataError(

@@ -19,8 +19,8 @@ from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache._process import fork
 from aiocache.errors import CacheError
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.machine import Count
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.tiers import ANY_TIME, Summary, Tiers
 
 #: A miss, with the claim ticket that was read before it.

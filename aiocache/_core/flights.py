@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from aiocache.errors import CacheError
 from aiocache.fetchers.base import Version
-from aiocache.stores.blobs import Blob
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.log.records import Entry
 
 Stored = Entry | Blob
 #: In place of a claim ticket, where a tier holds a part of the object or an old copy.

@@ -13,8 +13,8 @@ from aiocache._core.flights import Flight
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
 from aiocache.fetchers.base import Body, Changed, NoRanges, Request, Version
-from aiocache.stores import large
-from aiocache.stores.blobs import BLOCK, Blob
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import BLOCK, Blob
 
 Span = tuple[int, int]
 
@@ -26,7 +26,7 @@ LANES, _EXTRA_PER_HOST = 8, 28
 _BACKLOG, _ALL_BACKLOGS = 2 * MIB, 16 * MIB
 
 # A block and its checksum are written in one hop, which a file from `aiofiles.open` cannot do.
-_write = wrap(large.write)
+_write = wrap(placement.write)
 
 
 class Filler:

@@ -19,11 +19,11 @@ from aiocache._core.runners import Runner
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.leases import Lease
-from aiocache.stores.machine import Count
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.blobs.leases import Lease
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import Tiers
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def note_damage(tiers: Tiers, blob: Blob) -> None:
     try:
         blob.unmark_damage()
     except OSError:
-        large.drop(tiers, blob)
+        placement.drop(tiers, blob)
 
 
 def unmendable(target: Target) -> CorruptDataError:
@@ -144,7 +144,9 @@ class Operations:
         tiers = self.handle.attach()
 
         def as_view(content: Blob | bytes) -> memoryview:
-            return large.view(tiers, content) if isinstance(content, Blob) else memoryview(content)
+            return (
+                placement.view(tiers, content) if isinstance(content, Blob) else memoryview(content)
+            )
 
         return await self.use(self.target(url), as_view)
 

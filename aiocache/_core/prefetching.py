@@ -22,8 +22,8 @@ from aiocache._core.operations import Operations, each_url, look_up
 from aiocache._core.sorting import maybe_cached, packed_on_disk
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 
 #: A URL, and the SHA-256 that its object must have if one is given.
 Wanted = tuple[Url, str | None]
@@ -203,7 +203,7 @@ class Prefetch:
             blob = tiers.peek(target.key, target.since)
             if isinstance(blob, Blob) and blob.log is not tiers.disk:
                 with contextlib.suppress(Damaged, Missing):
-                    large.copy(tiers, blob, tiers.disk, version)
+                    placement.copy(tiers, blob, tiers.disk, version)
 
     def landed(self, target: Target, flight: Flight) -> None:
         self._outstanding -= 1

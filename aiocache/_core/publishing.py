@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiocache.stores.records import Entry
+from aiocache.stores.log.records import Entry
 
 #: A busy lock is tried again this often, a millisecond apart, before a thread waits for it.
 _TRIES = 50

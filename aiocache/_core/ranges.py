@@ -21,9 +21,9 @@ from aiocache._core.services import Services
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, NotModified, Request, Version
-from aiocache.stores import large
-from aiocache.stores.machine import Count
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs import placement
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
 _OUTLINE = struct.Struct("<16sQ")
@@ -146,7 +146,7 @@ class RangeDownload:
                     services, self._flight, part, self._version, is_range=True
                 )
                 # A place that fails is not tried again, and the last one raises.
-                with contextlib.suppress(large.NoRoom):
+                with contextlib.suppress(placement.NoRoom):
                     return await download.keep(body, stop - start)
 
     def _known(self) -> Outline | None:

@@ -19,9 +19,9 @@ from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import Changed, NoRanges, Version
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.records import Entry
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.log.records import Entry
 
 Source = Entry | Blob | Beginning
 
@@ -149,7 +149,7 @@ class Reader:
         self._jumped = start, min(start + length, blob.size)
         try:
             await Filler(engine, None, self._target.url, blob).fetch(*self._jumped)
-        except (Changed, NoRanges, large.NoRoom):
+        except (Changed, NoRanges, placement.NoRoom):
             self._jumped = None  # The download will meet the same, and deal with it.
 
     def _board(self, engine: Engine) -> Flight:

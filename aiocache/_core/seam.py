@@ -16,7 +16,7 @@ from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
 from aiocache._core.traced_runner import for_caller
 from aiocache._process.tasks import clean_up
-from aiocache.stores.machine import Count
+from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.tiers import Tiers
 
 

@@ -22,7 +22,7 @@ from aiocache.fetchers.gates import Gates
 from aiocache.fetchers.http import HttpSource
 from aiocache.fetchers.local import LocalSource
 from aiocache.fetchers.pipe import PipeSource
-from aiocache.stores.machine import Count
+from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.tiers import Tiers
 
 T = TypeVar("T")

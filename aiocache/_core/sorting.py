@@ -6,9 +6,9 @@ import contextlib
 
 from aiocache._core.flights import LOOK_AGAIN
 from aiocache._core.keys import Keys, Target, Url
-from aiocache.stores.records import BLOB
+from aiocache.stores.log.records import BLOB
+from aiocache.stores.log.transaction import guarded
 from aiocache.stores.tiers import ANY_TIME, Tiers
-from aiocache.stores.transaction import guarded
 
 
 def maybe_cached(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:

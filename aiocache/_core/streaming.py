@@ -23,7 +23,7 @@ from aiocache._core.runners import LoopRunner, Started
 from aiocache._sizes import MIB
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
-from aiocache.stores.blobs import Blob
+from aiocache.stores.blobs.blob import Blob
 
 AHEAD_BYTES = 64 * MIB
 #: Objects in the window: however large they are, before any size is known, and at most.

@@ -11,10 +11,10 @@ from typing import Any
 from aiocache._core import keys
 from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
-from aiocache.stores import large
-from aiocache.stores.blobs import Blob, Damaged, Missing
-from aiocache.stores.machine import Count
-from aiocache.stores.records import LARGEST_PACKED
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import LARGEST_PACKED
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
 
@@ -39,7 +39,7 @@ def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:
     if isinstance(data, bytes) and len(data) <= LARGEST_PACKED:
         tiers.replace(key, tiers.entry(key, data))
     else:
-        large.put(tiers, key, memoryview(data))
+        placement.put(tiers, key, memoryview(data))
 
 
 def discard(tiers: Tiers, key: bytes) -> None:
@@ -51,10 +51,10 @@ def lookup(tiers: Tiers, key: bytes) -> memoryview | None:
     if not isinstance(found, Blob):
         return None if found is None else memoryview(found.data)
     try:
-        return large.view(tiers, found)
+        return placement.view(tiers, found)
     except (Damaged, Missing):
         tiers.counts[Count.damaged] += 1
-        large.drop(tiers, found)
+        placement.drop(tiers, found)
         return None
 
 

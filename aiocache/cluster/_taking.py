@@ -17,7 +17,7 @@ from aiocache._core.keys import Target
 from aiocache.cluster._messages import Taken, Wanted
 from aiocache.cluster._ray import GONE
 from aiocache.fetchers.base import Version
-from aiocache.stores.large import NoRoom
+from aiocache.stores.blobs.placement import NoRoom
 
 #: On their way to this node at a time: parcels of at most `PIECE` bytes, and large objects.
 _PARCELS, _LARGE = 4, 4

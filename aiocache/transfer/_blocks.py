@@ -14,7 +14,7 @@ import xxhash
 from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError
-from aiocache.stores.media import Medium
+from aiocache.stores.log.media import Medium
 from aiocache.transfer._arrays import Bytes
 from aiocache.transfer._columns import Column
 from aiocache.transfer._layout import Piece, aligned

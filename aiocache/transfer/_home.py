@@ -21,11 +21,12 @@ import warnings
 
 from aiocache._process.files import File
 from aiocache.errors import CacheError, CacheWarning
-from aiocache.stores import machine, queue_files, reaper
+from aiocache.stores import queue_files
 from aiocache.stores.folder import Folder
-from aiocache.stores.locks import LockFile, LockTimeout
-from aiocache.stores.machine import USES_SHARED, Machine
-from aiocache.stores.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc.control_block import USES_SHARED, Machine
+from aiocache.stores.ipc.locks import LockFile, LockTimeout
+from aiocache.stores.log.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
 from aiocache.stores.queue_files import LOCK, NAMED, QUEUES, SITES
 from aiocache.transfer import _blocks, _journal, _loan
 from aiocache.transfer._backend import Address, ended
@@ -36,7 +37,7 @@ from aiocache.transfer._state import Settings
 from aiocache.transfer._stock import DISK, SHARED
 
 # A queue has no downloads, so the words of their claims are free.
-HEAD, _SITE, _LOANS = range(machine.CLAIMS_AT, machine.CLAIMS_AT + 3)
+HEAD, _SITE, _LOANS = range(control_block.CLAIMS_AT, control_block.CLAIMS_AT + 3)
 _PARKED, _DRAFT = "ledger", "ledger-draft"
 #: Seconds to wait for the door, which is held for as long as parking takes.
 _DOOR_WAIT = 120.0

@@ -24,7 +24,7 @@ import xxhash
 from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
-from aiocache.stores.media import Medium
+from aiocache.stores.log.media import Medium
 from aiocache.transfer._blocks import is_full, write_parts
 from aiocache.transfer._ledger import Ledger
 from aiocache.transfer._plain import to_json

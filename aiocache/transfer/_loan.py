@@ -16,10 +16,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocache._sizes import MIB
-from aiocache.stores import budgets, policy
+from aiocache.stores import budgets
 from aiocache.stores.folder import Folder
 from aiocache.stores.lender import Lender
-from aiocache.stores.media import SHM_FOLDER, Medium
+from aiocache.stores.log import policy
+from aiocache.stores.log.media import SHM_FOLDER, Medium
 
 #: The words that a loan takes.
 WORDS = 3

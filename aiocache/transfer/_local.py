@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB, format_size
 from aiocache.errors import CacheError, EvictedError
-from aiocache.stores.locks import LockTimeout, Mutex
-from aiocache.stores.machine import CLAIMS_LOCK
-from aiocache.stores.media import SHM_FOLDER
+from aiocache.stores.ipc.control_block import CLAIMS_LOCK
+from aiocache.stores.ipc.locks import LockTimeout, Mutex
+from aiocache.stores.log.media import SHM_FOLDER
 from aiocache.transfer import _backend, _blocks, _home
 from aiocache.transfer._backend import Address, Put, QueueFullError
 from aiocache.transfer._blocks import BlockReader

@@ -17,12 +17,13 @@ import secrets
 from aiocache._process import fork
 from aiocache._process.files import File
 from aiocache.errors import CacheError
-from aiocache.stores import audit, machine, reaper, transaction
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc.control_block import CONTROL, USES_SHARED, Machine
+from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.janitor import Janitor
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.machine import CONTROL, USES_SHARED, Machine
-from aiocache.stores.media import SHM_FOLDER, SharedMedium
-from aiocache.stores.writer import Writer
+from aiocache.stores.log import audit, transaction
+from aiocache.stores.log.media import SHM_FOLDER, SharedMedium
+from aiocache.stores.log.writer import Writer
 from aiocache.video._catalog import CATALOG, REMOVED, Catalog, Limits
 from aiocache.video._keeper import Keeper
 from aiocache.video._log import GopLog
@@ -58,7 +59,7 @@ class Attachment:
         self._janitor = Janitor(self._chores)
         self.closed = False
         if limits is not None:
-            machine.leftovers(remove=True)
+            control_block.leftovers(remove=True)
         elif not os.path.exists(self._medium.path(CATALOG)):
             raise _absent(store_id)
         try:

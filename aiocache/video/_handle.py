@@ -12,8 +12,8 @@ from typing import Any, Self
 
 from aiocache._process import fork
 from aiocache.errors import CacheError
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.writer import Writer
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log.writer import Writer
 from aiocache.video._attachment import Attachment, stopped
 from aiocache.video._catalog import REMOVED
 

@@ -13,9 +13,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from aiocache.stores import records, transaction
-from aiocache.stores.locks import LockTimeout, Mutex
-from aiocache.stores.writer import Writer
+from aiocache.stores.ipc.locks import LockTimeout, Mutex
+from aiocache.stores.log import records, transaction
+from aiocache.stores.log.writer import Writer
 from aiocache.video import _log
 from aiocache.video._catalog import (
     ARRIVING,

@@ -12,14 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache._sizes import KIB, MIB
-from aiocache.stores import blobs, records
-from aiocache.stores.blobs import Blob
-from aiocache.stores.index import IndexDamaged, Slot
-from aiocache.stores.log import ORDERED_MEMORY
-from aiocache.stores.shared import SharedLog
-from aiocache.stores.table import MAIN, RETIRED, Row
+from aiocache.stores.blobs import blob as blobs
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.log import records
+from aiocache.stores.log.index import IndexDamaged, Slot
+from aiocache.stores.log.log import ORDERED_MEMORY
+from aiocache.stores.log.shared import SharedLog
+from aiocache.stores.log.table import MAIN, RETIRED, Row
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.tiers import ANY_TIME
-from aiocache.stores.writer import Writer
 from aiocache.video._catalog import (
     CHANGING,
     FREE,

@@ -15,8 +15,8 @@ from aiocache._core import values
 from aiocache._sizes import GIB, format_size, parse_size
 from aiocache.errors import CacheError, EvictedError
 from aiocache.stores import budgets
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import ORDERED_MEMORY, READ_TRIES
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log.log import ORDERED_MEMORY, READ_TRIES
 from aiocache.video._attachment import Attachment, no_room
 from aiocache.video._catalog import (
     END,

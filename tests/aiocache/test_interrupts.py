@@ -13,7 +13,7 @@ import warnings
 import pytest
 
 from aiocache import SyncCache
-from aiocache.stores import reaper
+from aiocache.stores.ipc import reaper
 from tests.origin import Reply
 from tests.stores.helpers import Child
 from tests.support import KB, MB, shm_files, until

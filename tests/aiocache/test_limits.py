@@ -11,7 +11,7 @@ import pytest
 from aiocache import CacheError, FetchError, HttpOptions, SyncCache
 from aiocache.datasets import iter_samples
 from aiocache.fetchers import base
-from aiocache.stores import machine
+from aiocache.stores.ipc import control_block
 from tests.origin import Reply, content
 from tests.stores.helpers import tiers_of
 from tests.support import KB, MB
@@ -153,8 +153,8 @@ def test_the_size_of_a_budget(directory, size):
 def test_the_handles_of_a_machine(cache, directory):
     """One more could not hear of the others' changes, so it must not be let in."""
     locks = tiers_of(cache).machine.locks
-    assert all(locks.try_lock(machine.FIRST_MEMBER + n) for n in range(machine.MEMBERS))
+    assert all(locks.try_lock(control_block.FIRST_MEMBER + n) for n in range(control_block.MEMBERS))
     with refused(CacheError, "1,024 handles"):
         SyncCache(directory)
-    locks.unlock(machine.FIRST_MEMBER + 7)
+    locks.unlock(control_block.FIRST_MEMBER + 7)
     SyncCache(directory).close()

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from aiocache.stores import records
+from aiocache.stores.log import records
 from tests.origin import content
 from tests.stores.helpers import BLOB, segments, tiers_of
 

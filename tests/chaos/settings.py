@@ -11,7 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocache._core import runners
-from aiocache.stores import blobs, index, loans, log, machine, policy, reaper, tiers
+from aiocache.stores import loans, tiers
+from aiocache.stores.blobs import blob
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.log import index, log, policy
 from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
@@ -116,9 +119,7 @@ def _break_the_checksum():
 
 
 def _break_the_block_checksum():
-    blobs.Blob._checksums = lambda self, offset, data: array(
-        "Q", [1] * -(-len(data) // blobs.BLOCK)
-    )
+    blob.Blob._checksums = lambda self, offset, data: array("Q", [1] * -(-len(data) // blob.BLOCK))
 
 
 def _break_the_removal():
@@ -138,7 +139,7 @@ def _break_the_wake_up():
 
 
 def _break_the_clean_up():
-    machine.Machine._remove_all = reaper.ensure = lambda *arguments, **options: None
+    control_block.Machine._remove_all = reaper.ensure = lambda *arguments, **options: None
 
 
 BREAKAGES = {

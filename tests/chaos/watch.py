@@ -5,9 +5,9 @@ import os
 import time
 from pathlib import Path
 
-from aiocache.stores import machine
 from aiocache.stores.folder import Folder, resolve
-from aiocache.stores.locks import LockFile
+from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc.locks import LockFile
 from aiocache.video._attachment import name_of
 from tests.chaos.board import WORKERS
 from tests.stores.helpers import margin
@@ -64,7 +64,7 @@ class Watch:
         directory = self._stage.directory
         with contextlib.suppress(FileNotFoundError):
             paths = shm_files(directory) if tier == "shared" else own_folder(directory).iterdir()
-            ours = [path for path in paths if not path.name.endswith(machine.CONTROL)]
+            ours = [path for path in paths if not path.name.endswith(control_block.CONTROL)]
             return ours + self._blocks(tier)
         return []
 
@@ -84,12 +84,12 @@ class Watch:
         """The names of the groups of files whose maker was killed before it had started one."""
         names = []
         for path in self.leftovers():
-            if path.name.endswith(machine.CONTROL):
+            if path.name.endswith(control_block.CONTROL):
                 with contextlib.suppress(FileNotFoundError), open(path) as file:
                     probe = LockFile(lambda file=file: os.dup(file.fileno()))
                     with contextlib.closing(probe):
-                        if not probe.held_by_others(machine.REAPER):
-                            names.append(path.name.removesuffix(machine.CONTROL))
+                        if not probe.held_by_others(control_block.REAPER):
+                            names.append(path.name.removesuffix(control_block.CONTROL))
         return tuple(names)
 
     def check_leftovers(self, when, but=()):

@@ -1,7 +1,9 @@
 import pytest
 
-from aiocache.stores import reaper, replacing, transaction
+from aiocache.stores import replacing
+from aiocache.stores.ipc import reaper
 from aiocache.stores.janitor import Janitor
+from aiocache.stores.log import transaction
 
 
 @pytest.fixture

@@ -11,9 +11,10 @@ import traceback
 
 from aiocache._core import keys
 from aiocache._process import files
-from aiocache.stores import machine, media, policy
 from aiocache.stores.backlog import Backlog
-from aiocache.stores.mapped_index import MappedIndex
+from aiocache.stores.ipc import control_block
+from aiocache.stores.log import media, policy
+from aiocache.stores.log.mapped_index import MappedIndex
 from tests.support import KB, MB, allocated, own_folder, shm_files
 
 BLOB = 8 * MB + 1
@@ -78,7 +79,7 @@ def segments(directory, pattern="*.seg"):
 def taken(directory, tier):
     """Bytes that the tier's files really take, less the fixed control block."""
     paths = shm_files(directory) if tier == "shared" else own_folder(directory).rglob("*")
-    return allocated(path for path in paths if not path.name.endswith(machine.CONTROL))
+    return allocated(path for path in paths if not path.name.endswith(control_block.CONTROL))
 
 
 def margin(budget):
@@ -135,8 +136,8 @@ _STEPS = [
     (media.SharedMedium, "unlink"),
     (media.FolderMedium, "unlink"),
     (os, "ftruncate"),
-    (machine.Machine, "bump"),
-    (machine.Machine, "bump_all"),
+    (control_block.Machine, "bump"),
+    (control_block.Machine, "bump_all"),
     (Backlog, "push"),
 ]
 

@@ -13,7 +13,10 @@ import pytest
 
 from aiocache import CacheWarning
 from aiocache._core import keys
-from aiocache.stores import budgets, eviction, large, machine, policy
+from aiocache.stores import budgets
+from aiocache.stores.blobs import placement
+from aiocache.stores.ipc import control_block
+from aiocache.stores.log import eviction, policy
 from tests.stores.helpers import (
     BLOB,
     SMALL,
@@ -52,7 +55,7 @@ def test_budgets_hold_across_processes(open_cache, directory, policy):
             if turn % 25:
                 fill(cache, [name], size)
             else:
-                large.put(tiers_of(cache), keys.of_value(name), memoryview(bytes(200 * KB)))
+                placement.put(tiers_of(cache), keys.of_value(name), memoryview(bytes(200 * KB)))
                 worst = {tier: max(worst[tier], over(tier)) for tier in worst}
             cache.lookup(f"{chance.randrange(4)} {chance.randrange(turn + 1)}")
         assert cache.stats().memory.used <= 128 * KB
@@ -77,8 +80,8 @@ def test_the_index_of_tiny_entries_is_counted(open_cache, directory, tier):
 def test_a_partial_blob_counts_in_full_even_after_a_rebuild(open_cache, directory, size, event):
     cache = open_cache(**only("disk", 20 * MB))
     tiers, key = tiers_of(cache), keys.of_value("k")
-    blob = large.create(tiers, key, size, b"", tiers.version(key), [])
-    large.write(tiers, blob, 0, bytes(MB))
+    blob = placement.create(tiers, key, size, b"", tiers.version(key), [])
+    placement.write(tiers, blob, 0, bytes(MB))
     if event == "cut":
         os.truncate(*segments(directory, "*.bin"), 0)
     elif event == "discarded":
@@ -93,9 +96,9 @@ def test_a_partial_blob_counts_in_full_even_after_a_rebuild(open_cache, director
 def test_a_finished_blob_of_undeclared_size_counts_as_it_is_after_a_rebuild(open_cache, directory):
     cache = open_cache(**only("disk", 20 * MB))
     tiers, key = tiers_of(cache), keys.of_value("k")
-    blob = large.create(tiers, key, None, b"", tiers.version(key), [])
-    large.write(tiers, blob, 0, bytes(MB))
-    large.finish(tiers, blob, MB)
+    blob = placement.create(tiers, key, None, b"", tiers.version(key), [])
+    placement.write(tiers, blob, 0, bytes(MB))
+    placement.finish(tiers, blob, MB)
     used = cache.stats().disk.used
     (own_folder(directory) / "index").unlink()
     assert cache.stats().disk.used == used < 2 * MB
@@ -236,6 +239,6 @@ def test_a_tier_that_had_to_shrink_costs_later_handles_no_second_warning(open_ca
     session = tiers_of(open_cache(shared=64 * MB)).session
     with pytest.warns(CacheWarning, match="too small"):
         session.failed(session.shared, OSError(errno.ENOSPC, "full"))
-    session.words[machine.SHARED_BUDGET] = MB
+    session.words[control_block.SHARED_BUDGET] = MB
     shutil.rmtree(directory)  # With it goes the stored budget.
     assert open_cache(shared=64 * MB).stats().shared.budget == MB

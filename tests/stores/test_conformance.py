@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from aiocache import SyncCache
-from aiocache.stores import log
+from aiocache.stores.log import log
 from tests.stores.helpers import (
     ARRANGEMENTS,
     BLOB,

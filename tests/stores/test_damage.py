@@ -12,9 +12,11 @@ import pytest
 
 from aiocache import CacheWarning, FormatError, SyncCache
 from aiocache._core import keys
-from aiocache.stores import blobs, budgets, large, log
+from aiocache.stores import budgets
+from aiocache.stores.blobs import blob, placement
 from aiocache.stores.folder import Folder
-from aiocache.stores.index import Slot
+from aiocache.stores.log import log
+from aiocache.stores.log.index import Slot
 from tests.stores.helpers import (
     BLOB,
     fill,
@@ -100,7 +102,7 @@ def test_a_damaged_index_or_table_is_rebuilt(open_cache, directory, harm, name):
 def test_clear_leaves_nothing_for_a_rebuild_even_with_a_damaged_table(open_cache, directory, harm):
     cache = open_cache(**only("disk", MB))
     fill(cache, range(30))
-    large.put(tiers_of(cache), keys.of_value("blob"), memoryview(b"blob"))
+    placement.put(tiers_of(cache), keys.of_value("blob"), memoryview(b"blob"))
     HARMS[harm](own_folder(directory) / "table")
     cache.clear()
     assert segments(directory) == []
@@ -276,13 +278,13 @@ def test_damaged_settings_cost_no_entry(open_cache, directory, text):
 @pytest.mark.parametrize("gone", ["index", "folder"])
 def test_a_deletion_is_not_taken_for_a_full_disk(open_cache, directory, monkeypatch, gone):
     """It comes just as a large object's room is being looked for."""
-    cache, real = open_cache(**DISK), blobs.cost
+    cache, real = open_cache(**DISK), blob.cost
 
     def delete(*arguments):
-        monkeypatch.setattr(blobs, "cost", real)
+        monkeypatch.setattr(blob, "cost", real)
         shutil.rmtree(directory) if gone == "folder" else (own_folder(directory) / gone).unlink()
         return real(*arguments)
 
-    monkeypatch.setattr(blobs, "cost", delete)
+    monkeypatch.setattr(blob, "cost", delete)
     fill(cache, "ab", BLOB)
     assert present(cache, "b", BLOB) and budgets.default_disk(f"{directory}/gone", 0) > MB

@@ -12,7 +12,9 @@ import pytest
 
 from aiocache import CacheError, SyncCache
 from aiocache._core import keys
-from aiocache.stores import index, large, locks, transaction
+from aiocache.stores.blobs import placement
+from aiocache.stores.ipc import locks
+from aiocache.stores.log import index, transaction
 from tests.stores.helpers import (
     Child,
     fill,
@@ -36,7 +38,7 @@ OLD, NEW = value("k", SIZE), value("new", SIZE)
 
 
 def put_blob(cache, data):
-    large.put(tiers_of(cache), keys.of_value("k"), memoryview(data))
+    placement.put(tiers_of(cache), keys.of_value("k"), memoryview(data))
 
 
 def put_and_flush(cache):
@@ -257,7 +259,7 @@ def test_kills_at_random_never_bring_an_old_value_back(open_cache, directory, po
             if (kind := chance.random()) < 0.1:
                 cache.discard(str(name))
             elif kind < 0.2:
-                large.put(tiers_of(cache), keys.of_value(str(name)), memoryview(data))
+                placement.put(tiers_of(cache), keys.of_value(str(name)), memoryview(data))
             else:
                 cache.put(str(name), data)
             returned[name] = turn

@@ -13,7 +13,9 @@ from unittest import mock
 import pytest
 
 from aiocache import CacheError, CacheWarning, SyncCache
-from aiocache.stores import budgets, machine, reaper
+from aiocache.stores import budgets
+from aiocache.stores.ipc import control_block as machine
+from aiocache.stores.ipc import reaper
 from tests.origin import Origin
 from tests.stores.helpers import BLOB, Child, fill, flush, present, tiers_of, value
 from tests.support import KB, MB, in_forks, own_folder, run_python

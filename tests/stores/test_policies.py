@@ -6,7 +6,8 @@ import pytest
 
 from aiocache import SyncCache
 from aiocache._core import keys
-from aiocache.stores import large, mover
+from aiocache.stores import mover
+from aiocache.stores.blobs import placement
 from aiocache.stores.session import Wishes
 from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import (
@@ -112,7 +113,7 @@ def test_a_blob_is_served_from_disk_while_its_promotion_is_unfinished(
     cache, url = open_cache(), origin.add("/big", value("big", BLOB))
     cache.get(url)
     with monkeypatch.context() as patch:
-        patch.setattr(large, "finish", lambda *_: None)
+        patch.setattr(placement, "finish", lambda *_: None)
         cache.view(url)
     assert cache.get(url) == value("big", BLOB) and len(origin.log) == 1
     cache.view(url)
@@ -215,7 +216,7 @@ def test_two_datasets_in_use_do_not_age_each_other_out(open_cache):
 
 def as_blob(cache):
     """Stores small values as blobs, so that a dataset of shards takes no gigabytes."""
-    return lambda name, data: large.put(tiers_of(cache), keys.of_value(name), memoryview(data))
+    return lambda name, data: placement.put(tiers_of(cache), keys.of_value(name), memoryview(data))
 
 
 @logs

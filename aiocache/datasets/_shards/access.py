@@ -33,7 +33,7 @@ from aiocache.datasets._shards.manifest import Listed
 from aiocache.datasets._shards.shard import Shard
 from aiocache.datasets._shards.unpacked import Unpacked
 from aiocache.fetchers.urls import redact
-from aiocache.stores.blobs import Blob
+from aiocache.stores.blobs.blob import Blob
 
 #: A shard's number, and a sample's number within it.
 Place = tuple[int, int]

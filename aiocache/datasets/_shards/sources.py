@@ -13,7 +13,7 @@ from aiocache._formats.tar import Window
 from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.datasets._shards.local import LocalFile
-from aiocache.stores.blobs import BLOCK
+from aiocache.stores.blobs.blob import BLOCK
 
 #: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.
 WINDOW = 4 * MIB

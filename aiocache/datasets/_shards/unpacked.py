@@ -12,10 +12,10 @@ from aiocache.datasets._shards.sources import WINDOW, Source
 from aiocache.datasets._shards.versions import name_of, stamp_of
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
-from aiocache.stores import large
-from aiocache.stores.blobs import GROWTH, Blob, Damaged, Missing
-from aiocache.stores.log import Log
-from aiocache.stores.machine import Count
+from aiocache.stores.blobs import placement
+from aiocache.stores.blobs.blob import GROWTH, Blob, Damaged, Missing
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.log import Log
 from aiocache.stores.tiers import ANY_TIME
 
 
@@ -46,7 +46,7 @@ class Unpacked(Source):
                 return Window(data, offset, offset + len(data))
             except (Damaged, Missing):
                 self._tiers.counts[Count.damaged] += 1
-                await self._runner.blocking(large.drop, self._tiers, blob)
+                await self._runner.blocking(placement.drop, self._tiers, blob)
                 self._blob = None
         raise unmendable(self._target)
 
@@ -74,15 +74,17 @@ class Unpacked(Source):
         avoid: list[Log] = []
         while True:
             blob = await blocking(
-                large.create, tiers, key, None, b"", tiers.version(key), avoid, self._expected
+                placement.create, tiers, key, None, b"", tiers.version(key), avoid, self._expected
             )
-            blob = blob or await blocking(lambda: large.scratch(key, None, b"", in_memory=False))
+            blob = blob or await blocking(
+                lambda: placement.scratch(key, None, b"", in_memory=False)
+            )
             try:
                 await self._fill(blob)
                 return blob
             except BaseException as error:
-                await blocking(large.drop, tiers, blob)
-                if not isinstance(error, large.NoRoom):
+                await blocking(placement.drop, tiers, blob)
+                if not isinstance(error, placement.NoRoom):
                     raise
                 if blob.log is None:
                     raise CacheError(
@@ -95,9 +97,9 @@ class Unpacked(Source):
         source, size, count = await self._inflate(), 0, WINDOW
         while count == WINDOW:
             if count := len(data := await source.read(size, WINDOW)):
-                await self._runner.blocking(large.write, self._tiers, blob, size, data)
+                await self._runner.blocking(placement.write, self._tiers, blob, size, data)
                 size += count
-        await self._runner.blocking(large.finish, self._tiers, blob, size)
+        await self._runner.blocking(placement.finish, self._tiers, blob, size)
 
     def close(self) -> None:
         super().close()

@@ -8,7 +8,7 @@ from aiocache._core.operations import Operations
 from aiocache.datasets._shards.local import LocalFile
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Version
-from aiocache.stores.records import Entry
+from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import Tiers
 
 

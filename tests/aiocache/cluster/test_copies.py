@@ -8,7 +8,7 @@ import pytest
 from aiocache import SyncCache
 from aiocache._core import copies
 from aiocache._core.copies import PIECE, LargeCopy, Spoilt
-from aiocache.stores.large import NoRoom
+from aiocache.stores.blobs.placement import NoRoom
 from tests.origin import Reply, content
 from tests.support import KB, MB
 

@@ -19,7 +19,7 @@ from torch.utils.data import (
 from aiocache import CacheWarning
 from aiocache.datasets import Lookahead, RemoteDataset, UrlDataset
 from aiocache.datasets._lookahead.sequential import Guesser
-from aiocache.stores.machine import Count
+from aiocache.stores.ipc.control_block import Count
 from tests.aiocache.datasets.samples import Pairs, as_list, hold_until_asked_for, shuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

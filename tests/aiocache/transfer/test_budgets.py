@@ -12,7 +12,9 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import SyncCache
-from aiocache.stores import lender, loans, machine, reaper, transaction
+from aiocache.stores import lender, loans
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.log import transaction
 from aiocache.transfer import _joining
 from tests.aiocache.transfer.support import (
     everything,
@@ -261,7 +263,7 @@ def test_with_no_reaper_a_running_cache_or_queue_takes_the_room_back(directory, 
 def test_another_hosts_rows_are_left_for_a_day(directory, open_cache, monkeypatch):
     cache = open_cache(**one_tier(directory, "disk"))
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "boot", lambda: "far away")
+        patch.setattr(control_block, "boot", lambda: "far away")
         killed_with_rows()
     assert queued(cache, "disk") == LENDABLE
     os.utime(*own_folder(directory).glob("queues/*/loan"), (0, 0))
@@ -313,7 +315,7 @@ def test_a_queue_stopped_while_it_borrows_holds_up_nobody(directory, open_cache)
 
     def stop_while_counting():
         own = childs_own_queue()
-        machine.Visitor.__setitem__ = lambda *_: signal.raise_signal(signal.SIGSTOP)
+        control_block.Visitor.__setitem__ = lambda *_: signal.raise_signal(signal.SIGSTOP)
         put_rows(own, MB)
 
     with Child(stop_while_counting) as child:

@@ -11,7 +11,8 @@ import pytest
 import aiocache.transfer as tq
 from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache._process.files import File
-from aiocache.stores import machine, media, reaper
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.log import media
 from aiocache.transfer import _journal, _local
 from aiocache.transfer._state import State
 from tests.aiocache.transfer.support import everything, fetch, files, numbered, numbers, open_queue
@@ -131,7 +132,7 @@ def test_a_kill_at_every_step_of_parking_and_unparking(monkeypatch):
 
     for step in itertools.count():
         killed = is_killed_at(step, lambda: (tq.close(), tq.init(name="q")), produce)
-        machine.leftovers(remove=True)
+        control_block.leftovers(remove=True)
         client = open_queue(name="q")
         data = client.get_data(fetch(client, 2, ["x", "y"], timeout=0))
         assert numbers(data) == [0, 1] and data["y"] == ["a", "b"]
@@ -145,7 +146,7 @@ def test_a_kill_at_every_step_of_parking_and_unparking(monkeypatch):
 
 KILLED_JOB = """
     import os, sys
-    from aiocache.stores import reaper
+    from aiocache.stores.ipc import reaper
     from tests.aiocache.transfer.support import *
     if sys.argv[2] == "alone":
         reaper.ensure = lambda *arguments: None

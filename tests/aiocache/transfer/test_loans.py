@@ -12,8 +12,9 @@ import pytest
 import aiocache.transfer as tq
 from aiocache import SyncCache
 from aiocache._core import dedicated, seam
-from aiocache.stores import budgets, loans, machine, queue_files, reaper
-from aiocache.stores.locks import LockFile
+from aiocache.stores import budgets, loans, queue_files
+from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc.locks import LockFile
 from tests.aiocache.transfer.support import (
     everything,
     files,
@@ -62,7 +63,7 @@ def test_rows_whose_host_is_unknown_are_left_for_a_day(directory, open_cache, mo
     """To this host, a live queue on another whose locks do not show looks like a killed one."""
     cache = open_cache(**one_tier(directory, "disk"))
     with monkeypatch.context() as patch:
-        patch.setattr(machine, "boot", lambda: "far away")
+        patch.setattr(control_block, "boot", lambda: "far away")
         killed_with_rows()
     before = blocks(directory)
     harm(*own_folder(directory).glob("queues/*/loan"))

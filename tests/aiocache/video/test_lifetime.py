@@ -77,7 +77,7 @@ def test_one_of_many_simultaneous_creators_wins(store_id):
 
 HOLD = """
     import sys
-    from aiocache.stores import reaper
+    from aiocache.stores.ipc import reaper
     from aiocache.video import SharedGopStore
     if sys.argv[2] == "alone":
         reaper.ensure = lambda *arguments: None

@@ -22,11 +22,11 @@ from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._process.files import Buffer, File, memory_file
 from aiocache._sizes import KIB, MIB
-from aiocache.stores import media, records
-from aiocache.stores.index import Slot
-from aiocache.stores.log import Log
-from aiocache.stores.records import Entry
-from aiocache.stores.writer import Writer, pages
+from aiocache.stores.log import media, records
+from aiocache.stores.log.index import Slot
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import Entry
+from aiocache.stores.log.writer import Writer, pages
 
 BLOCK = 64 * KIB
 #: The unit in which whole blobs are copied and checked.

@@ -15,9 +15,9 @@ from typing import TypeVar
 
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from aiocache.stores import machine as layout
-from aiocache.stores.locks import LockTimeout, Mutex
-from aiocache.stores.machine import Machine
+from aiocache.stores.ipc import control_block as layout
+from aiocache.stores.ipc.control_block import Machine
+from aiocache.stores.ipc.locks import LockTimeout, Mutex
 
 T = TypeVar("T")
 

@@ -21,11 +21,11 @@ import time
 from collections.abc import Callable
 
 from aiocache._process.files import File
-from aiocache.stores import media, policy, records
-from aiocache.stores.index import Header, Index, IndexDamaged, Place, Slot, SlotFields
-from aiocache.stores.locks import LockFile, Mutex
-from aiocache.stores.records import HEAD, Entry
-from aiocache.stores.table import Table
+from aiocache.stores.ipc.locks import LockFile, Mutex
+from aiocache.stores.log import media, policy, records
+from aiocache.stores.log.index import Header, Index, IndexDamaged, Place, Slot, SlotFields
+from aiocache.stores.log.records import HEAD, Entry
+from aiocache.stores.log.table import Table
 
 ORDERED_MEMORY = platform.machine() in ("x86_64", "i686")
 #: A lookup that races with a writer tries this often, then counts as a miss.

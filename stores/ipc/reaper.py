@@ -15,9 +15,9 @@ import subprocess
 import sys
 
 from aiocache._process.syscalls import F_OFD_GETLK
-from aiocache.stores.locks import LockFile
-from aiocache.stores.machine import CONTROL, FIRST_MEMBER, MEMBERS, REAPER, Machine
-from aiocache.stores.media import SharedMedium
+from aiocache.stores.ipc.control_block import CONTROL, FIRST_MEMBER, MEMBERS, REAPER, Machine
+from aiocache.stores.ipc.locks import LockFile
+from aiocache.stores.log.media import SharedMedium
 
 _WAIT = f"""
 import fcntl, os, struct, sys, time  # aiocache: frees shared memory if the job is killed

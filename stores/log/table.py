@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiocache._process.files import File
-from aiocache.stores.index import IndexDamaged
+from aiocache.stores.log.index import IndexDamaged
 
 #: `RETIRED` segments have left the index, but a view or an open file keeps their bytes alive.
 MAIN, STAGING, RETIRED = 1, 2, 3

@@ -11,8 +11,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from aiocache._process.files import File
-from aiocache.stores import media, policy, records
-from aiocache.stores.index import (
+from aiocache.stores.log import media, policy, records
+from aiocache.stores.log.index import (
     DROPS_KEPT,
     GLANCE,
     PAGE,
@@ -29,9 +29,9 @@ from aiocache.stores.index import (
     SlotFields,
     drop_offset,
 )
-from aiocache.stores.log import READ_TRIES, Log
-from aiocache.stores.mapped_index import HOMES, MappedIndex
-from aiocache.stores.records import BLOB, HEAD, Entry
+from aiocache.stores.log.log import READ_TRIES, Log
+from aiocache.stores.log.mapped_index import HOMES, MappedIndex
+from aiocache.stores.log.records import BLOB, HEAD, Entry
 
 _glance, _u32, _slot, _head = (
     GLANCE.unpack_from,

@@ -8,10 +8,11 @@ import os
 import secrets
 
 from aiocache._process.files import File
-from aiocache.stores import blobs, media, records
-from aiocache.stores.index import DROPS_KEPT, PAGE, Header, IndexDamaged, Slot
-from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
-from aiocache.stores.writer import Writer, pages
+from aiocache.stores.blobs import blob
+from aiocache.stores.log import media, records
+from aiocache.stores.log.index import DROPS_KEPT, PAGE, Header, IndexDamaged, Slot
+from aiocache.stores.log.table import MAIN, RETIRED, STAGING, Row
+from aiocache.stores.log.writer import Writer, pages
 
 _FULL = errno.ENOSPC, errno.EDQUOT
 
@@ -112,7 +113,7 @@ def measure(medium: media.Medium) -> dict[int, tuple[int, bool]]:
         size, content = pages(_size_of(medium, media.segment_name(segment))), 0
         if is_blob := media.content_name(segment) in names:
             length = _size_of(medium, media.content_name(segment))
-            content = pages(blobs.reservation(medium, segment, length))
+            content = pages(blob.reservation(medium, segment, length))
         found[segment] = size + content, is_blob
     return found
 

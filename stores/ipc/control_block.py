@@ -24,8 +24,8 @@ from pathlib import Path
 
 from aiocache._process.files import File, memory_file
 from aiocache.errors import CacheError, FormatError
-from aiocache.stores.locks import LockFile, LockTimeout
-from aiocache.stores.media import SHM_FOLDER, SHM_PREFIX, SharedMedium
+from aiocache.stores.ipc.locks import LockFile, LockTimeout
+from aiocache.stores.log.media import SHM_FOLDER, SHM_PREFIX, SharedMedium
 
 CONTROL = "control"
 _MAGIC = int.from_bytes(b"AIOCTRL1", "little")

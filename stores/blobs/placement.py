@@ -9,13 +9,15 @@ import tempfile
 
 from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
-from aiocache.stores import blobs, budgets, records
-from aiocache.stores.blobs import GROWTH, Blob
-from aiocache.stores.eviction import Arrival, RoomMaker
-from aiocache.stores.log import Log
-from aiocache.stores.records import Entry
+from aiocache.stores import budgets
+from aiocache.stores.blobs import blob as blobs
+from aiocache.stores.blobs.blob import GROWTH, Blob
+from aiocache.stores.log import records
+from aiocache.stores.log.eviction import Arrival, RoomMaker
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import Entry
+from aiocache.stores.log.writer import Writer
 from aiocache.stores.tiers import PUT_TRIES, Tiers
-from aiocache.stores.writer import Writer
 
 
 class NoRoom(Exception):

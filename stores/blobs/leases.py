@@ -14,8 +14,9 @@ import secrets
 import time
 
 from aiocache._process.files import File, memory_file
-from aiocache.stores import machine, media
-from aiocache.stores.blobs import Blob
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.ipc import control_block
+from aiocache.stores.log import media
 from aiocache.stores.tiers import Tiers
 
 _NAME = re.compile(r"lease-([0-9a-f]{8})[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")
@@ -52,7 +53,7 @@ class Lease:
         sweep(tiers)
         suffix = _SUFFIX.search(name)
         while True:
-            unique = machine.boot() + secrets.token_hex(8)
+            unique = control_block.boot() + secrets.token_hex(8)
             path = f"{folder}/lease-{unique}{suffix[0] if suffix else ''}"
             self._made = path
             if isinstance(content, Blob):
@@ -89,7 +90,7 @@ def sweep(tiers: Tiers) -> None:
 def _remove_if_left(path: str, boot: str) -> None:
     file, probe = (File(os.open(path, os.O_RDWR | os.O_NOFOLLOW)) for _ in range(2))
     if file.seize():
-        pins_show = boot == machine.boot() and not probe.seize()
+        pins_show = boot == control_block.boot() and not probe.seize()
         if pins_show or time.time() - os.fstat(file.fd).st_ctime > _DAY:
             os.unlink(path)
         file.unlock()

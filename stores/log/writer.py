@@ -7,11 +7,11 @@ import os
 import time
 
 from aiocache._process.files import File, mappings_keep_pins
-from aiocache.stores import media, policy, records
-from aiocache.stores.index import PAGE, U32, Header, IndexDamaged, Place, Slot, drop_offset
-from aiocache.stores.log import Log
-from aiocache.stores.records import Entry, Found
-from aiocache.stores.table import MAIN, RETIRED, STAGING, Row
+from aiocache.stores.log import media, policy, records
+from aiocache.stores.log.index import PAGE, U32, Header, IndexDamaged, Place, Slot, drop_offset
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.records import Entry, Found
+from aiocache.stores.log.table import MAIN, RETIRED, STAGING, Row
 
 _CLOSED = (0, 0, 0, 0)
 _RUN_BYTES, _RUN_PARTS = 1 << 20, 768

@@ -7,13 +7,13 @@ import enum
 import time
 
 from aiocache import _trace
-from aiocache.stores import policy, records
-from aiocache.stores.index import GHOSTS_AT, IndexDamaged, Place
 from aiocache.stores.janitor import PERIOD
-from aiocache.stores.policy import Use
-from aiocache.stores.records import Found
-from aiocache.stores.table import MAIN, STAGING, Row
-from aiocache.stores.writer import Writer
+from aiocache.stores.log import policy, records
+from aiocache.stores.log.index import GHOSTS_AT, IndexDamaged, Place
+from aiocache.stores.log.policy import Use
+from aiocache.stores.log.records import Found
+from aiocache.stores.log.table import MAIN, STAGING, Row
+from aiocache.stores.log.writer import Writer
 
 #: Records that one entry may look at in search of a cold segment before it takes the oldest.
 _PATIENCE = 4 * policy.SEGMENT_RECORDS

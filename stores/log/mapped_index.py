@@ -9,7 +9,7 @@ import os
 from collections.abc import Sequence
 
 from aiocache._process.files import File
-from aiocache.stores.index import (
+from aiocache.stores.log.index import (
     EMPTY,
     GHOSTS_AT,
     MEAN_LOAD,

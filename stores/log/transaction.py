@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
-from aiocache.stores import audit, media
-from aiocache.stores.eviction import Postponed
-from aiocache.stores.index import Header, IndexDamaged
-from aiocache.stores.locks import LockTimeout
-from aiocache.stores.log import Log
-from aiocache.stores.writer import Writer
+from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.log import audit, media
+from aiocache.stores.log.eviction import Postponed
+from aiocache.stores.log.index import Header, IndexDamaged
+from aiocache.stores.log.log import Log
+from aiocache.stores.log.writer import Writer
 
 T = TypeVar("T")
 

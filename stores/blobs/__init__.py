@@ -1,0 +1,1 @@
+"""Objects too large for a segment, each in a file of its own."""

@@ -1,0 +1,1 @@
+"""What the processes of a machine agree on: members, locks and claims."""
