@@ -33,8 +33,8 @@ from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers._registry import Schemes
 from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.registry import Schemes
 from aiocache.stores import folder
 
 __all__ = ["AiocacheFileSystem"]

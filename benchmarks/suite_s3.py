@@ -24,7 +24,7 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from aiocache.fetchers._buckets.sigv4 import AwsKeys
+from aiocache.fetchers.buckets.sigv4 import AwsKeys
 from benchmarks import harness, s3_peers
 from benchmarks.harness import Row
 from benchmarks.s3_peers import BUCKET, LARGE, SMALL

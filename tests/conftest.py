@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 
 from aiocache import SyncCache
-from aiocache.fetchers import retry
+from aiocache.fetchers.http import retry
 from tests.buckets import servers
 from tests.origin import Origin
 from tests.support import shm_files, until

@@ -19,8 +19,8 @@ from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
 from aiocache.errors import CacheWarning, FetchError, FormatError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers._globs import Glob
 from aiocache.fetchers.base import Refused, refusal_of
+from aiocache.fetchers.globs import Glob
 from aiocache.stores.tiers import Tiers
 
 FORMAT = 1

@@ -13,13 +13,13 @@ from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets.source import BucketSource
-from aiocache.fetchers._custom import CustomSource
-from aiocache.fetchers._globs import Lister
 from aiocache.fetchers.base import Body, Request, Source
-from aiocache.fetchers.client import Client
-from aiocache.fetchers.gates import Gates
-from aiocache.fetchers.http import HttpSource
+from aiocache.fetchers.buckets.source import BucketSource
+from aiocache.fetchers.custom import CustomSource
+from aiocache.fetchers.globs import Lister
+from aiocache.fetchers.http.body import HttpSource
+from aiocache.fetchers.http.client import Client
+from aiocache.fetchers.http.host_limits import Gates
 from aiocache.fetchers.local import LocalSource
 from aiocache.fetchers.pipe import PipeSource
 from aiocache.stores.ipc.control_block import Count

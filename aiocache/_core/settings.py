@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from aiocache._sizes import parse_size
-from aiocache.fetchers._registry import Schemes
 from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.registry import Schemes
 from aiocache.stores import folder
 from aiocache.stores.session import Wishes
 

@@ -18,7 +18,7 @@ from aiocache.cli._url_lists.entries import Entry
 from aiocache.cli._url_lists.layout import Layout, Note
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
-from aiocache.fetchers._globs import is_pattern
+from aiocache.fetchers.globs import is_pattern
 
 _BATCH, _AHEAD = 128, 1024
 

@@ -18,7 +18,7 @@ from aiocache._sync import SyncCache
 from aiocache.datasets._shards.specs import Shards
 from aiocache.datasets._shards.tools import shard_urls
 from aiocache.datasets._urls import list_urls
-from aiocache.fetchers._globs import is_pattern
+from aiocache.fetchers.globs import is_pattern
 from aiocache.stores import folder
 
 CacheOptions = Mapping[str, Any]

@@ -22,7 +22,7 @@ from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.errors import CacheWarning
-from aiocache.fetchers._registry import Schemes
+from aiocache.fetchers.registry import Schemes
 from aiocache.stores import folder
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.

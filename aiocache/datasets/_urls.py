@@ -12,7 +12,7 @@ from aiocache._process.shareable import Strings
 from aiocache._sync import SyncCache
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache
-from aiocache.fetchers._globs import is_pattern
+from aiocache.fetchers.globs import is_pattern
 from aiocache.fetchers.urls import identity, split
 
 _URLS_COMPARED = 2048

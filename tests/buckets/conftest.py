@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from aiocache.fetchers import _registry
+from aiocache.fetchers import registry
 from tests.aiocache.cli.conftest import command  # noqa: F401
 from tests.buckets import servers
 from tests.buckets.fakes import FakeGcs, FakeHub
@@ -27,7 +27,7 @@ def setenv(monkeypatch):
 @pytest.fixture(autouse=True)
 def _no_scheme_outlasts_a_test():
     yield
-    _registry.registered.clear()
+    registry.registered.clear()
 
 
 @contextlib.contextmanager

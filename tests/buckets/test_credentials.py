@@ -18,9 +18,9 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from aiocache import FetchError, HttpOptions, NotFoundError
 from aiocache.datasets import list_urls
-from aiocache.fetchers._buckets import credentials
-from aiocache.fetchers._buckets.base import Found
-from aiocache.fetchers._buckets.s3 import S3
+from aiocache.fetchers.buckets import credentials
+from aiocache.fetchers.buckets.base import Found
+from aiocache.fetchers.buckets.s3 import S3
 from tests.buckets import servers
 from tests.buckets.fakes import as_json, s3_error
 from tests.origin import Reply

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from aiocache import CacheWarning, FetchError, FormatError, HttpOptions, NotFoundError
 from aiocache._core import listings
 from aiocache.datasets import list_urls
-from aiocache.fetchers import _globs
-from aiocache.fetchers._buckets import base
-from aiocache.fetchers._globs import Glob
+from aiocache.fetchers import globs
+from aiocache.fetchers.buckets import base
+from aiocache.fetchers.globs import Glob
 from tests.buckets.fakes import as_json
 from tests.origin import Reply
 from tests.support import in_forks
@@ -58,13 +58,13 @@ def test_a_glob_lists_only_the_folders_that_it_can_match(gs, open_cache, monkeyp
     gs.fill(f"a/1/images/{n}.jpg" for n in range(60))
     assert list_urls(gs.root + "a/*/*.tar", cache=cache) == wanted
     assert len(gs.api.origin.log) == 3
-    monkeypatch.setattr(_globs, "_MOST_FOLDERS", 1)
+    monkeypatch.setattr(globs, "_MOST_FOLDERS", 1)
     assert list_urls(gs.root + "a/*/*.tar", cache=cache) == wanted
     assert "delimiter" not in gs.api.origin.log[-1].path
 
 
 def test_too_many_matches_are_refused_early(gs, open_cache, monkeypatch):
-    monkeypatch.setattr(_globs, "MOST", 4)
+    monkeypatch.setattr(globs, "MOST", 4)
     gs.fill(map(str, range(30)))
     with pytest.raises(FetchError, match="More than 4 objects"):
         list_urls(gs.root, cache=open_cache())

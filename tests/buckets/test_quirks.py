@@ -9,7 +9,7 @@ from azure.storage.blob import ContentSettings
 
 from aiocache import CorruptDataError, FetchError
 from aiocache.datasets import list_urls
-from aiocache.fetchers._buckets.s3 import S3
+from aiocache.fetchers.buckets.s3 import S3
 from tests.buckets import servers
 from tests.buckets.fakes import s3_error
 from tests.origin import Reply, content

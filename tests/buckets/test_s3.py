@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 
 from aiocache import FetchError, HttpOptions
 from aiocache.datasets import list_urls
-from aiocache.fetchers._buckets.base import quoted
-from aiocache.fetchers._buckets.s3 import S3
-from aiocache.fetchers._buckets.sigv4 import AwsKeys
+from aiocache.fetchers.buckets.base import quoted
+from aiocache.fetchers.buckets.s3 import S3
+from aiocache.fetchers.buckets.sigv4 import AwsKeys
 from tests.buckets import servers
 from tests.buckets.fakes import s3_error
 from tests.origin import Reply, content

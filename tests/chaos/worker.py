@@ -16,7 +16,7 @@ import warnings
 
 from aiocache import CacheWarning, CorruptDataError, HttpOptions, transfer
 from aiocache._core.operations import MENDS
-from aiocache.fetchers import retry
+from aiocache.fetchers.http import retry
 from aiocache.video import SharedGopStore
 from aiocache.video._attachment import StoreFull
 from tests.chaos import queueing, steps, world

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from aiocache import FetchError, HttpOptions, NotFoundError
-from aiocache.fetchers import retry
+from aiocache.fetchers.http import retry
 from tests.origin import Reply
 from tests.support import in_forks, until
 

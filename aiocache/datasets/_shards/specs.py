@@ -14,7 +14,7 @@ from aiocache._formats import braces
 from aiocache.datasets._shards.manifest import Listed, is_manifest, read_manifest
 from aiocache.errors import NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers._globs import is_pattern
+from aiocache.fetchers.globs import is_pattern
 
 Shards = Url | Iterable[Url]
 

@@ -14,7 +14,7 @@ import aiocache.cluster
 from aiocache import CacheError, CacheWarning, NotFoundError, SyncCache, fetchers
 from aiocache.cluster import prefetch
 from aiocache.datasets import ShardDataset
-from aiocache.fetchers import _registry
+from aiocache.fetchers import registry
 from tests.buckets.fakes import FakeGcs
 from tests.origin import Reply, content
 from tests.shards import serve
@@ -195,7 +195,7 @@ def test_without_ray_the_extra_is_named(tmp_path):
 def test_a_registered_source_reaches_the_nodes(site, origin, monkeypatch):
     objects = origin.add_many(12, KB)
     names = [url.replace("http", "mine") for url in objects]
-    monkeypatch.setattr(_registry, "registered", {})
+    monkeypatch.setattr(registry, "registered", {})
     fetchers.register("mine", locate=operator.methodcaller("replace", "mine", "http"))
     pattern = names[0].removesuffix("0") + "{0..11}"
     assert prefetch(pattern, cache_options=site.options).ok and asked_once(origin, objects)

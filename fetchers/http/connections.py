@@ -16,8 +16,8 @@ from aiohttp.connector import Connection
 from yarl import URL
 
 from aiocache.fetchers import urls
-from aiocache.fetchers.gates import Gates
-from aiocache.fetchers.tls import SharedBuffer, keep_session
+from aiocache.fetchers.http.host_limits import Gates
+from aiocache.fetchers.http.tls import SharedBuffer, keep_session
 
 #: Seconds for which an unused connection is kept.
 _KEEP_ALIVE = 15.0

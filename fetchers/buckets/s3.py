@@ -10,11 +10,11 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets import base
-from aiocache.fetchers._buckets.aws_config import AwsConfig
-from aiocache.fetchers._buckets.base import Address, Fault, Found, Page, is_true, setting
-from aiocache.fetchers._buckets.sigv4 import AwsKeys
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.buckets import base
+from aiocache.fetchers.buckets.aws_config import AwsConfig
+from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true, setting
+from aiocache.fetchers.buckets.sigv4 import AwsKeys
 from aiocache.fetchers.options import check_headers
 
 _REGION = re.compile(r"[A-Za-z0-9_-]{1,64}")

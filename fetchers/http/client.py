@@ -6,13 +6,14 @@ import base64
 from typing import NamedTuple, Protocol
 from urllib.parse import urljoin
 
-from aiocache.fetchers import retry, urls
-from aiocache.fetchers.auth import AuthHook, Proof
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import Observer, Refused
-from aiocache.fetchers.gates import Gates, Host
+from aiocache.fetchers.http import retry
+from aiocache.fetchers.http.auth import AuthHook, Proof
+from aiocache.fetchers.http.connections import Response, Wire
+from aiocache.fetchers.http.host_limits import Gates, Host
+from aiocache.fetchers.http.routes import Routes
 from aiocache.fetchers.options import HttpOptions
-from aiocache.fetchers.routes import Routes
-from aiocache.fetchers.wire import Response, Wire
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10

@@ -15,8 +15,8 @@ from urllib.parse import parse_qsl, unquote
 from xml.etree import ElementTree
 
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets import base
-from aiocache.fetchers._buckets.base import Address, Fault, Found, Page, is_true, setting
+from aiocache.fetchers.buckets import base
+from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true, setting
 from aiocache.fetchers.options import check_headers
 
 _VERSION = "2021-12-02"

@@ -14,8 +14,7 @@ from collections.abc import Awaitable, Callable
 from xxhash import xxh3_128
 
 from aiocache.errors import FetchError
-from aiocache.fetchers import decoding, retry, urls
-from aiocache.fetchers.attempts import Attempts
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import (
     Changed,
     NoRanges,
@@ -26,9 +25,11 @@ from aiocache.fetchers.base import (
     too_large,
     undeclared_limit,
 )
-from aiocache.fetchers.client import Client, Reply
-from aiocache.fetchers.transfer import Interrupted, TooSlow, Transfer
-from aiocache.fetchers.wire import Response
+from aiocache.fetchers.http import decoding, retry
+from aiocache.fetchers.http.attempts import Attempts
+from aiocache.fetchers.http.client import Client, Reply
+from aiocache.fetchers.http.connections import Response
+from aiocache.fetchers.http.transfer import Interrupted, TooSlow, Transfer
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-\d{1,19}|\*)/(\d{1,19})")
 #: Values of Content-Encoding that mean none. The last few are common mistakes in buckets.

@@ -10,7 +10,7 @@ import configparser
 import os
 import shlex
 
-from aiocache.fetchers._buckets.base import is_true, setting
+from aiocache.fetchers.buckets.base import is_true, setting
 
 
 class AwsConfig:

@@ -10,9 +10,6 @@ from typing import Any
 
 from aiocache._process.threads import in_thread
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets.base import Page
-from aiocache.fetchers._registry import Hook, registered
-from aiocache.fetchers.attempts import Attempts
 from aiocache.fetchers.base import (
     Body,
     NoRanges,
@@ -23,8 +20,11 @@ from aiocache.fetchers.base import (
     too_large,
     undeclared_limit,
 )
-from aiocache.fetchers.client import Client, Reply
-from aiocache.fetchers.http import HttpBody
+from aiocache.fetchers.buckets.base import Page
+from aiocache.fetchers.http.attempts import Attempts
+from aiocache.fetchers.http.body import HttpBody
+from aiocache.fetchers.http.client import Client, Reply
+from aiocache.fetchers.registry import Hook, registered
 
 #: Blocking calls at once, per scheme and process.
 _THREADS = 32

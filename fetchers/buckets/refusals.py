@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from aiocache.fetchers import retry
-from aiocache.fetchers._buckets.base import Fault, Service
+from aiocache.fetchers.buckets.base import Fault, Service
+from aiocache.fetchers.http import retry
 
 
 def explain(

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from typing import ClassVar
 from urllib.parse import unquote
 
-from aiocache.fetchers._buckets import base
-from aiocache.fetchers._buckets.base import Address, Fault, Found, Page, is_true, setting
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.buckets import base
+from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true, setting
 from aiocache.fetchers.options import check_headers
 
 _URL = re.compile(

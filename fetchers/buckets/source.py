@@ -9,15 +9,16 @@ from xml.etree.ElementTree import ParseError
 
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import FetchError
-from aiocache.fetchers import retry, urls
-from aiocache.fetchers._buckets.base import Address, Fault, Grant, Page, Service
-from aiocache.fetchers._buckets.credentials import Keeper
-from aiocache.fetchers._buckets.refusals import explain
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, Refused, Request, refusal_of
-from aiocache.fetchers.client import Client, Reply
-from aiocache.fetchers.http import HttpBody
-from aiocache.fetchers.transfer import Transfer
-from aiocache.fetchers.wire import Response
+from aiocache.fetchers.buckets.base import Address, Fault, Grant, Page, Service
+from aiocache.fetchers.buckets.credentials import Keeper
+from aiocache.fetchers.buckets.refusals import explain
+from aiocache.fetchers.http import retry
+from aiocache.fetchers.http.body import HttpBody
+from aiocache.fetchers.http.client import Client, Reply
+from aiocache.fetchers.http.connections import Response
+from aiocache.fetchers.http.transfer import Transfer
 
 #: How often one attempt may be sent again, to another region or with other credentials.
 _RESENDS = 3

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets.azure import Azure
-from aiocache.fetchers._buckets.base import Service
-from aiocache.fetchers._buckets.gcs import Gcs
-from aiocache.fetchers._buckets.hub import Hub
-from aiocache.fetchers._buckets.s3 import S3
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.buckets.azure import Azure
+from aiocache.fetchers.buckets.base import Service
+from aiocache.fetchers.buckets.gcs import Gcs
+from aiocache.fetchers.buckets.hub import Hub
+from aiocache.fetchers.buckets.s3 import S3
 
 Hook = Callable[[str], Any]
 

@@ -10,8 +10,9 @@ import ssl
 import urllib.request
 from urllib.parse import urlsplit
 
-from aiocache.fetchers import tls, urls
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.http import tls
 
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")
 

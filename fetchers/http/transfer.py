@@ -8,9 +8,9 @@ import zlib
 
 import aiohttp
 
-from aiocache.fetchers import decoding, retry
+from aiocache.fetchers.http import decoding, retry
+from aiocache.fetchers.http.connections import Response
 from aiocache.fetchers.options import HttpOptions
-from aiocache.fetchers.wire import Response
 
 #: Encoded bytes that may come beyond twice what they decode to. A body could be endless padding.
 _OVERHEAD = 1 << 20

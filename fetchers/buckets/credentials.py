@@ -13,8 +13,8 @@ import time
 
 from aiocache._process.threads import fork_waits, in_thread
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets.base import Found, Grant, Service
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.buckets.base import Found, Grant, Service
 
 #: Seconds that a look-up may take. It may be waiting for somebody to touch a security key.
 _LONGEST_LOOK = 120.0

@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from aiocache.fetchers._buckets import base
-from aiocache.fetchers._buckets.base import Address, Fault, Found, Page, is_true, setting
+from aiocache.fetchers.buckets import base
+from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true, setting
 from aiocache.fetchers.options import check_headers
 
 _GOOGLE = "https://storage.googleapis.com"

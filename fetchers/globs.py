@@ -9,9 +9,9 @@ from typing import Protocol
 
 from aiocache._process.tasks import each_of
 from aiocache.fetchers import urls
-from aiocache.fetchers._buckets.base import Page
-from aiocache.fetchers._buckets.hub import is_repository
 from aiocache.fetchers.base import Refused
+from aiocache.fetchers.buckets.base import Page
+from aiocache.fetchers.buckets.hub import is_repository
 
 #: Objects that one pattern may match.
 MOST = 10_000_000

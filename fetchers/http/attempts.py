@@ -8,8 +8,9 @@ import time
 import aiohttp
 
 from aiocache.errors import FetchError, NotFoundError
-from aiocache.fetchers import retry, urls
-from aiocache.fetchers.client import Client, Reply
+from aiocache.fetchers import urls
+from aiocache.fetchers.http import retry
+from aiocache.fetchers.http.client import Client, Reply
 
 #: Seconds for which a request waits for a descriptor to come free.
 _DESCRIPTOR_WAIT = 30.0

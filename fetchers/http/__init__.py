@@ -1,0 +1,1 @@
+"""HTTP(S): connections, limits for each host, retries, and bodies that resume."""
