@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from aiocache._cache import Cache
-from aiocache._core import batches, keys, references, values
+from aiocache._core import keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.keys import Url
@@ -15,7 +15,8 @@ from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
-from aiocache._core.streaming import Stream
+from aiocache._core.schedule import batches
+from aiocache._core.schedule.streaming import Stream
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep

@@ -12,7 +12,7 @@ import resource
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aiocache._core.engine import Engine
+from aiocache._core.schedule.engine import Engine
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheError
 from aiocache.stores import upkeep

@@ -12,8 +12,8 @@ import threading
 
 from aiocache import _trace
 from aiocache._core import tracing
-from aiocache._core.engine import Engine
 from aiocache._core.keys import Keys, Target
+from aiocache._core.schedule.engine import Engine
 from aiocache._core.settings import Settings
 from aiocache._process import fork, loop_thread
 from aiocache.errors import CacheError

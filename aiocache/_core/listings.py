@@ -15,8 +15,8 @@ import zlib
 from typing import NamedTuple
 
 from aiocache._core import keys, values
-from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
+from aiocache._core.schedule.engine import Engine
 from aiocache.errors import CacheWarning, FetchError, FormatError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from aiocache import _trace
-from aiocache._core import background, keys, ranges
-from aiocache._core.digests import digest_of, is_wanted, wrong_digest
-from aiocache._core.engine import Engine, Miss
-from aiocache._core.flights import LOOK_AGAIN, Stored
+from aiocache._core import keys
+from aiocache._core.download import ranges
+from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.handle import Handle
 from aiocache._core.keys import Target, Url
 from aiocache._core.runners import Runner
+from aiocache._core.schedule import background
+from aiocache._core.schedule.engine import Engine, Miss
+from aiocache._core.schedule.flights import LOOK_AGAIN, Stored
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request

@@ -12,14 +12,14 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from dataclasses import dataclass
 
 from aiocache._core import keys
-from aiocache._core.background import Item
-from aiocache._core.blobbing import NotKept
-from aiocache._core.digests import is_wanted
-from aiocache._core.engine import Engine
-from aiocache._core.flights import LOOK_AGAIN, Flight
+from aiocache._core.download.digests import is_wanted
+from aiocache._core.download.large import NotKept
 from aiocache._core.keys import Target, Url
 from aiocache._core.operations import Operations, each_url, look_up
-from aiocache._core.sorting import maybe_cached, packed_on_disk
+from aiocache._core.schedule.background import Item
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.flights import LOOK_AGAIN, Flight
+from aiocache._core.schedule.lookup import maybe_cached, packed_on_disk
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
 from aiocache.stores.blobs import placement

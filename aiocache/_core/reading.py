@@ -8,12 +8,12 @@ import os
 
 from xxhash import xxh3_128
 
-from aiocache._core.blobbing import NotKept
-from aiocache._core.engine import Engine
-from aiocache._core.flights import LOOK_AGAIN, Beginning, Flight
+from aiocache._core.download.connections import Filler
+from aiocache._core.download.large import NotKept
 from aiocache._core.keys import Target
-from aiocache._core.lanes import Filler
 from aiocache._core.operations import MENDS, Operations, look_up, note_damage, unmendable
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.flights import LOOK_AGAIN, Beginning, Flight
 from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError

@@ -14,8 +14,8 @@ import queue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
-from aiocache._core.engine import Engine
 from aiocache._core.handle import Handle
+from aiocache._core.schedule.engine import Engine
 from aiocache._process import loop_thread
 from aiocache.errors import CacheError
 

@@ -9,8 +9,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiocache._core import keys, ranges, values
+from aiocache._core import keys, values
 from aiocache._core.base import CacheBase
+from aiocache._core.download import ranges
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive

@@ -11,9 +11,9 @@ import re
 import socket
 
 from aiocache import _trace
-from aiocache._core.engine import Engine
-from aiocache._core.flights import Stored
 from aiocache._core.keys import Keys, Target
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.flights import Stored
 from aiocache._core.settings import Settings
 from aiocache._sizes import KIB
 from aiocache._trace import emit

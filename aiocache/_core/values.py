@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aiocache._core import keys
-from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
+from aiocache._core.schedule.engine import Engine
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count

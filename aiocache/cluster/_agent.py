@@ -12,11 +12,12 @@ import warnings
 from typing import Any
 
 import aiocache
-from aiocache._core import copies, dedicated, seam
-from aiocache._core.copies import Held, Piece
+from aiocache._core import dedicated, seam
 from aiocache._core.keys import Target
 from aiocache._core.prefetching import Prefetch
+from aiocache.cluster import _copies
 from aiocache.cluster._batch import Batch
+from aiocache.cluster._copies import Held, Piece
 from aiocache.cluster._messages import Failure, Hello, Outcome, Pulse, Roster, Taken, Wanted
 from aiocache.cluster._placement import Placement, identify
 from aiocache.cluster._ray import ray
@@ -40,7 +41,7 @@ class Agent:
         self._warnings: list[str] = []
         warnings.simplefilter("default", CacheWarning)
         warnings.showwarning = self._note_warning
-        dedicated.tune_for_downloads(reused=2 * copies.PIECE)
+        dedicated.tune_for_downloads(reused=2 * _copies.PIECE)
         self._cache = recipe.open(memory=0)
         self._operations = seam.loop_operations(self._cache)
         handle = self._operations.handle
@@ -103,12 +104,12 @@ class Agent:
         return target if target.key else None
 
     async def survey(self, wanted: list[Wanted]) -> list[Held | None]:
-        return await self._engine.io(copies.survey, self._tiers, [*map(self.target, wanted)])
+        return await self._engine.io(_copies.survey, self._tiers, [*map(self.target, wanted)])
 
     async def parcel(self, urls: list[str], start: int) -> list[Piece | None]:
         def pack(url: str) -> Piece | None:
             target = self.target((url, None))
-            piece = target and copies.read_piece(self._tiers, target.key, start)
+            piece = target and _copies.read_piece(self._tiers, target.key, start)
             # Ray then copies the bytes once, into its store, and the receiver maps them.
             mapped: Any = piece and pickle.PickleBuffer(piece.data)
             return piece._replace(data=mapped) if piece else None
@@ -125,7 +126,7 @@ class Agent:
         def renew_all() -> None:
             for each, held in confirmed.items():
                 if target := self.target(each):
-                    copies.renew(self._tiers, target.key, held)
+                    _copies.renew(self._tiers, target.key, held)
 
         await self._engine.io(renew_all)
 

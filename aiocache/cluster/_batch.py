@@ -13,8 +13,8 @@ import collections
 import random
 from typing import TYPE_CHECKING, Any
 
-from aiocache._core.blobbing import NotKept
-from aiocache._core.copies import Held
+from aiocache._core.download.large import NotKept
+from aiocache.cluster._copies import Held
 from aiocache.cluster._messages import Failure, Outcome, Taken, Wanted
 from aiocache.cluster._placement import fingerprint
 from aiocache.cluster._ray import GONE

@@ -10,10 +10,10 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
-from aiocache._core import copies
-from aiocache._core.copies import PIECE, Held, LargeCopy, Spoilt
-from aiocache._core.engine import Engine
 from aiocache._core.keys import Target
+from aiocache._core.schedule.engine import Engine
+from aiocache.cluster import _copies
+from aiocache.cluster._copies import PIECE, Held, LargeCopy, Spoilt
 from aiocache.cluster._messages import Taken, Wanted
 from aiocache.cluster._ray import GONE
 from aiocache.fetchers.base import Version
@@ -59,14 +59,14 @@ class Taker:
         async with self._parcels:
             pieces = await source.parcel.remote([target.url for target in targets], 0)
             arrived = [*zip(targets, pieces, strict=True)]
-            return await self._engine.io(copies.store_whole, self._engine.tiers, arrived)
+            return await self._engine.io(_copies.store_whole, self._engine.tiers, arrived)
 
     async def _take_large(self, source: Any, target: Target, held: Held) -> bool | None:
         engine = self._engine
         async with self._large:
             await engine.claim(target.key)
             try:
-                [here] = await engine.io(copies.survey, engine.tiers, [target])
+                [here] = await engine.io(_copies.survey, engine.tiers, [target])
                 if here and (here.fresh or here.is_same(held)):
                     return False  # A job on this node has fetched it meanwhile.
                 return await self._copy(source, target, held)

@@ -8,8 +8,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aiocache._core import batches, seam
+from aiocache._core import seam
 from aiocache._core.keys import Url
+from aiocache._core.schedule import batches
 from aiocache._process import fork
 from aiocache._process.shareable import is_starting_worker
 from aiocache._sizes import KIB

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from aiocache import HttpOptions, NotFoundError
-from aiocache._core.pacing import Signs, Window, Worth
+from aiocache._core.schedule.congestion import Signs, Window, Worth
 from tests.origin import Reply
 from tests.support import MB, in_forks, run_python
 

@@ -11,7 +11,8 @@ from tests.support import run_python, shm_files
 PRELUDE = """
         import asyncio, concurrent.futures, faulthandler, gc, os, sys, threading, time
         from aiocache import Cache, CacheError, SyncCache
-        from aiocache._core import engine, handle
+        from aiocache._core import handle
+        from aiocache._core.schedule import engine
         from aiocache._process import loop_thread as bridge
         from tests.support import until
         faulthandler.dump_traceback_later(60, exit=True)

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from aiocache import FetchError, HttpOptions
-from aiocache._core import background, pacing
+from aiocache._core.schedule import background, congestion
 from tests.origin import Reply, content
 from tests.support import MB, run_python
 
@@ -246,7 +246,7 @@ def test_hints_over_tls_widen_only_while_the_loop_has_time(
     secure, open_cache, ca_file, monkeypatch, is_busy
 ):
     monkeypatch.setattr(background, "_load", lambda: 2 * time.monotonic() * is_busy)
-    monkeypatch.setattr(pacing.Window, "_may_widen", lambda window, signs: signs.silent < 0.2)
+    monkeypatch.setattr(congestion.Window, "_may_widen", lambda window, signs: signs.silent < 0.2)
     origin, cache = secure(), open_cache(http=HttpOptions(verify=ca_file))
     origin.always["*"] = Reply(delay=0.05)
     cache.hint(origin.add_many(2000, 10))

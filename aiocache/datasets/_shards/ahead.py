@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterable
 
 from aiocache import _trace
-from aiocache._core.background import hint_ticket
-from aiocache._core.engine import Engine
-from aiocache._core.flights import Flight
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
+from aiocache._core.schedule.background import hint_ticket
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.flights import Flight
 from aiocache._process import fork
 from aiocache._sizes import MIB
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from aiocache._core import ranges
+from aiocache._core.download import ranges
 from aiocache._core.operations import Operations
 from aiocache.datasets._order.storage import block_of, first_of
 from aiocache.datasets._shards.index import Layout

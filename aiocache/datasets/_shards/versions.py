@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from aiocache._core import ranges
+from aiocache._core.download import ranges
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache.datasets._shards.local import LocalFile

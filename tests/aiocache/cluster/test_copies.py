@@ -6,8 +6,8 @@ import time
 import pytest
 
 from aiocache import SyncCache
-from aiocache._core import copies
-from aiocache._core.copies import PIECE, LargeCopy, Spoilt
+from aiocache.cluster import _copies
+from aiocache.cluster._copies import PIECE, LargeCopy, Spoilt
 from aiocache.stores.blobs.placement import NoRoom
 from tests.origin import Reply, content
 from tests.support import KB, MB
@@ -21,13 +21,13 @@ class Side:
         self.target = cache._operations.target(url, digest)
 
     def held(self):
-        return copies.survey(self.tiers, [self.target])[0]
+        return _copies.survey(self.tiers, [self.target])[0]
 
     def piece(self, start=0):
-        return copies.read_piece(self.tiers, self.target.key, start)
+        return _copies.read_piece(self.tiers, self.target.key, start)
 
     def store(self, piece):
-        return copies.store_whole(self.tiers, [(self.target, piece)])[0]
+        return _copies.store_whole(self.tiers, [(self.target, piece)])[0]
 
     def begin(self, source):
         return LargeCopy(self.tiers, self.target, source.held())
@@ -80,9 +80,9 @@ def test_only_the_same_version_is_renewed(source, cache, origin, monkeypatch):
     ours, now = Side(cache, origin.add("/a", b"one")), time.time
     cache.prefetch([ours.target.url])
     monkeypatch.setattr(time, "time", lambda: now() + 1000)
-    copies.renew(ours.tiers, ours.target.key, source(b"two").held())
+    _copies.renew(ours.tiers, ours.target.key, source(b"two").held())
     assert ours.held().age >= 1000
-    copies.renew(ours.tiers, ours.target.key, source(b"one").held())
+    _copies.renew(ours.tiers, ours.target.key, source(b"one").held())
     assert ours.held().age < 500
 
 

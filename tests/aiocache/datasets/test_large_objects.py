@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from aiocache import HttpOptions
-from aiocache._core import batches
+from aiocache._core.schedule import batches
 from aiocache.datasets import Lookahead, UrlDataset
 from tests.aiocache.datasets.samples import shuffled
 from tests.origin import Reply, content

@@ -8,11 +8,11 @@ import traceback
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiocache._core.digests import digest_of, wrong_digest
-from aiocache._core.flights import Flight
+from aiocache._core.download.connections import PARALLEL_FROM, Filler
+from aiocache._core.download.digests import digest_of, wrong_digest
 from aiocache._core.keys import Target
-from aiocache._core.lanes import PARALLEL_FROM, Filler
-from aiocache._core.services import Services
+from aiocache._core.schedule.flights import Flight
+from aiocache._core.schedule.services import Services
 from aiocache._sizes import format_size
 from aiocache.errors import CacheError, CorruptDataError, NotFoundError
 from aiocache.fetchers import urls

@@ -14,10 +14,10 @@ import struct
 from typing import NamedTuple
 
 from aiocache._core import keys
-from aiocache._core.download import Download
-from aiocache._core.flights import Flight, Stored
+from aiocache._core.download.small import Download
 from aiocache._core.keys import Target
-from aiocache._core.services import Services
+from aiocache._core.schedule.flights import Flight, Stored
+from aiocache._core.schedule.services import Services
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, NotModified, Request, Version

@@ -18,10 +18,10 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._core import keys
-from aiocache._core.digests import digest_of, is_wanted
+from aiocache._core.download.digests import digest_of, is_wanted
 from aiocache._core.keys import Target
 from aiocache._core.operations import note_damage
-from aiocache._core.sorting import maybe_cached
+from aiocache._core.schedule.lookup import maybe_cached
 from aiocache._process.files import Buffer
 from aiocache.fetchers.base import Version
 from aiocache.stores.blobs import placement

@@ -16,11 +16,11 @@ from collections.abc import Callable, Iterable, Sized
 from typing import Protocol
 
 from aiocache import _trace
-from aiocache._core.flights import Flight
 from aiocache._core.keys import Keys, Target, Url
-from aiocache._core.pacing import SILENCE, TICK, Signs, Window, Worth, ceiling
-from aiocache._core.services import Services
-from aiocache._core.sorting import missing, to_fetch
+from aiocache._core.schedule.congestion import SILENCE, TICK, Signs, Window, Worth, ceiling
+from aiocache._core.schedule.flights import Flight
+from aiocache._core.schedule.lookup import missing, to_fetch
+from aiocache._core.schedule.services import Services
 from aiocache.errors import CacheError
 from aiocache.stores.tiers import Tiers
 

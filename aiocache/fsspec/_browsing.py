@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from aiocache._core import listings
-from aiocache._core.engine import Engine
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, drive
+from aiocache._core.schedule.engine import Engine
 from aiocache._process.tasks import each_of
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls

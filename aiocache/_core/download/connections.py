@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from aiofiles.os import wrap
 
-from aiocache._core.flights import Flight
-from aiocache._core.services import Services
+from aiocache._core.schedule.flights import Flight
+from aiocache._core.schedule.services import Services
 from aiocache._sizes import MIB
 from aiocache.fetchers.base import Body, Changed, NoRanges, Request, Version
 from aiocache.stores.blobs import placement

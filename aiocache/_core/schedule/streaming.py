@@ -15,11 +15,11 @@ from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import Any
 
 from aiocache import _trace
-from aiocache._core.engine import Engine
-from aiocache._core.flights import Stored
 from aiocache._core.keys import Url
 from aiocache._core.operations import Operations, cut, each_url
 from aiocache._core.runners import LoopRunner, Started
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.flights import Stored
 from aiocache._sizes import MIB
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 
 from aiocache import _trace
 from aiocache._core import keys
-from aiocache._core.blobbing import BlobDownload
-from aiocache._core.digests import digest_of, is_wanted, wrong_digest
-from aiocache._core.flights import Beginning, Flight, Stored
+from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
+from aiocache._core.download.large import BlobDownload
 from aiocache._core.keys import Target
-from aiocache._core.services import Services
+from aiocache._core.schedule.flights import Beginning, Flight, Stored
+from aiocache._core.schedule.services import Services
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError, NotFoundError
 from aiocache.fetchers import urls

@@ -25,7 +25,7 @@ except ImportError as error:
         "aiocache.fsspec needs fsspec 2025.12 or later. Install aiocache-loader's fsspec extra."
     ) from error
 
-from aiocache._core import browsing, seam
+from aiocache._core import seam
 from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
@@ -35,6 +35,7 @@ from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.options import HttpOptions
 from aiocache.fetchers.registry import Schemes
+from aiocache.fsspec import _browsing
 from aiocache.stores import folder
 
 __all__ = ["AiocacheFileSystem"]
@@ -186,7 +187,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         edges = [list(e) if isinstance(e, Iterable) else [e] * len(paths) for e in (starts, ends)]
         if any(len(each) != len(paths) for each in edges):
             raise ValueError("starts and ends must each be one value, or one for each path.")
-        return browsing.each(
+        return _browsing.each(
             self._operations,
             lambda there, wanted: there.get(self._url(wanted[0]), wanted[1] or 0, wanted[2], None),
             list(zip(paths, *edges, strict=True)),
@@ -194,21 +195,21 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         )
 
     def sizes(self, paths: Iterable[str]) -> list[int]:
-        return browsing.each(self._operations, Operations.size, [self._url(p) for p in paths])
+        return _browsing.each(self._operations, Operations.size, [self._url(p) for p in paths])
 
     def info(self, path: str, **_: Any) -> Any:
         name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
         if kind == "file":
             return fsspec.filesystem("file").info(url)
-        if kind == "bucket" and browsing.is_root(self._operations, url):
-            if browsing.is_folder(self._operations, url):
+        if kind == "bucket" and _browsing.is_root(self._operations, url):
+            if _browsing.is_folder(self._operations, url):
                 return _entry(name, None)
             raise NotFoundError("This is missing or empty. Check the name", url=urls.redact(url))
         try:
             return _entry(name, self.cache.size(url))
         except FetchError:
             with contextlib.suppress(FetchError):
-                if kind == "bucket" and browsing.is_folder(self._operations, url):
+                if kind == "bucket" and _browsing.is_folder(self._operations, url):
                     return _entry(name, None)
             raise
 
@@ -232,7 +233,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
         if kind == "file":
             return fsspec.filesystem("file").ls(url, detail=detail)
-        inner = browsing.inside(self._operations, url) if kind == "bucket" else []
+        inner = _browsing.inside(self._operations, url) if kind == "bucket" else []
         if not inner:
             entry = self.info(path)
             return [] if entry["type"] == "directory" else [entry if detail else name]
@@ -252,7 +253,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             raise ValueError("maxdepth must be at least 1.")
         if kind == "file":
             return fsspec.filesystem("file").find(url, maxdepth, withdirs, detail)
-        lister = browsing.inside if maxdepth == 1 else browsing.below
+        lister = _browsing.inside if maxdepth == 1 else _browsing.below
         if not (inner := lister(self._operations, url) if kind == "bucket" else []):
             return self._listed([name] if self.isfile(path) else [], detail)
         folders = {key[: at + 1] for key in inner for at, c in enumerate(key) if c == "/"}
@@ -271,7 +272,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             return super().glob(path, maxdepth, **more)
         # The pattern and its matches begin alike, with the part of the URL that `name` may lack.
         start, skipped = "".join(name.partition("://")[:2]) * ("://" in name), url.index("://") + 3
-        found = [start + each[skipped:] for each in browsing.matching(self._operations, url)]
+        found = [start + each[skipped:] for each in _browsing.matching(self._operations, url)]
         return self._listed(found, more.get("detail", False))
 
     def _listed(self, names: list[str], detail: bool) -> Any:

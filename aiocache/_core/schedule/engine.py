@@ -8,14 +8,14 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from typing import Any
 
-from aiocache._core.background import Background
-from aiocache._core.blobbing import NotKept
-from aiocache._core.digests import is_wanted
-from aiocache._core.download import Download
-from aiocache._core.flights import Flight, Party, Stored
+from aiocache._core.download.digests import is_wanted
+from aiocache._core.download.large import NotKept
+from aiocache._core.download.ranges import RangeDownload, claim_key
+from aiocache._core.download.small import Download
 from aiocache._core.keys import Keys, Target
-from aiocache._core.ranges import RangeDownload, claim_key
-from aiocache._core.services import Services
+from aiocache._core.schedule.background import Background
+from aiocache._core.schedule.flights import Flight, Party, Stored
+from aiocache._core.schedule.services import Services
 from aiocache._core.settings import Settings
 from aiocache._process import fork
 from aiocache.errors import CacheError

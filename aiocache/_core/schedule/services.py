@@ -7,8 +7,8 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from aiocache._core.claiming import Claimant
-from aiocache._core.publishing import Publisher
+from aiocache._core.download.publishing import Publisher
+from aiocache._core.schedule.claims import Claimant
 from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError

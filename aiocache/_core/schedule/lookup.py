@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 
-from aiocache._core.flights import LOOK_AGAIN
 from aiocache._core.keys import Keys, Target, Url
+from aiocache._core.schedule.flights import LOOK_AGAIN
 from aiocache.stores.log.records import BLOB
 from aiocache.stores.log.transaction import guarded
 from aiocache.stores.tiers import ANY_TIME, Tiers

@@ -1,0 +1,1 @@
+"""When to download: who waits for what, claims, hints and windows."""
