@@ -10,7 +10,8 @@ from typing import NoReturn
 import click
 
 from aiocache import __version__
-from aiocache.cli import _capture, _doctor, _index, _output, _prefetch, _profile, _signals, _upkeep
+from aiocache.cli import _capture, _doctor, _index, _output, _profile, _signals, _upkeep
+from aiocache.cli._prefetch import command
 from aiocache.errors import CacheError
 
 __all__ = ["main"]
@@ -18,7 +19,7 @@ __all__ = ["main"]
 
 @click.group(
     commands=[
-        _prefetch.prefetch,
+        command.prefetch,
         _index.index,
         _upkeep.stats,
         _upkeep.verify,

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from aiocache.errors import CacheError
-from aiocache.transfer._assembly import Reader
-from aiocache.transfer._columns import Column
-from aiocache.transfer._layout import Run
-from aiocache.transfer._state import Custom, Rows, Settings
+from aiocache.transfer._codec.decode import Reader
+from aiocache.transfer._codec.encode import Column
+from aiocache.transfer._codec.layout import Run
+from aiocache.transfer._ledger.state import Custom, Rows, Settings
 
 LOCAL, RAY = "local", "ray"
 

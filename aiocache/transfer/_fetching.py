@@ -10,12 +10,14 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from aiocache.transfer import _layout, _plain, _samplers, _schema
+from aiocache.transfer import _samplers, _schema
 from aiocache.transfer._backend import Backend
-from aiocache.transfer._ledger import Batch, Request
+from aiocache.transfer._codec import plain
+from aiocache.transfer._codec.layout import parse
+from aiocache.transfer._ledger.ledger import Batch, Request
+from aiocache.transfer._ledger.state import Claim
 from aiocache.transfer._operations import field_names, indexes, text
 from aiocache.transfer._samplers import GRPOGroupNSampler, RankAwareSampler, Ready, Repeating
-from aiocache.transfer._state import Claim
 from aiocache.transfer._steps import Patience, Steps
 from aiocache.transfer.metadata import BatchMeta
 
@@ -128,8 +130,8 @@ def _timed_out(request: Request, ready: int, timeout: float | None) -> TimeoutEr
 def _meta_of(backend: Backend, partition: str, batch: Batch) -> BatchMeta:
     meta = BatchMeta(batch.rows, [partition] * len(batch.rows), None, batch.ready)
     for name, (layout, shapes) in batch.fields.items():
-        meta.field_schema[name] = _schema.entry_for(_layout.parse(layout), shapes)
+        meta.field_schema[name] = _schema.entry_for(parse(layout), shapes)
     for mine, stored in zip(meta.custom_meta, batch.custom or (), strict=False):
-        mine.update((_plain.loads(key), _plain.loads(value)) for key, value in stored.items())
+        mine.update((plain.loads(key), plain.loads(value)) for key, value in stored.items())
     meta._origins = frozenset([backend.settings.origin])
     return meta

@@ -133,18 +133,18 @@ def _inherited() -> Address | None:
     if handed := os.environ.get(_HANDED_DOWN):
         return Address(*json.loads(handed))
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        from aiocache.transfer import _ray
+        from aiocache.transfer._ray.backend import exists
 
-        return address if _ray.exists(address := _job_queue()) else None
+        return address if exists(address := _job_queue()) else None
     return None
 
 
 def _job_queue() -> Address:
     try:
-        from aiocache.transfer import _ray
+        from aiocache.transfer._ray.backend import job_name
     except ImportError as error:
         raise ImportError('backend="ray" needs Ray. Install the "ray" extra.') from error
-    return Address(RAY, _ray.job_name(), False, "")
+    return Address(RAY, job_name(), False, "")
 
 
 def _adopt() -> None:

@@ -9,8 +9,8 @@ from typing import Any
 from aiocache._process import fork
 from aiocache.transfer import _backend, _samplers
 from aiocache.transfer._backend import RAY, Address, Backend
-from aiocache.transfer._local import LocalBackend
-from aiocache.transfer._state import Settings
+from aiocache.transfer._ledger.state import Settings
+from aiocache.transfer._local.backend import LocalBackend
 
 _members: dict[Address, Member] = {}
 
@@ -47,7 +47,7 @@ class Member:
 
 def _open(address: Address, settings: Settings, create: bool) -> Backend:
     if address.backend == RAY:
-        from aiocache.transfer._ray import RayBackend
+        from aiocache.transfer._ray.backend import RayBackend
 
         return RayBackend(address, settings, create)
     return LocalBackend(address, settings, create)

@@ -10,12 +10,12 @@ from typing import Any
 
 from aiocache._sizes import format_size
 from aiocache.errors import CorruptDataError, EvictedError
-from aiocache.transfer import _arrays, _assembly, _columns, _plain
 from aiocache.transfer._backend import Backend, Put, QueueFullError
-from aiocache.transfer._ledger import Status
-from aiocache.transfer._state import Custom, Rows
+from aiocache.transfer._codec import arrays, decode, encode, plain
+from aiocache.transfer._ledger.ledger import Status
+from aiocache.transfer._ledger.state import Custom, Rows
+from aiocache.transfer._ledger.stock import MOST_ROWS
 from aiocache.transfer._steps import Patience, Steps
-from aiocache.transfer._stock import MOST_ROWS
 from aiocache.transfer.metadata import BatchMeta
 
 _INDEXES = 1 << 63
@@ -57,7 +57,7 @@ def rows_of(backend: Backend, meta: BatchMeta) -> Rows:
 
 
 def _custom_of(meta: BatchMeta) -> Custom:
-    dumps = _plain.dumps
+    dumps = plain.dumps
     return [{dumps(key): dumps(value) for key, value in each.items()} for each in meta.custom_meta]
 
 
@@ -69,12 +69,12 @@ def put(
     timeout: float | None,
 ) -> Steps[BatchMeta]:
     patience = Patience(timeout)
-    fields, count = _columns.fields_of(data)
+    fields, count = encode.fields_of(data)
     if not 0 < count < MOST_ROWS:
         raise ValueError(f"A put takes 1 to {MOST_ROWS - 1:,} rows, and this data has {count:,}.")
     rows = text(partition, "partition_id") if meta is None else _targets(backend, meta, count)
     custom = _custom_of(meta) if meta is not None and any(meta.custom_meta) else None
-    job = Put(rows, count, custom, [_columns.encode(name, field) for name, field in fields.items()])
+    job = Put(rows, count, custom, [encode.encode(name, field) for name, field in fields.items()])
     while (answer := backend.store(job))[0] is None:
         if not (wait := patience.wait(backend, answer[1])):
             size = format_size(sum(column.size for column in job.columns))
@@ -107,7 +107,7 @@ def get_data(backend: Backend, meta: BatchMeta) -> Any:
     while True:
         found, reader = backend.locate(rows, fields)
         try:
-            return _assembly.assemble(found, meta.size, reader) if fields else {}
+            return decode.assemble(found, meta.size, reader) if fields else {}
         except CorruptDataError:
             if found == before:
                 raise
@@ -127,6 +127,6 @@ def status_pair(status: Status | None) -> tuple[Any, Any]:
         return None, None
     if status.torch:
         with contextlib.suppress(ImportError):
-            torch = _arrays.need(_arrays.TORCH)
+            torch = arrays.need(arrays.TORCH)
             return torch.from_numpy(status.rows.copy()), torch.from_numpy(status.values.copy())
     return status.rows.copy(), status.values.copy()

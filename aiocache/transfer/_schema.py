@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from aiocache.transfer import _arrays
-from aiocache.transfer._layout import Layout
+from aiocache.transfer._codec import arrays
+from aiocache.transfer._codec.layout import Layout
 
 if TYPE_CHECKING:
     from aiocache.transfer.metadata import BatchMeta
@@ -22,7 +22,7 @@ def entry_for(layout: Layout, shapes: Iterable[Sequence[int] | None] | None) -> 
     if not layout.library:
         return {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": True}
     try:
-        dtype = _arrays.dtype_of(layout.library, layout.dtype)
+        dtype = arrays.dtype_of(layout.library, layout.dtype)
     except ImportError:
         dtype = layout.dtype  # A stage that only passes metadata on needs no torch.
     entry = {"dtype": dtype, "shape": layout.shape, "is_nested": False, "is_non_tensor": False}
@@ -78,10 +78,10 @@ def same(one: Any, other: Any) -> bool:
     """Equality that also answers for arrays, and for containers of them."""
     if one is other:
         return True
-    if (library := _arrays.library_of(one)) != _arrays.library_of(other):
+    if (library := arrays.library_of(one)) != arrays.library_of(other):
         return False
     if library:
-        return bool(np.array_equal(one, other) if library == _arrays.NUMPY else one.equal(other))
+        return bool(np.array_equal(one, other) if library == arrays.NUMPY else one.equal(other))
     if isinstance(one, Mapping) and isinstance(other, Mapping):
         return set(one) == set(other) and all(same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and type(one) is type(other):

@@ -11,7 +11,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from aiocache.transfer import _columns, _schema
+from aiocache.transfer import _schema
+from aiocache.transfer._codec import encode
 from aiocache.transfer._schema import Samples, check_length
 
 __all__ = ["BatchMeta"]
@@ -114,13 +115,13 @@ class BatchMeta:
 
     def add_fields(self, data: Any, set_all_ready: bool = True) -> BatchMeta:
         """Describe the fields of `data` in this batch's schema. Nothing is stored."""
-        fields, count = _columns.fields_of(data)
+        fields, count = encode.fields_of(data)
         if fields:
             check_length("data", range(count), self.size)
             self._describe(fields, set_all_ready)
         return self
 
-    def _describe(self, fields: Mapping[str, _columns.Field], ready: bool) -> None:
+    def _describe(self, fields: Mapping[str, encode.Field], ready: bool) -> None:
         for name, field in fields.items():
             self.field_schema[name] = _schema.entry_for(field.layout, field.shapes())
         if ready:

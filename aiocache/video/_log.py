@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache._sizes import KIB, MIB
-from aiocache.stores.blobs import blob as blobs
-from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.blobs.blob import Blob, describe
 from aiocache.stores.log import records
 from aiocache.stores.log.index import IndexDamaged, Slot
 from aiocache.stores.log.log import ORDERED_MEMORY
@@ -109,7 +108,7 @@ def store(writer: Writer, key: bytes, meta: bytes, data: bytes | memoryview) -> 
     """Write a GOP. Returns where its bytes are."""
     if len(data) <= records.LARGEST_PACKED:
         return _append(writer, records.make_entry(key, data, meta, 0.0, 0))  # type: ignore[arg-type]
-    blob = Blob.create(writer, blobs.describe(key, len(data), meta, 0), len(data), MAIN)
+    blob = Blob.create(writer, describe(key, len(data), meta, 0), len(data), MAIN)
     if blob is None:
         raise _index_full()
     blob.write(0, data)

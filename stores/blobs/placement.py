@@ -10,8 +10,7 @@ import tempfile
 from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
 from aiocache.stores import budgets
-from aiocache.stores.blobs import blob as blobs
-from aiocache.stores.blobs.blob import GROWTH, Blob
+from aiocache.stores.blobs.blob import GROWTH, STRIDE, Blob, cost, describe
 from aiocache.stores.log import records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.log import Log
@@ -37,7 +36,7 @@ def create(
 
     Without a `size`, room is taken for `expected` bytes, and more as it fills.
     """
-    entry = blobs.describe(key, size, meta, tiers.flags)
+    entry = describe(key, size, meta, tiers.flags)
     for log in (tiers.disk, tiers.shared):
         if log is not None and log not in avoid:
             reserved = expected if size is None else size
@@ -55,7 +54,7 @@ def _create_in(
             if row is not None and writer.is_pinned(row):
                 return None  # Another process is making this copy.
         writer.remove(entry.key)
-        lane = room.lane_for(entry.key, blobs.cost(entry, size), entry.flags, arrival)
+        lane = room.lane_for(entry.key, cost(entry, size), entry.flags, arrival)
         if lane is None:
             return None
         if budgets.free_space(log.medium.path("index")) < size:
@@ -67,7 +66,7 @@ def _create_in(
 
 def scratch(key: bytes, size: int | None, meta: bytes, *, in_memory: bool) -> Blob:
     """A blob that no tier holds, in a nameless file that goes with its last reader."""
-    entry = blobs.describe(key, size, meta, records.VOLATILE)
+    entry = describe(key, size, meta, records.VOLATILE)
     if not in_memory:
         with contextlib.suppress(OSError):
             if budgets.free_space(tempfile.gettempdir()) > (size or 0) + 64 * MIB:
@@ -107,7 +106,7 @@ def finish(tiers: Tiers, blob: Blob, size: int) -> None:
 
 def reserve(tiers: Tiers, blob: Blob, size: int) -> None:
     def resize(writer: Writer, room: RoomMaker) -> bool:
-        row, wanted = writer.table.find(blob.segment), blobs.cost(blob.entry, size)
+        row, wanted = writer.table.find(blob.segment), cost(blob.entry, size)
         if row is None:
             return False
         if wanted > row.size and not room.grow(row, wanted - row.size, blob.entry.flags):
@@ -149,8 +148,8 @@ def _store(tiers: Tiers, key: bytes, data: memoryview, version: int) -> bool:
     avoid: list[Log] = []
     while blob := create(tiers, key, len(data), b"", version, avoid):
         try:
-            for offset in range(0, len(data), blobs.STRIDE):
-                write(tiers, blob, offset, data[offset : offset + blobs.STRIDE])
+            for offset in range(0, len(data), STRIDE):
+                write(tiers, blob, offset, data[offset : offset + STRIDE])
             finish(tiers, blob, len(data))
             return True
         except NoRoom:

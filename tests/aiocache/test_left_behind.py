@@ -13,7 +13,7 @@ PRELUDE = """
         from aiocache import Cache, CacheError, SyncCache
         from aiocache._core import handle
         from aiocache._core.schedule import engine
-        from aiocache._process import loop_thread as bridge
+        from aiocache._process import loop_thread
         from tests.support import until
         faulthandler.dump_traceback_later(60, exit=True)
         directory, *urls = sys.argv[1:]
@@ -196,14 +196,14 @@ def test_a_generator_that_owns_a_cache_may_be_collected_on_the_loop(origin, dire
         cycle.append(cycle)
         next(cycle[0])
         del cycle
-        wait, waited_on_the_loop = bridge.Call.wait, []
+        wait, waited_on_the_loop = loop_thread.Call.wait, []
 
         def noted(*given):
-            waited_on_the_loop.append(bridge.is_current())
+            waited_on_the_loop.append(loop_thread.is_current())
             wait(*given)
 
-        bridge.Call.wait = noted
-        bridge.loop().call_soon_threadsafe(gc.collect)
+        loop_thread.Call.wait = noted
+        loop_thread.loop().call_soon_threadsafe(gc.collect)
         until(lambda: not handle._attached)
         print(waited_on_the_loop)
     """
@@ -216,7 +216,7 @@ def test_such_a_generator_may_be_collected_while_the_loop_waits_for_a_pool(origi
         def samples():
             with SyncCache(directory) as cache:
                 cache.get(urls[0])
-                yield cache._handle._engines[bridge.loop()]
+                yield cache._handle._engines[loop_thread.loop()]
 
         cycle = [samples()]
         cycle.append(cycle)
@@ -224,7 +224,7 @@ def test_such_a_generator_may_be_collected_while_the_loop_waits_for_a_pool(origi
         del cycle
 
         def hold_up_the_loop():
-            bridge.loop().call_soon_threadsafe(its.threads.submit, int)
+            loop_thread.loop().call_soon_threadsafe(its.threads.submit, int)
             until(its.threads._shutdown_lock.locked)
 
         collect_inside_a_pool(hold_up_the_loop)

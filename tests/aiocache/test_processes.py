@@ -233,17 +233,17 @@ def test_the_loop_stands_still_for_each_of_several_threads_that_fork():
             time.sleep(0.002)
             moved.append(turns != before)
         os.register_at_fork(before=look)
-        from aiocache._process import loop_thread as bridge
+        from aiocache._process import loop_thread
         warnings.simplefilter("ignore", DeprecationWarning)
         turns, moved = 0, []
         def turn():
             global turns
             turns += 1
-            bridge.loop().call_later(0.0005, turn)
+            loop_thread.loop().call_later(0.0005, turn)
         def fork():
             for _ in range(5):
                 os.waitpid(os.fork() or os._exit(0), 0)
-        bridge.loop().call_soon_threadsafe(turn)
+        loop_thread.loop().call_soon_threadsafe(turn)
         threads = [threading.Thread(target=fork) for _ in range(3)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
         print(len(moved), sum(moved))

@@ -14,8 +14,7 @@ import pytest
 
 from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache.stores import budgets
-from aiocache.stores.ipc import control_block as machine
-from aiocache.stores.ipc import reaper
+from aiocache.stores.ipc import control_block, reaper
 from tests.origin import Origin
 from tests.stores.helpers import BLOB, Child, fill, flush, present, tiers_of, value
 from tests.support import KB, MB, in_forks, own_folder, run_python
@@ -60,7 +59,7 @@ def disk_that_fills(folder, origin):
         fill(cache, ["k"])
         assert present(cache, ["k"]) and cache.verify().damaged == 0
         mount(folder, "remount,size=64m", ())
-        tiers_of(cache).machine.words[machine.DISK_PAUSED_UNTIL] = 0
+        tiers_of(cache).machine.words[control_block.DISK_PAUSED_UNTIL] = 0
         fill(cache, ["later"])
     with SyncCache(folder) as cache:
         assert present(cache, ["later"]) and cache.verify().ok

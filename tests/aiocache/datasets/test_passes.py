@@ -12,7 +12,6 @@ import pytest
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from aiocache.datasets import Lookahead, UrlDataset
-from aiocache.datasets._lookahead import plan as _plan
 from aiocache.datasets._lookahead.plan import Follower, Plan
 from tests.aiocache.datasets.samples import as_list, hold_until_asked_for, shuffled
 from tests.support import in_forks
@@ -67,7 +66,7 @@ def test_dropping_an_old_iterator_does_not_end_the_new_pass(cache):
 
 def test_workers_that_take_batches_out_of_turn_do_not_hint_the_same_ones():
     """As with `in_order=False`."""
-    plan, hinted, choose = _plan.Plan(), collections.Counter(), random.Random(0).choice
+    plan, hinted, choose = Plan(), collections.Counter(), random.Random(0).choice
     plan.begin()
     for number in range(200):
         plan.publish([(0, number)])

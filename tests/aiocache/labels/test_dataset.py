@@ -11,7 +11,6 @@ import pytest
 
 from aiocache import NotFoundError
 from aiocache.datasets import LabelFileDataset, Lookahead
-from aiocache.datasets._labels import epochs as _label_epochs
 from tests.support import until
 
 
@@ -158,7 +157,7 @@ def test_when_every_image_is_missing_the_cause_comes_quickly(write, origin, cach
 
 
 def test_an_epoch_that_would_not_fit_in_memory_is_refused(write, cache, monkeypatch):
-    monkeypatch.setattr(_label_epochs, "usable_memory", lambda: 50_000_000)
+    monkeypatch.setattr("aiocache.datasets._labels.epochs.usable_memory", lambda: 50_000_000)
     labels = write("a.jpg\tx\n" * 1000)
     with pytest.raises(ValueError, match=r"1,000,000 samples needs 32\.0 MB.*Lower the ratios"):
         LabelFileDataset(labels, ratios=1000, cache=cache)

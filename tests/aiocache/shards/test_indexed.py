@@ -11,7 +11,6 @@ import wids
 
 from aiocache import CorruptDataError, FormatError, NotFoundError, SyncCache
 from aiocache.datasets import IndexedShardDataset, Lookahead, iter_samples
-from aiocache.datasets._shards import manifest as _shard_manifest
 from aiocache.datasets._shards.tools import index_shard, write_manifest
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, plain, samples_of, serve, shard_of, tar_of
@@ -247,7 +246,7 @@ def test_bad_manifests(open_cache, origin, text, message):
 def test_a_manifest_over_the_limit_is_refused_before_it_has_arrived(
     cache, origin, monkeypatch, framing
 ):
-    monkeypatch.setattr(_shard_manifest, "_LARGEST", MB)
+    monkeypatch.setattr("aiocache.datasets._shards.manifest._LARGEST", MB)
     resume = threading.Event()
     url = origin.add("/a.json", b" " * 12 * MB)
     origin.always["*"] = Reply(framing=framing, pause_at=10 * MB, resume=resume, ranges=False)

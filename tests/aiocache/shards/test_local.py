@@ -74,16 +74,16 @@ CUT_IN_A_COPY = """
     import os, sys
     from aiocache import CorruptDataError, SyncCache
     from aiocache.datasets import iter_samples
-    from aiocache.datasets._shards import stream as _tar_stream
+    from aiocache.datasets._shards import stream
 
-    def cut_then_copy(*args, copy=_tar_stream._cut):
+    def cut_then_copy(*args, copy=stream._cut):
         try:
             os.close(os.open(sys.argv[2], os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK))
         except BlockingIOError:
             pass  # A writer that blocks would have its turn after the copy.
         return copy(*args)
 
-    _tar_stream._cut = cut_then_copy
+    stream._cut = cut_then_copy
     try:
         samples = iter_samples(sys.argv[2], cache=SyncCache(sys.argv[1]))
         print(sum(len(each["jpg"]) for each in samples))

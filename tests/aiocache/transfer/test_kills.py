@@ -13,8 +13,8 @@ from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache._process.files import File
 from aiocache.stores.ipc import control_block, reaper
 from aiocache.stores.log import media
-from aiocache.transfer import _journal, _local
-from aiocache.transfer._state import State
+from aiocache.transfer._ledger.state import State
+from aiocache.transfer._local import backend, journal
 from tests.aiocache.transfer.support import everything, fetch, files, numbered, numbers, open_queue
 from tests.support import own_folder, python, until
 
@@ -95,7 +95,7 @@ def audit(client):
 @pytest.fixture(params=["frames", "dumps"])
 def _journal_style(request, monkeypatch):
     if request.param == "dumps":
-        monkeypatch.setattr(_journal.Journal, "_is_wasteful", lambda self, length: True)
+        monkeypatch.setattr(journal.Journal, "_is_wasteful", lambda self, length: True)
 
 
 @pytest.mark.usefixtures("_journal_style")
@@ -197,7 +197,7 @@ def test_a_stopped_writer_stops_no_reader_and_is_named(client, monkeypatch):
         os.waitpid(stopped.pid, os.WUNTRACED)
         assert numbers(client.get_data(meta)) == [0, 1] and everything(client).size == 2
         with monkeypatch.context() as patch, pytest.raises(CacheError, match="stopped"):
-            patch.setattr(_local, "LOCK_WAIT", 0.05)
+            patch.setattr(backend, "LOCK_WAIT", 0.05)
             fetch(client, 2)
     finally:
         stopped.kill()

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from aiocache.transfer import _partition
-from aiocache.transfer._layout import Piece
-from aiocache.transfer._ledger import Batch, Ledger, Request
-from aiocache.transfer._state import Settings
+from aiocache.transfer._codec.layout import Piece
+from aiocache.transfer._ledger import partition
+from aiocache.transfer._ledger.ledger import Batch, Ledger, Request
+from aiocache.transfer._ledger.state import Settings
 
 
 def through_json(value):
@@ -86,7 +86,7 @@ class Model:
 
 @pytest.mark.parametrize("seed", range(8))
 def test_against_a_model(seed, monkeypatch):
-    monkeypatch.setattr(_partition, "_SMALLEST", 4)
+    monkeypatch.setattr(partition, "_SMALLEST", 4)
     model = Model(seed)
     actions = [model.put, model.fetch, model.settle, model.clear, model.replicate]
     for action in model.chance.choices(actions, [9, 8, 6, 2 + seed % 4, 1], k=700):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import aiocache.transfer as tq
 from aiocache import CacheError, CorruptDataError, FormatError, SyncCache
-from aiocache.transfer import _journal
+from aiocache.transfer._local import journal
 from tests.aiocache.transfer.support import (
     everything,
     fetch,
@@ -47,7 +47,7 @@ def test_contiguous_rows_are_a_private_mapping(client):
 
 
 def test_many_processes_produce_and_consume(client, monkeypatch):
-    monkeypatch.setattr(_journal, "SLACK", 2 * KB)
+    monkeypatch.setattr(journal, "SLACK", 2 * KB)
 
     def work(number):
         seen = []
@@ -63,7 +63,7 @@ def test_many_processes_produce_and_consume(client, monkeypatch):
 
 
 def test_the_journal_and_the_ledger_stay_bounded(monkeypatch):
-    monkeypatch.setattr(_journal, "SLACK", 16 * KB)
+    monkeypatch.setattr(journal, "SLACK", 16 * KB)
     client = open_queue(sampler="RankAwareSampler")
     client.put({"other": [0]}, partition_id="p")  # One row that stays must not keep the rest.
     for number in range(1500):
@@ -79,7 +79,7 @@ def test_the_journal_and_the_ledger_stay_bounded(monkeypatch):
 
 
 def test_a_large_dump_is_not_rewritten_often_and_shrinks_with_the_queue(client, monkeypatch):
-    monkeypatch.setattr(_journal, "SLACK", 4 * KB)
+    monkeypatch.setattr(journal, "SLACK", 4 * KB)
     for n in range(60):
         client.clear_samples(client.put(numbered(0, 200), partition_id=f"emptied {n}"))
     journals = set()

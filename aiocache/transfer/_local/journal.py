@@ -25,10 +25,10 @@ from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.stores.log.media import Medium
-from aiocache.transfer._blocks import is_full, write_parts
-from aiocache.transfer._ledger import Ledger
-from aiocache.transfer._plain import to_json
-from aiocache.transfer._stock import DISK, SHARED
+from aiocache.transfer._codec.plain import to_json
+from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.stock import DISK, SHARED
+from aiocache.transfer._local.blocks import is_full, write_parts
 
 MAGIC = b"AIOQUEU1"
 #: Magic, the head that this generation replaced, and the dump's size and checksum.

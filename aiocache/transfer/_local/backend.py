@@ -22,15 +22,16 @@ from aiocache.errors import CacheError, EvictedError
 from aiocache.stores.ipc.control_block import CLAIMS_LOCK
 from aiocache.stores.ipc.locks import LockTimeout, Mutex
 from aiocache.stores.log.media import SHM_FOLDER
-from aiocache.transfer import _backend, _blocks, _home
+from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put, QueueFullError
-from aiocache.transfer._blocks import BlockReader
-from aiocache.transfer._home import HEAD, Home
-from aiocache.transfer._layout import Run, aligned
-from aiocache.transfer._ledger import Ledger
-from aiocache.transfer._loan import Request
-from aiocache.transfer._state import Rows, Settings
-from aiocache.transfer._stock import DISK, SHARED
+from aiocache.transfer._codec.layout import Run, aligned
+from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.state import Rows, Settings
+from aiocache.transfer._ledger.stock import DISK, SHARED
+from aiocache.transfer._local import lifetime
+from aiocache.transfer._local.blocks import BlockReader, is_full, name_of, write
+from aiocache.transfer._local.lifetime import HEAD, Home
+from aiocache.transfer._local.loan import Request
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ _READING = frozenset(
 class LocalBackend:
     def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         try:
-            self._home = home = Home(address.directory, _home.memory_name(address))
+            self._home = home = Home(address.directory, lifetime.memory_name(address))
             home.open(settings, create)
         except OSError as error:
             raise CacheError(
@@ -66,7 +67,7 @@ class LocalBackend:
         try:
             return mutex.run(action, LOCK_WAIT, patient=True)
         except LockTimeout:
-            raise (_backend.closed() if self._closed else _home.stopped()) from None
+            raise (_backend.closed() if self._closed else lifetime.stopped()) from None
 
     def _read(self, action: Callable[[Ledger], T]) -> T:
         def current() -> T:
@@ -124,7 +125,7 @@ class LocalBackend:
     def _delete_garbage(self) -> None:
         found = self._read(lambda it: {b: it.stock.blocks[b][0] for b in it.stock.garbage})
         for block, tier in found.items():
-            self._home.media[tier].unlink(_blocks.name_of(block))
+            self._home.media[tier].unlink(name_of(block))
 
         def forget(ledger: Ledger) -> None:
             if found:
@@ -144,7 +145,7 @@ class LocalBackend:
                 if first is None and self._collect():
                     first = self._write(put, tier, size)
             except OSError as error:
-                if not _blocks.is_full(error):
+                if not is_full(error):
                     raise
                 first, version = None, 0  # Not the budget, so no event will tell when it is over.
             finally:
@@ -182,7 +183,7 @@ class LocalBackend:
                 ledger.emit("reserve", tier, max(size, usual), 0)
                 file = self._create(tier, stock.open[tier])
             number = stock.open[tier]
-            pieces = _blocks.write(file, tier, number, stock.blocks[number][2], put.columns)
+            pieces = write(file, tier, number, stock.blocks[number][2], put.columns)
             return ledger.put(put.rows, put.length, put.custom, pieces)
 
         return self._change(append)[0]
@@ -195,14 +196,14 @@ class LocalBackend:
         if filled + size > capacity:
             return None
         with contextlib.suppress(FileNotFoundError):
-            file = File(self._home.media[tier].open(_blocks.name_of(number)))
+            file = File(self._home.media[tier].open(name_of(number)))
             if file.size() >= filled:
                 return file
         ledger.emit("seal", number)
         return None
 
     def _create(self, tier: int, block: int) -> File:
-        return File(self._home.media[tier].open(_blocks.name_of(block), os.O_CREAT | os.O_TRUNC))
+        return File(self._home.media[tier].open(name_of(block), os.O_CREAT | os.O_TRUNC))
 
     def _fill(self, put: Put, tier: int, size: int) -> int | None:
         block, loan = 0, self._home.loans[tier]
@@ -231,7 +232,7 @@ class LocalBackend:
                 self._change(lambda _: loan.grant(request))
             if not block:
                 return None
-            pieces = _blocks.write(self._create(tier, block), tier, block, 0, put.columns)
+            pieces = write(self._create(tier, block), tier, block, 0, put.columns)
             return self._change(lambda it: it.put(put.rows, put.length, put.custom, pieces))[0]
         except BaseException:
             if block:

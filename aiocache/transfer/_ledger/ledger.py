@@ -13,11 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache.errors import EvictedError
-from aiocache.transfer import _layout, _samplers
-from aiocache.transfer._layout import Piece, Run, parse
-from aiocache.transfer._partition import CONSUMED, FREE, LEASED, Numbers, Partition
+from aiocache.transfer import _samplers
+from aiocache.transfer._codec import layout
+from aiocache.transfer._codec.layout import Piece, Run, parse
+from aiocache.transfer._ledger.partition import CONSUMED, FREE, LEASED, Numbers, Partition
+from aiocache.transfer._ledger.state import Claim, Custom, Event, Rows, Settings, State
 from aiocache.transfer._samplers import Ready
-from aiocache.transfer._state import Claim, Custom, Event, Rows, Settings, State
 
 
 class Request(NamedTuple):
@@ -256,7 +257,7 @@ class Ledger(State):
 
 
 def _shapes(runs: list[Run], has: NDArray[np.bool_]) -> list[list[int] | None] | None:
-    if not parse(runs[0].piece.layout).library or _layout.is_dense(runs):
+    if not parse(runs[0].piece.layout).library or layout.is_dense(runs):
         return None
     shapes = (shape for run in runs for shape in run.shapes())
     return [next(shapes) if present else None for present in has.tolist()]

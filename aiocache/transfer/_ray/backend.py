@@ -13,11 +13,11 @@ import ray
 
 from aiocache.errors import CacheError
 from aiocache.transfer import _backend
-from aiocache.transfer._arrays import Bytes
 from aiocache.transfer._backend import Address, Put
-from aiocache.transfer._layout import Piece, Run
-from aiocache.transfer._ray_actor import Keeper
-from aiocache.transfer._state import Rows, Settings
+from aiocache.transfer._codec.arrays import Bytes
+from aiocache.transfer._codec.layout import Piece, Run
+from aiocache.transfer._ledger.state import Rows, Settings
+from aiocache.transfer._ray.actor import Keeper
 
 NAMESPACE = "aiocache.transfer"
 #: Every member keeps a call open, and so does every waiting consumer.

@@ -12,9 +12,9 @@ from typing import Any
 
 from aiocache._sizes import format_size
 from aiocache.cli import _signals
-from aiocache.cli._crew import OnFailure, Verdict
-from aiocache.cli._failures import Failure
 from aiocache.cli._output import plural
+from aiocache.cli._prefetch.failures import Failure
+from aiocache.cli._prefetch.workers import OnFailure, Verdict
 from aiocache.cli._progress import Counts
 from aiocache.cli._url_lists.entries import Entry
 from aiocache.errors import CacheError

@@ -16,10 +16,10 @@ import ray
 
 from aiocache.errors import EvictedError
 from aiocache.transfer._backend import Put
-from aiocache.transfer._layout import Piece
-from aiocache.transfer._ledger import Ledger
-from aiocache.transfer._state import Rows, Settings
-from aiocache.transfer._stock import SHARED
+from aiocache.transfer._codec.layout import Piece
+from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.state import Rows, Settings
+from aiocache.transfer._ledger.stock import SHARED
 
 
 class Keeper:

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
-from aiocache.transfer._layout import Piece
-from aiocache.transfer._partition import Partition
-from aiocache.transfer._stock import Stock
+from aiocache.transfer._codec.layout import Piece
+from aiocache.transfer._ledger.partition import Partition
+from aiocache.transfer._ledger.stock import Stock
 
 Event = list[Any]
 #: Rows by partition, in stretches that keep a batch's order.

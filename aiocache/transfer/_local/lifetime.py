@@ -28,13 +28,14 @@ from aiocache.stores.ipc.control_block import USES_SHARED, Machine
 from aiocache.stores.ipc.locks import LockFile, LockTimeout
 from aiocache.stores.log.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
 from aiocache.stores.queue_files import LOCK, NAMED, QUEUES, SITES
-from aiocache.transfer import _blocks, _journal, _loan
 from aiocache.transfer._backend import Address, ended
-from aiocache.transfer._journal import Journal
-from aiocache.transfer._ledger import Ledger
-from aiocache.transfer._loan import Loan
-from aiocache.transfer._state import Settings
-from aiocache.transfer._stock import DISK, SHARED
+from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.state import Settings
+from aiocache.transfer._ledger.stock import DISK, SHARED
+from aiocache.transfer._local import journal
+from aiocache.transfer._local.blocks import checksum_of, copy, name_of
+from aiocache.transfer._local.journal import Journal
+from aiocache.transfer._local.loan import WORDS, Loan
 
 # A queue has no downloads, so the words of their claims are free.
 HEAD, _SITE, _LOANS = range(control_block.CLAIMS_AT, control_block.CLAIMS_AT + 3)
@@ -61,7 +62,7 @@ class Home:
         self.words = self.machine.words
         self.journal = Journal(self.media, self.words[HEAD:][:1])
         self.loans = [
-            Loan(self._folder, medium, self.words[_LOANS + tier * _loan.WORDS :], self._register)
+            Loan(self._folder, medium, self.words[_LOANS + tier * WORDS :], self._register)
             for tier, medium in enumerate(self.media)
         ]
         self._ended = False
@@ -138,7 +139,7 @@ class Home:
         )
 
     def _has_journal(self) -> bool:
-        tier, name = _journal.name_of(self.words[HEAD])
+        tier, name = journal.name_of(self.words[HEAD])
         return os.path.exists(self.media[tier].path(name))
 
     def _be_present(self, first: bool) -> None:
@@ -159,15 +160,15 @@ class Home:
     def _unpark(self) -> Ledger | None:
         disk = self.media[DISK]
         try:
-            return _journal.read_dump(File(disk.open(_PARKED)), disk.path(_PARKED))
+            return journal.read_dump(File(disk.open(_PARKED)), disk.path(_PARKED))
         except FileNotFoundError:
             return None
 
     def _remove_strays(self) -> None:
         """What a kill left between making a file and listing it, and the dump that is now stale."""
         blocks = self.journal.ledger.stock.blocks
-        keep = {(block[0], _blocks.name_of(number)) for number, block in blocks.items()}
-        self._remove(keep | {_journal.name_of(self.words[HEAD])})
+        keep = {(block[0], name_of(number)) for number, block in blocks.items()}
+        self._remove(keep | {journal.name_of(self.words[HEAD])})
 
     def _remove(self, keep: set[tuple[int, str]]) -> None:
         for tier, medium in enumerate(self.media):
@@ -212,7 +213,7 @@ class Home:
         """If it fails, the copies made so far must not keep the disk full."""
         stock = self.journal.ledger.stock
         used = stock.used[DISK]
-        copies = [_blocks.name_of(n) for n, block in stock.blocks.items() if block[0] == SHARED]
+        copies = [name_of(n) for n, block in stock.blocks.items() if block[0] == SHARED]
         try:
             self._park()
         except OSError:
@@ -241,21 +242,21 @@ class Home:
                 pieces.setdefault(piece.block, []).append(number)
         for block, numbers in pieces.items():
             self._move_to_disk(ledger, block, numbers)
-        _journal.write_dump(File(disk.open(_DRAFT, os.O_CREAT | os.O_TRUNC)), ledger)
+        journal.write_dump(File(disk.open(_DRAFT, os.O_CREAT | os.O_TRUNC)), ledger)
         os.replace(disk.path(_DRAFT), disk.path(_PARKED))
         self.words[HEAD] = 0
-        self._remove({(DISK, _PARKED), *((DISK, _blocks.name_of(block)) for block in stock.blocks)})
+        self._remove({(DISK, _PARKED), *((DISK, name_of(block)) for block in stock.blocks)})
 
     def _move_to_disk(self, ledger: Ledger, block: int, numbers: list[int]) -> None:
-        name, pieces = _blocks.name_of(block), ledger.stock.pieces
+        name, pieces = name_of(block), ledger.stock.pieces
         ledger.stock.blocks[block][0] = DISK
         try:
             source = File(self.media[SHARED].open(name))
         except FileNotFoundError:
             return  # Reading these rows says so. The others are still worth keeping.
-        _blocks.copy(source, File(self.media[DISK].open(name, os.O_CREAT | os.O_TRUNC)))
+        copy(source, File(self.media[DISK].open(name, os.O_CREAT | os.O_TRUNC)))
         for n in numbers:
-            pieces[n] = pieces[n]._replace(checksum=_blocks.checksum_of(source, pieces[n]))
+            pieces[n] = pieces[n]._replace(checksum=checksum_of(source, pieces[n]))
 
 
 def stopped() -> CacheError:

@@ -12,8 +12,9 @@ import click
 
 from aiocache._formats import braces, text
 from aiocache._sync import SyncCache
-from aiocache.cli import _feed, _options, _output, _run
-from aiocache.cli._crew import Check, Crew, OnFailure, OnThisMachine
+from aiocache.cli import _options, _output
+from aiocache.cli._prefetch import inputs, run
+from aiocache.cli._prefetch.workers import Check, Crew, OnFailure, OnThisMachine
 from aiocache.cli._url_lists.layout import FORMATS, Layout, shown
 
 _DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -124,21 +125,24 @@ def prefetch(**flags: Any) -> int:
     layout = Layout(**{field.name: flags[field.name] for field in dataclasses.fields(Layout)})
     with _prepared(flags, arguments) as (cache, crew):
         sources = [
-            *((_feed.of_shards if flags["tar"] else _feed.of_pattern)(p, cache) for p in patterns),
             *(
-                _feed.of_list(name, layout, _uncached(cache, arguments), _output.remark)
+                (inputs.of_shards if flags["tar"] else inputs.of_pattern)(p, cache)
+                for p in patterns
+            ),
+            *(
+                inputs.of_list(name, layout, _uncached(cache, arguments), _output.remark)
                 for name in lists
             ),
-            *(_feed.of_labels(name, cache, flags["data_dir"], layout) for name in flags["labels"]),
+            *(inputs.of_labels(name, cache, flags["data_dir"], layout) for name in flags["labels"]),
         ]
-        job = _run.Job(
+        job = run.Job(
             sources=sources,
             inputs=[*lists, *flags["labels"]],
             failures=flags["failures"],
             crew=crew,
             log_interval=None if flags["quiet"] else flags["log_interval"],
         )
-        return _run.run(job, flags["as_json"])
+        return run.run(job, flags["as_json"])
 
 
 @contextlib.contextmanager
@@ -151,11 +155,11 @@ def _prepared(
         with SyncCache(**arguments) as cache:
             yield cache, functools.partial(OnThisMachine, cache, flags["processes"], check)
     else:
-        from aiocache.cli import _nodes  # It loads Ray.
+        from aiocache.cli._prefetch import nodes  # It loads Ray.
 
-        recipe = _nodes.Recipe(arguments)
+        recipe = nodes.Recipe(arguments)
         with recipe.passing() as cache:
-            yield cache, functools.partial(_nodes.Nodes, flags, recipe)
+            yield cache, functools.partial(nodes.Nodes, flags, recipe)
 
 
 def _shard_check() -> Check:
@@ -188,11 +192,11 @@ def _refuse_bad_sources(flags: dict[str, Any], patterns: list[str], lists: list[
     if flags["data_dir"] and not flags["labels"]:
         raise click.UsageError("--data-dir goes with --labels.")
     for name in (*lists, *flags["labels"]):
-        _feed.check_readable(name)
+        inputs.check_readable(name)
     for pattern in [] if flags["tar"] else patterns:
         braces.count(pattern)
         # `aiocache prefetch urls.txt` would find the file in place, fetch nothing and succeed.
-        if not flags["cache_local"] and not _feed.is_remote(next(braces.expand(pattern))):
+        if not flags["cache_local"] and not inputs.is_remote(next(braces.expand(pattern))):
             raise click.UsageError(
                 f"{shown(pattern)} is not a URL. If it is a list of URLs, put --from before it."
                 " To copy local files into the cache, add --cache-local."

@@ -12,10 +12,10 @@ from typing import Any
 
 from aiocache._sizes import format_size
 from aiocache.cli import _output, _progress, _signals
-from aiocache.cli._crew import Crew, OnFailure
-from aiocache.cli._failures import Failures
-from aiocache.cli._feed import Feed, Source
 from aiocache.cli._output import plural
+from aiocache.cli._prefetch.failures import Failures
+from aiocache.cli._prefetch.inputs import Feed, Source
+from aiocache.cli._prefetch.workers import Crew, OnFailure
 from aiocache.cli._progress import Counts
 from aiocache.errors import CacheError
 

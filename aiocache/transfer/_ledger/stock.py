@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from aiocache.transfer._layout import Piece, Run, aligned
-from aiocache.transfer._partition import Numbers
+from aiocache.transfer._codec.layout import Piece, Run, aligned
+from aiocache.transfer._ledger.partition import Numbers
 
 SHARED, DISK = 0, 1
 _POSITION_BITS = 24

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocache.transfer import _arrays
+from aiocache.transfer._codec import arrays
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -39,9 +39,9 @@ def _tagged(value: Any) -> Any:
         return {"scalar": _tagged(np.asarray(value))}
     if isinstance(value, np.ndarray) and value.dtype.kind == "O":
         return {"objects": [value.shape, _tagged(value.ravel().tolist())]}
-    if library := _arrays.library_of(value):
-        raw = _text(_arrays.bytes_of(value))
-        return {"array": [library, _arrays.dtype_name(value), value.shape, raw]}
+    if library := arrays.library_of(value):
+        raw = _text(arrays.bytes_of(value))
+        return {"array": [library, arrays.dtype_name(value), value.shape, raw]}
     if isinstance(value, Mapping):
         return {"dict": [[_tagged(key), _tagged(item)] for key, item in value.items()]}
     if isinstance(value, bytes | bytearray):
@@ -64,7 +64,7 @@ def _text(raw: Any) -> str:
 def _array(parts: list[Any]) -> Any:
     library, dtype, shape, text = parts
     raw = np.frombuffer(bytearray(base64.b64decode(text)), np.uint8)
-    return _arrays.from_bytes(raw, library, dtype).reshape(shape)
+    return arrays.from_bytes(raw, library, dtype).reshape(shape)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {

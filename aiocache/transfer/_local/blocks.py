@@ -15,10 +15,10 @@ from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError
 from aiocache.stores.log.media import Medium
-from aiocache.transfer._arrays import Bytes
-from aiocache.transfer._columns import Column
-from aiocache.transfer._layout import Piece, aligned
-from aiocache.transfer._stock import DISK
+from aiocache.transfer._codec.arrays import Bytes
+from aiocache.transfer._codec.encode import Column
+from aiocache.transfer._codec.layout import Piece, aligned
+from aiocache.transfer._ledger.stock import DISK
 
 #: Fewer bytes are copied sooner than mapped, and a process may have only 65,530 mappings.
 LEAST_MAPPED = 64 * KIB

@@ -8,9 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiocache.transfer import _arrays, _layout, _plain
-from aiocache.transfer._arrays import TORCH, Bytes
-from aiocache.transfer._layout import Layout, Shapes
+from aiocache.transfer._codec import arrays, plain
+from aiocache.transfer._codec.arrays import TORCH, Bytes
+from aiocache.transfer._codec.layout import (
+    DENSE,
+    JAGGED,
+    LISTED,
+    OBJECTS,
+    STACKED,
+    STRIDED,
+    STRINGS,
+    VALUES,
+    Layout,
+    Shapes,
+    aligned,
+)
 
 
 class Field(NamedTuple):
@@ -19,7 +31,7 @@ class Field(NamedTuple):
     rows: Any
 
     def shapes(self) -> Shapes | None:
-        if self.layout.library and self.layout.form != _layout.DENSE:
+        if self.layout.library and self.layout.form != DENSE:
             return [list(row.shape) for row in self.rows]
         return None
 
@@ -34,7 +46,7 @@ class Column(NamedTuple):
 
 def fields_of(data: Any) -> tuple[dict[str, Field], int]:
     """The fields of a TensorDict or a mapping, and how many rows each has."""
-    boxed = _arrays.is_tensordict(data)
+    boxed = arrays.is_tensordict(data)
     if not boxed and not isinstance(data, Mapping):
         raise TypeError(
             f"data is a {type(data).__name__}. Give a TensorDict, or a dict from field names to"
@@ -50,40 +62,40 @@ def fields_of(data: Any) -> tuple[dict[str, Field], int]:
 def _field(name: object, value: Any, boxed: bool) -> Field:
     if not isinstance(name, str):
         raise TypeError(f"A field's name must be a str, and {name!r} is not.")
-    if library := _arrays.library_of(value):
+    if library := arrays.library_of(value):
         return _array_field(name, value, library, boxed)
     if boxed and sys.modules["tensordict"].utils.is_non_tensor(value):
         value = value.tolist()
     if not isinstance(value, list | tuple):
-        hint = " Flatten it with flatten_keys()." if _arrays.is_tensordict(value) else ""
+        hint = " Flatten it with flatten_keys()." if arrays.is_tensordict(value) else ""
         raise TypeError(
             f"Field {name!r} is a {type(value).__name__}. It must be an array, a tensor or a list,"
             f" with an item for each row.{hint}"
         )
     if _are_alike(value):
-        library, dtype = _arrays.library_of(value[0]), _arrays.dtype_name(value[0])
-        return Field(Layout(_layout.LISTED, library, dtype, boxed), value)
-    return Field(Layout(_layout.VALUES, "", "", boxed), value)
+        library, dtype = arrays.library_of(value[0]), arrays.dtype_name(value[0])
+        return Field(Layout(LISTED, library, dtype, boxed), value)
+    return Field(Layout(VALUES, "", "", boxed), value)
 
 
 def _array_field(name: str, array: Any, library: str, boxed: bool) -> Field:
     if array.ndim == 0:
         raise ValueError(f"Field {name!r} is a scalar. Its first dimension must be the rows.")
     if _holds_values(array):
-        form = _layout.OBJECTS if array.dtype.kind == "O" else _layout.STRINGS
+        form = OBJECTS if array.dtype.kind == "O" else STRINGS
         if array.ndim > 1:
-            return Field(Layout(_layout.STACKED, "", "", boxed), array)
+            return Field(Layout(STACKED, "", "", boxed), array)
         return Field(Layout(form, "", "", boxed), array.tolist())
-    dtype = _arrays.dtype_name(array)
+    dtype = arrays.dtype_name(array)
     if library == TORCH and array.is_nested:
-        form = _layout.JAGGED if array.layout == sys.modules[TORCH].jagged else _layout.STRIDED
+        form = JAGGED if array.layout == sys.modules[TORCH].jagged else STRIDED
         return Field(Layout(form, library, dtype, boxed), _unbind(array, form))
-    return Field(Layout(_layout.DENSE, library, dtype, boxed, tuple(array.shape[1:])), array)
+    return Field(Layout(DENSE, library, dtype, boxed, tuple(array.shape[1:])), array)
 
 
 def _unbind(nested: Any, form: str) -> Any:
     """A jagged tensor's own `unbind` runs in Python, and takes longer than all the rest."""
-    if form == _layout.JAGGED and nested.lengths() is None and not isinstance(nested.size(1), int):
+    if form == JAGGED and nested.lengths() is None and not isinstance(nested.size(1), int):
         return nested.values().tensor_split(nested.offsets().tolist())[1:-1]
     return nested.unbind()
 
@@ -94,10 +106,10 @@ def _holds_values(array: Any) -> bool:
 
 def _are_alike(items: Sequence[Any]) -> bool:
     """Whether they are all arrays, of one library and dtype."""
-    if not items or not (library := _arrays.library_of(items[0])) or _holds_values(items[0]):
+    if not items or not (library := arrays.library_of(items[0])) or _holds_values(items[0]):
         return False
     dtype = items[0].dtype
-    return all(_arrays.library_of(item) == library and item.dtype == dtype for item in items)
+    return all(arrays.library_of(item) == library and item.dtype == dtype for item in items)
 
 
 def encode(name: str, field: Field) -> Column:
@@ -109,16 +121,16 @@ def encode(name: str, field: Field) -> Column:
 
 
 def _parts(field: Field) -> list[Bytes]:
-    if field.layout.form == _layout.DENSE:
-        return [_arrays.bytes_of(field.rows)]
+    if field.layout.form == DENSE:
+        return [arrays.bytes_of(field.rows)]
     if field.layout.library:
-        parts = [_arrays.bytes_of(row) for row in field.rows]
+        parts = [arrays.bytes_of(row) for row in field.rows]
         return [_table([len(part) for part in parts]), *parts]
-    texts = [_plain.dumps(row) for row in field.rows]
+    texts = [plain.dumps(row) for row in field.rows]
     return [_table([len(text) for text in texts]), np.frombuffer("".join(texts).encode(), np.uint8)]
 
 
 def _table(sizes: list[int]) -> Bytes:
-    table = np.zeros(_layout.aligned(8 * len(sizes) + 8) // 8, "<i8")
+    table = np.zeros(aligned(8 * len(sizes) + 8) // 8, "<i8")
     table[: len(sizes) + 1] = np.cumsum([table.nbytes, *sizes])
     return table.view(np.uint8)

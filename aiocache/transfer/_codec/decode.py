@@ -9,9 +9,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiocache.transfer import _arrays, _layout, _plain
-from aiocache.transfer._arrays import TORCH, Bytes
-from aiocache.transfer._layout import Layout, Piece, Run, Shapes, parse
+from aiocache.transfer._codec import arrays, plain
+from aiocache.transfer._codec.arrays import TORCH, Bytes
+from aiocache.transfer._codec.layout import (
+    DENSE,
+    LISTED,
+    STACKED,
+    STRIDED,
+    STRINGS,
+    VALUES,
+    Layout,
+    Piece,
+    Run,
+    Shapes,
+    is_dense,
+    parse,
+)
 
 
 class Reader(Protocol):
@@ -26,7 +39,7 @@ def assemble(fields: Mapping[str, list[Run]], count: int, reader: Reader) -> Any
     layouts = {run.piece.layout for runs in fields.values() for run in runs}
     if not all(parse(text).in_tensordict for text in layouts):
         return data
-    tensordict = _arrays.need("tensordict")
+    tensordict = arrays.need("tensordict")
     for name, value in data.items():
         if isinstance(value, list):
             data[name] = tensordict.NonTensorStack(*map(tensordict.NonTensorData, value))
@@ -37,8 +50,8 @@ def _field(runs: list[Run], count: int, reader: Reader) -> Any:
     layout = parse(runs[0].piece.layout)
     if not layout.library:
         return _values(runs, layout, reader)
-    flat = _arrays.from_bytes(_gather(runs, reader), layout.library, layout.dtype)
-    if _layout.is_dense(runs):
+    flat = arrays.from_bytes(_gather(runs, reader), layout.library, layout.dtype)
+    if is_dense(runs):
         return flat.reshape(count, *layout.shape)
     return _ragged(flat, [shape for run in runs for shape in run.shapes()], layout)
 
@@ -53,10 +66,10 @@ def _offsets(run: Run, reader: Reader) -> list[int]:
 def _extent(run: Run, reader: Reader) -> tuple[int, int]:
     """Where the rows start in their piece, and their size."""
     layout = parse(run.piece.layout)
-    if layout.form != _layout.DENSE:
+    if layout.form != DENSE:
         offsets = _offsets(run, reader)
         return offsets[0], offsets[-1] - offsets[0]
-    row = math.prod(layout.shape) * _arrays.dtype_of(layout.library, layout.dtype).itemsize
+    row = math.prod(layout.shape) * arrays.dtype_of(layout.library, layout.dtype).itemsize
     return run.start * row, (run.stop - run.start) * row
 
 
@@ -72,17 +85,17 @@ def _gather(runs: list[Run], reader: Reader) -> Bytes:
 
 
 def _ragged(flat: Any, shapes: Shapes, layout: Layout) -> Any:
-    nest = layout.library == TORCH and layout.form != _layout.LISTED
+    nest = layout.library == TORCH and layout.form != LISTED
     nest = nest and len(set(map(len, shapes))) == 1 and len(shapes[0]) > 0
-    if nest and layout.form != _layout.STRIDED and all(s[1:] == shapes[0][1:] for s in shapes):
+    if nest and layout.form != STRIDED and all(s[1:] == shapes[0][1:] for s in shapes):
         return _jagged(flat, [shape[0] for shape in shapes], shapes[0][1:])
     ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
     rows = [flat[a:b].reshape(shape) for (a, b), shape in zip(ends, shapes, strict=True)]
-    return _arrays.need(TORCH).nested.as_nested_tensor(rows) if nest else rows
+    return arrays.need(TORCH).nested.as_nested_tensor(rows) if nest else rows
 
 
 def _jagged(flat: Any, lengths: list[int], rest: list[int]) -> Any:
-    torch = _arrays.need(TORCH)
+    torch = arrays.need(TORCH)
     offsets = torch.tensor([0, *itertools.accumulate(lengths)])
     return torch.nested.nested_tensor_from_jagged(
         flat.reshape(sum(lengths), *rest), offsets, min_seqlen=min(lengths), max_seqlen=max(lengths)
@@ -95,11 +108,9 @@ def _values(runs: list[Run], layout: Layout, reader: Reader) -> Any:
         offsets = _offsets(run, reader)
         first = offsets[0]
         text = str(reader.view(run.piece, first, offsets[-1] - first).data, "ascii")
-        values += [
-            _plain.loads(text[a - first : b - first]) for a, b in itertools.pairwise(offsets)
-        ]
-    if layout.form == _layout.VALUES or any(r.piece.layout != runs[0].piece.layout for r in runs):
+        values += [plain.loads(text[a - first : b - first]) for a, b in itertools.pairwise(offsets)]
+    if layout.form == VALUES or any(r.piece.layout != runs[0].piece.layout for r in runs):
         return values
-    if layout.form == _layout.STACKED:
+    if layout.form == STACKED:
         return np.stack(values) if len({row.shape for row in values}) == 1 else values
-    return np.array(values) if layout.form == _layout.STRINGS else np.fromiter(values, object)
+    return np.array(values) if layout.form == STRINGS else np.fromiter(values, object)

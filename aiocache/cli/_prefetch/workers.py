@@ -24,7 +24,7 @@ from aiocache._core.prefetching import Prefetch
 from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.cli import _output, _signals
-from aiocache.cli._failures import Failure
+from aiocache.cli._prefetch.failures import Failure
 from aiocache.cli._progress import Counts
 from aiocache.cli._url_lists.entries import Entry
 from aiocache.errors import CacheError

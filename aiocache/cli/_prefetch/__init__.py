@@ -1,0 +1,1 @@
+"""`aiocache prefetch`."""

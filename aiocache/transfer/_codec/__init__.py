@@ -1,0 +1,1 @@
+"""Rows as bytes and back. Nothing is pickled."""
