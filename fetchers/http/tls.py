@@ -1,7 +1,7 @@
 """TLS contexts that resume sessions.
 
 A full handshake costs as much CPU as several downloads, and a worker opens many connections to one
-host. asyncio has no way to pass a session, so the context adds it.
+host. asyncio has no way to pass a session, so each connection's `SSLObject` sets its own.
 """
 
 from __future__ import annotations
@@ -10,24 +10,31 @@ import asyncio
 import functools
 import os
 import ssl
-from typing import Any
+from typing import Any, ClassVar
 
 _HOSTS_KEPT = 256
 
 
-class _Resuming(ssl.SSLContext):
-    sessions: dict[str | bytes | None, ssl.SSLSession]
+class _Resuming(ssl.SSLObject):
+    """Each context has a subclass of it, with the sessions that belong to that context."""
 
-    def wrap_bio(self, *args: Any, **options: Any) -> ssl.SSLObject:
-        options.setdefault("session", self.sessions.get(options.get("server_hostname")))
-        return super().wrap_bio(*args, **options)
+    sessions: ClassVar[dict[str | None, ssl.SSLSession]]
+    _has_begun = False
+
+    def do_handshake(self) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            if (session := self.sessions.get(self.server_hostname)) is not None:
+                self.session = session
+        super().do_handshake()
 
 
 @functools.lru_cache(8)
 def context(authorities: tuple[str, ...]) -> ssl.SSLContext:
     """It trusts the system's authorities and those in these files or folders."""
-    made = _Resuming(ssl.PROTOCOL_TLS_CLIENT)
-    made.sessions = {}
+    # Not a subclass, since truststore may put its own class in this one's place at any time.
+    made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    made.sslobject_class = type("Resuming", (_Resuming,), {"sessions": {}})
     made.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     made.load_default_certs()
     made.set_alpn_protocols(["http/1.1"])
@@ -57,8 +64,8 @@ class SharedBuffer:
 def keep_session(transport: asyncio.Transport | None) -> None:
     """Call it after a connection's first reply, since TLS 1.3 sends its tickets late."""
     link = None if transport is None else transport.get_extra_info("ssl_object")
-    if link is not None and isinstance(link.context, _Resuming) and not link.session_reused:
-        sessions = link.context.sessions
+    if isinstance(link, _Resuming) and not link.session_reused:
+        sessions = link.sessions
         if len(sessions) >= _HOSTS_KEPT:
             sessions.clear()
         if (session := link.session) is not None:

@@ -170,6 +170,35 @@ def test_a_private_authority_is_honoured(secure, open_cache, ca_file, monkeypatc
     assert origin.connections == 2
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "aiofastnet.install_policy()",
+        "truststore.inject_into_ssl()",
+        "uvloop.install()",
+    ],
+)
+def test_tls_works_and_verifies_under_libraries_that_replace_it(secure, directory, ca_file, change):
+    pytest.importorskip(library := change.partition(".")[0])  # `make test-core` has none.
+    code = f"""
+        import asyncio, sys, warnings, {library}
+        from aiocache import Cache, FetchError, HttpOptions
+        warnings.simplefilter("ignore", DeprecationWarning)
+        {change}
+
+        async def get(verify):
+            async with Cache(sys.argv[1], http=HttpOptions(verify=verify)) as cache:
+                try:
+                    return len(await cache.get(sys.argv[2]))
+                except FetchError as error:
+                    return "refused" if "certificate" in str(error) else error
+
+        print(asyncio.run(get(True)), asyncio.run(get(sys.argv[3])))
+    """
+    url = secure().add("/a", content(MB))
+    assert run_python(code, directory, url, ca_file) == f"refused {MB}\n"
+
+
 def test_later_connections_resume_the_first_ones_session(secure, open_cache, ca_file):
     cache, origin = open_cache(http=HttpOptions(verify=ca_file)), secure()
     cache.get(origin.add("/first", b"a"))
