@@ -17,7 +17,7 @@ QUEUES, LOCK, LOAN = "queues", "lock", "loan"
 CONTENTS = re.compile(r"(block|journal)-[0-9a-f]+|ledger|ledger-draft")
 #: Each member of a queue locks one of this many bytes of `LOCK`.
 SITES = 1 << 60
-#: Starts the name of a named queue's shared memory, so that `machine.leftovers` passes it over.
+#: Starts the name of a named queue's shared memory, so that `leftovers` passes it over.
 NAMED = "queue-"
 _FOLDER = re.compile(r"named-([0-9a-f]{32})|unnamed-([0-9a-f]{16})")
 

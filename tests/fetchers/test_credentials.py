@@ -191,7 +191,7 @@ def test_tls_works_and_verifies_under_libraries_that_replace_it(secure, director
                 try:
                     return len(await cache.get(sys.argv[2]))
                 except FetchError as error:
-                    return "refused" if "certificate" in str(error) else error
+                    return "refused" if "private authority" in str(error) else error
 
         print(asyncio.run(get(True)), asyncio.run(get(sys.argv[3])))
     """

@@ -7,7 +7,7 @@ so it cannot evict or clear them.
 The last member out deletes a queue, unless it is named and has rows. Then it *parks* it: it copies
 the blocks to disk, renames a dump into place, and zeroes the head. Shared memory is the truth while
 the head is not 0, and the dump is otherwise, so a kill at any step loses nothing. A named queue's
-memory has a name that `machine.leftovers` passes over. All this happens behind the door.
+memory has a name that `leftovers` passes over. All this happens behind the door.
 """
 
 from __future__ import annotations
