@@ -107,7 +107,9 @@ def test_shards_are_indexed_everywhere_and_a_bad_one_kept_nowhere(site, origin):
     assert [url for url, _ in report.failures] == [bad] and asked_once(origin, [*urls, bad])
     for node in site.cluster.nodes:
         with site.cache(node) as cache:
-            assert len(ShardDataset(urls, cache=cache)) == 12 and not cache.contains(bad)
+            assert len(ShardDataset(urls, cache=cache, index=True)) == 12
+            assert not cache.contains(bad)
+    assert asked_once(origin, [*urls, bad])
 
 
 def test_mistakes_are_refused_by_name(site, origin, tmp_path):

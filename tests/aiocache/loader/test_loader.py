@@ -46,7 +46,8 @@ def test_each_pass_is_the_next_epoch_and_a_peek_is_none(origin, cache, workers):
     next(iter(loader))
     epochs = [batches(loader), batches(loader, 2), batches(loader)]
     assert epochs == [list(expected), list(expected)[:2], list(expected)]
-    assert len(origin.log) == 21
+    # The peek's workers may be stopped in a download, which the next pass then makes again.
+    assert len({request.path for request in origin.log}) == 21
 
 
 @pytest.mark.parametrize("workers", WORKERS)

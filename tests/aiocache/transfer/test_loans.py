@@ -217,7 +217,7 @@ def test_rows_that_cannot_be_parked_leave_the_disk_as_it_was(tmp_path):
         assert numbers(client.get_data(everything(client))) == list(range(30))
         client.clear_partition("p")
     """
-    quiet = "\n        from aiocache.stores import reaper; reaper.ensure = lambda *_: None"
+    quiet = "\n        from aiocache.stores.ipc import reaper; reaper.ensure = lambda *_: None"
     run_python(PRELUDE + quiet + code, tmp_path, prefix=with_own_shm("64m"))
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import CorruptDataError
+from aiocache.transfer._codec import arrays
 from tests.aiocache.transfer.support import fetch, files, numbered, numbers, open_queue
 
 
@@ -68,7 +69,7 @@ def test_a_fetch_that_cannot_describe_its_rows_gives_them_back(client, monkeypat
     meta = client.put(numbered(0, 1), partition_id="p")
     meta.update_custom_meta([{"score": torch.ones(1)}])
     client.set_custom_meta(meta)
-    tq._arrays.dtype_of.cache_clear()
+    arrays.dtype_of.cache_clear()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
         with pytest.raises(ImportError, match="put with torch"):
