@@ -69,6 +69,17 @@ def test_a_checkpoint_of_two_ranks_resumes_on_one(two, one):
     assert [one[f"{case} validations"] for case in ("same size", "smaller", "larger")] == [2, 1, 2]
 
 
+def test_torchdatas_loader_resumes_a_stream_with_counts(one):
+    first, second = one["stateful"]
+    assert one["stateful resumed"] == [first[5:], second]
+
+
+def test_torchdatas_loader_is_refused_for_training_on_a_stream_without_counts(one):
+    message, trained = one["no counts"]
+    assert "aiocache.torch.DataLoader" in message and not trained
+    assert one["no counts validations"] == 1
+
+
 def test_a_checkpoint_from_the_end_of_an_epoch_goes_on_with_the_next(one):
     (expected := ElasticSampler(90, 4)).set_epoch(1)
     assert one["epoch end"] == [list(expected)]

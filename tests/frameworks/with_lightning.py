@@ -9,6 +9,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from torch.utils import data
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from aiocache.datasets import ElasticSampler, Lookahead
 from aiocache.torch import DataLoader
@@ -126,6 +127,20 @@ def uncounted(case):
     return DataLoader(rank.stream(case, "{000..005}.tar"), BATCH)
 
 
+def stateful(case, spec="set.json"):
+    return StatefulDataLoader(rank.stream(case, spec), BATCH, num_workers=2)
+
+
+def stateful_without_counts():
+    loader = stateful("no counts", "{000..005}.tar")
+    trainer(max_epochs=1).fit(model := Model(), DataLoader([{"x": 0}]), loader)
+    rank.records["no counts validations"] = model.validations
+    try:
+        trainer().fit(model := Model(), loader)
+    except ValueError as error:
+        rank.records["no counts"] = [str(error), model.epochs]
+
+
 if part == "machines":
     with_fabric("fabric", around(data.RandomSampler)("fabric"))
     with_fabric("ours in fabric", ours("ours in fabric"))
@@ -154,6 +169,9 @@ elif part == "alone":
     fit("uncounted", uncounted, callbacks=saving("one"), max_epochs=3)
     for step in (30, 23):
         fit(f"uncounted {step}", uncounted, checkpoint=f"one-step={step}.ckpt", max_epochs=3)
+    fit("stateful", stateful, callbacks=saving("stateful"))
+    fit("stateful resumed", stateful, checkpoint="stateful-step=5.ckpt")
+    stateful_without_counts()
     predict()
 else:  # Lightning starts the second rank itself, which runs this again.
     NODES, spec = 1, "{000..005}.tar"

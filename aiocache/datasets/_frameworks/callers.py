@@ -69,6 +69,11 @@ def lightning_trainer() -> Any:
     return getattr(find("_Loop", *LIGHTNING), "trainer", None)
 
 
+def is_lightning_fitting_a_stateful_loader() -> bool:
+    """Whether Lightning is calling through torchdata's loader, as the one that it trains on."""
+    return is_a(loader(), "StatefulDataLoader") and is_a(find("_Loop", *LIGHTNING), "_FitLoop")
+
+
 def is_overfitting() -> bool:
     """Whether Lightning wants the same few batches in every epoch."""
     return bool(getattr(lightning_trainer(), "overfit_batches", 0))

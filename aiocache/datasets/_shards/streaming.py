@@ -12,6 +12,7 @@ from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming, Sample, checked_transform
 from aiocache._process.shareable import is_starting_worker
 from aiocache._sync import SyncCache
+from aiocache.datasets._frameworks import callers
 from aiocache.datasets._frameworks.ranks import Job, Ranks, this_worker
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._order.permutation import draw
@@ -142,6 +143,12 @@ class ShardDataset:
     def __len__(self) -> int:
         job, counts = self._job()
         if counts is None:
+            if callers.is_lightning_fitting_a_stateful_loader():  # It would swallow a TypeError.
+                raise ValueError(
+                    "Lightning stays a batch ahead of a loader that has no length, so the state of"
+                    " this StatefulDataLoader would skip one. Use aiocache.torch.DataLoader, or"
+                    f" give the ShardDataset counts. {_HOW_TO_COUNT}"
+                )
             raise TypeError(f"This ShardDataset has no length without counts. {_HOW_TO_COUNT}")
         return self._order.samples_per_rank(sum(counts), job.ranks)
 
