@@ -49,6 +49,8 @@ class Tally:
     ran_out: bool = False
     #: Whatever else its owner needs to describe a position in this pass.
     notes: Any = None
+    #: Why it must not go on.
+    refusal: str | None = None
     iterator: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,6 +103,8 @@ class Counted(Generic[T]):
 
     def __next__(self) -> T:
         tally = self.tally
+        if tally.refusal:
+            raise RuntimeError(tally.refusal)
         tally.asked += 1
         try:
             batch = next(self.batches)

@@ -81,7 +81,9 @@ class SimpleDataSet(LabelFileDataset):
         self.need_reset = any(share.ratio < 1 for share in self._shares)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "data_idx_order_list"}
+        state = super().__getstate__()
+        state.pop("data_idx_order_list", None)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -123,6 +125,7 @@ class SimpleDataSet(LabelFileDataset):
     def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
         """PaddleOCR's loop announces an epoch only if `need_reset`, yet its draws always differ."""
         epoch, may_move = counter.epoch, moves is not Moves.NEVER and not self._is_manual
+        reader = self._reader
         if self.mode != "train" or not self._is_free_for(counter):
             return
         # Unseeded, each rank and each run would have other lines at the indices.
@@ -130,6 +133,7 @@ class SimpleDataSet(LabelFileDataset):
         if may_move and (is_unsettled or (self.need_reset and epoch != (self._last_pass or 0))):
             self._reset((self.seed or 0) + epoch, epoch)
             self._is_manual = False
+            self._end_pass_of(reader)
         elif self._last_pass not in (None, epoch):
             current = self._epochs.current()
             self._epochs.rekey(current.number, key_of(current.key, current.number))

@@ -96,6 +96,12 @@ def calling_sampler() -> Any:
     return None if loader is None else loader._index_sampler
 
 
+def picked() -> int | None:
+    """How many indices the calling loader's sampler names, if it is one that names them."""
+    indices = indices_of(calling_sampler())
+    return None if indices is None else len(indices)
+
+
 def seed_alike(sampler: Any, seed: int) -> None:
     """Ranks that each take a part of one sampler's order must all draw the same order. So one that
     has no generator gets one, which `reseed` sets for each epoch."""

@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from aiocache._core.keys import Url
-from aiocache._process.shareable import check_epoch, position
+from aiocache._process.shareable import check_epoch, is_starting_worker, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
 from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order
@@ -28,6 +28,10 @@ _HIGHEST_RATIO = 1000
 #: A split is looked for whenever the draw or the caller changes, and once in so many reads.
 _UNCHECKED = 64
 _USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
+_OVERTAKEN = (
+    "Another pass over this loader has drawn the next epoch's lines, so the rest of this one would"
+    " repeat and lose samples. To look at a batch in mid-epoch, use a second loader."
+)
 
 
 class LabelFileDataset(RemoteDataset):
@@ -90,6 +94,11 @@ class LabelFileDataset(RemoteDataset):
         #: The epoch that a pass last drew lines for, and the latest pass that relies on them.
         self._drawn_for = 0
         self._reader: tuple[int, Tally] | None = None
+        #: In a spawned worker, which cannot see its loader: how many indices the sampler names.
+        self._picked: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_picked": wrapping.picked() if is_starting_worker() else None}
 
     def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Self]:
         """Datasets like this one that share no line, whatever their epochs.
@@ -129,6 +138,7 @@ class LabelFileDataset(RemoteDataset):
         self._is_manual = True
 
     def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+        reader = self._reader
         if self._is_manual or not self._is_free_for(counter):
             return
         epoch, is_partial = counter.epoch, any(share.ratio % 1 for share in self._shares)
@@ -141,6 +151,7 @@ class LabelFileDataset(RemoteDataset):
         if epoch != self._drawn_for and (is_partial or moves is Moves.ALWAYS):
             self.set_epoch(epoch)
             self._is_manual, self._drawn_for = False, epoch
+            self._end_pass_of(reader if self._moves else None)
         elif epoch != self._epochs.current().number:
             self._epochs.rekey(epoch, key_of(self._seed, epoch))
 
@@ -150,6 +161,11 @@ class LabelFileDataset(RemoteDataset):
             return False
         self._reader = (id(counter), counter.tally) if counter.tally else None
         return True
+
+    def _end_pass_of(self, reader: tuple[int, Tally] | None) -> None:
+        """The lines have moved under it."""
+        if reader and reader[1].is_live:
+            reader[1].refusal = _OVERTAKEN
 
     def _redraws(self) -> bool:
         return self._shuffle or any(share.ratio % 1 for share in self._shares)
@@ -173,8 +189,8 @@ class LabelFileDataset(RemoteDataset):
         return self._repeats or (self._moves and self._epochs.draws > 1)
 
     def _check_no_subset(self) -> None:
-        datasets, sampler = [self, *callers.reading_datasets()], wrapping.calling_sampler()
-        if any(map(is_subset, datasets)) or wrapping.is_partial(sampler, datasets[-1]):
+        datasets, picked = [self, *callers.reading_datasets()], self._picked or wrapping.picked()
+        if any(map(is_subset, datasets)) or (picked and picked < len(datasets[-1])):
             raise ValueError(
                 "Only some of this label dataset's indices are read, as after random_split, but a"
                 " line does not stay at one index. So validation samples would be trained on."

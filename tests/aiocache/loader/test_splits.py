@@ -92,6 +92,36 @@ def test_random_split_and_set_epoch_are_refused_together(labels, options, name, 
         next(iter(loader))
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_samplers_split_is_noticed_in_workers_that_are_not_forked(labels, persistent):
+    options = {"multiprocessing_context": "forkserver", "persistent_workers": persistent}
+    part = halves(dataset := labels(shuffle=True))[0]
+    loader = LOADERS["sampler"](part, num_workers=1, **options)
+    whole = data.DataLoader(dataset, sampler=range(64), num_workers=1, **options)
+    assert len(samples(loader)) == 32
+    dataset.set_epoch(1)
+    with pytest.raises(ValueError, match=r"dataset\.split"):
+        samples(loader)
+    assert sorted(samples(whole)) == [*range(64)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_pass_does_not_go_on_over_the_lines_of_a_later_one(labels, workers):
+    dataset = labels(ratios=0.5)
+    loader, second = (DataLoader(dataset, 2, shuffle=True, num_workers=workers) for _ in "ab")
+    batches = iter(loader)
+    taken = [next(batches) for _ in range(3)]
+    next(iter(second))
+    assert len(set(torch.cat([*taken, *batches]).tolist())) == 32
+
+    batches = iter(loader)
+    taken = [next(batches) for _ in range(3)]
+    next(iter(loader))
+    with pytest.raises(RuntimeError, match="use a second loader"):
+        next(batches)
+    assert len(set(samples(loader))) == 32
+
+
 @pytest.mark.parametrize("name", ["ours", "sampler"])
 def test_our_loader_leaves_the_lines_of_a_split_where_they_are(labels, name):
     def make(dataset):
