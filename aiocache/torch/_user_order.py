@@ -122,23 +122,23 @@ class UserOrder(Order):
         self._lookahead._epochs.begin(tally, self._lookahead._planner.node)
         if not is_again or counter.epoch != epoch:
             self._random = None
+        stateful = self._stateful()
         if not counter.start:
             self._start = _Snapshot()
-        elif (stateful := self._stateful()) is not None:
+        elif stateful is not None:
             stateful.load_state_dict(copy.deepcopy(self._start.sampler))
         tally.notes = notes = _Notes(self._start, self._random)
-        batches = self._lookahead._ahead_of(self._from_start(notes), self._sampler_state)
-        return notes.of(batches)
 
-    def _sampler_state(self) -> Any:
-        stateful = self._stateful()
-        return None if stateful is None else copy.deepcopy(stateful.state_dict())
+        def sampler_state() -> Any:
+            return None if stateful is None else copy.deepcopy(stateful.state_dict())
 
-    def _from_start(self, notes: _Notes) -> Iterator[Any]:
-        skipped = 0 if self._stateful() is not None else self.counter.start
+        batches = self._from_start(notes, resumes_itself=stateful is not None)
+        return notes.of(self._lookahead._ahead_of(batches, sampler_state))
+
+    def _from_start(self, notes: _Notes, *, resumes_itself: bool) -> Iterator[Any]:
+        skipped, checksum = (0, self._start.checksum) if resumes_itself else (self.counter.start, 0)
         with self._same_draws():
             batches = iter(self._source)
-            checksum = self._start.checksum if self._stateful() is not None else 0
             for batch in itertools.islice(batches, skipped):
                 checksum = _added(checksum, batch)
             first = list(itertools.islice(batches, 1))
