@@ -8,7 +8,7 @@ splits itself would lose samples that way, and look-ahead would fetch the other 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 from aiocache.datasets._frameworks import callers
@@ -82,9 +82,8 @@ def indices_of(sampler: Any) -> Sequence[Any] | None:
     return source if is_list else None
 
 
-def is_partial(sampler: Any, dataset: Any) -> bool:
-    """Whether it is known to hold some of the dataset's indices out."""
-    indices = indices_of(sampler)
+def is_partial(indices: Sized | None, dataset: Any) -> bool:
+    """Whether a sampler with these `indices_of` is known to hold some of the dataset's out."""
     return indices is not None and len(indices) < len(dataset)
 
 
@@ -94,12 +93,6 @@ def calling_sampler() -> Any:
     loader = callers.find("_BaseDataLoaderIter", "torch", "torchdata")
     loader = callers.find("_DataLoaderIterBase", "paddle") if loader is None else loader
     return None if loader is None else loader._index_sampler
-
-
-def picked() -> int | None:
-    """How many indices the calling loader's sampler names, if it is one that names them."""
-    indices = indices_of(calling_sampler())
-    return None if indices is None else len(indices)
 
 
 def seed_alike(sampler: Any, seed: int) -> None:

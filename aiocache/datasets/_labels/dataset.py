@@ -94,11 +94,12 @@ class LabelFileDataset(RemoteDataset):
         #: The epoch that a pass last drew lines for, and the latest pass that relies on them.
         self._drawn_for = 0
         self._reader: tuple[int, Tally] | None = None
-        #: In a spawned worker, which cannot see its loader: how many indices the sampler names.
-        self._picked: int | None = None
+        #: In a spawned worker, which cannot see its loader: as many indices as the sampler has.
+        self._sampled: range | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_picked": wrapping.picked() if is_starting_worker() else None}
+        indices = wrapping.indices_of(wrapping.calling_sampler()) if is_starting_worker() else None
+        return {**vars(self), "_sampled": None if indices is None else range(len(indices))}
 
     def split(self, sizes: Iterable[float], *, seed: int = 0) -> list[Self]:
         """Datasets like this one that share no line, whatever their epochs.
@@ -189,8 +190,9 @@ class LabelFileDataset(RemoteDataset):
         return self._repeats or (self._moves and self._epochs.draws > 1)
 
     def _check_no_subset(self) -> None:
-        datasets, picked = [self, *callers.reading_datasets()], self._picked or wrapping.picked()
-        if any(map(is_subset, datasets)) or (picked and picked < len(datasets[-1])):
+        datasets = [self, *callers.reading_datasets()]
+        indices = self._sampled or wrapping.indices_of(wrapping.calling_sampler())
+        if any(map(is_subset, datasets)) or wrapping.is_partial(indices, datasets[-1]):
             raise ValueError(
                 "Only some of this label dataset's indices are read, as after random_split, but a"
                 " line does not stay at one index. So validation samples would be trained on."

@@ -67,7 +67,7 @@ class SamplerEpochs:
         node.follow_epoch(self.counter, self._moves(node) if node.redraws() else Moves.ALWAYS)
 
     def _moves(self, node: Node) -> Moves:
-        if wrapping.is_partial(self._sampler, node.dataset):
+        if wrapping.is_partial(wrapping.indices_of(self._sampler), node.dataset):
             node.check_fixed_indices()
         elif wrapping.indices_of(self._sampler) is not None:
             return Moves.ALWAYS
