@@ -205,11 +205,11 @@ def _cache(
     sized: bool = True,
 ) -> SyncCache:
     given = size is not None and size != -1
-    wish = size if given else os.environ.get("WDS_CACHE_SIZE") if sized else None
+    wanted = size if given else os.environ.get("WDS_CACHE_SIZE") if sized else None
     disk = None
-    if wish not in (None, "", "-1", float("inf")):
+    if wanted not in (None, "", "-1", float("inf")):
         # To WebDataset, 0 means no limit.
-        disk = parse_size(wish or 0, "cache_size" if given else "WDS_CACHE_SIZE") or None
+        disk = parse_size(wanted or 0, "cache_size" if given else "WDS_CACHE_SIZE") or None
     name = (_directory(directory), disk, key, always)
     if (cache := _handles.get(name)) is None or seam.is_closed(cache):
         cache = SyncCache(name[0], disk=disk, key=key, cache_local=always, allow_pipe=True)

@@ -20,7 +20,7 @@ from aiocache.stores.log import audit, media
 from aiocache.stores.log.index import PAGE, Header, Index, IndexDamaged
 from aiocache.stores.log.media import FolderMedium, Medium, SharedMedium
 from aiocache.stores.log.policy import left_by_queues
-from aiocache.stores.session import Wishes
+from aiocache.stores.session import TierConfig
 from aiocache.stores.tiers import Tiers
 
 
@@ -83,7 +83,7 @@ class Lender:
         if not busy and self._used_by(header) <= left_by_queues(budget, lent):
             return True
         with contextlib.suppress(OSError, CacheError):
-            tiers = Tiers(Wishes.of_helper(self._folder.directory), quiet=True)
+            tiers = Tiers(TierConfig.for_maintenance(self._folder.directory), quiet=True)
             try:
                 self._evict(tiers, budget)
             finally:

@@ -125,7 +125,7 @@ def _remove_if_ended(queue: Queue) -> None:
         elif not boot and not queue_files.contents(folder):
             queue_files.remove_bare_folder(folder)
 
-    # Behind its door, since a child of the dead job may start a queue of the same name.
+    # Under its join lock, since a child of the dead job may start a queue of the same name.
     control_block.abandoned(queue.name, remove=True, finish=remove)
 
 

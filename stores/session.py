@@ -28,7 +28,7 @@ _DISK_REST = 5.0
 _NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
-class Wishes(NamedTuple):
+class TierConfig(NamedTuple):
     directory: str
     memory: int | None = None
     shared: int | None = None
@@ -38,7 +38,7 @@ class Wishes(NamedTuple):
     created: float = 0.0
 
     @classmethod
-    def of_helper(cls, directory: str) -> Wishes:
+    def for_maintenance(cls, directory: str) -> TierConfig:
         """With every tier off, so that a job which starts meanwhile sets the budgets."""
         return cls(directory, 0, 0, 0)
 
@@ -46,37 +46,37 @@ class Wishes(NamedTuple):
 class Session:
     """Both logs are open even if this handle has them off, since it must forget keys in them."""
 
-    def __init__(self, wishes: Wishes, *, quiet: bool = False) -> None:
+    def __init__(self, config: TierConfig, *, quiet: bool = False) -> None:
         self._quiet = quiet
-        self.folder = folder = Folder(wishes.directory)
+        self.folder = folder = Folder(config.directory)
         folder.open()
-        self.machine, self.shared = self._join(wishes)
+        self.machine, self.shared = self._join(config)
         self.words = words = self.machine.words
         self.disk: Log | None = None
         if folder.trusted:
             medium = FolderMedium(folder.path, folder.restore)
-            self.disk = Log(medium, lambda: words[DISK_BUDGET], wishes.created)
+            self.disk = Log(medium, lambda: words[DISK_BUDGET], config.created)
             # The lock in the folder is for other machines. It fails if its file is deleted, and
             # on some mounts, so this machine's writers also keep each other out in shared memory.
             self.disk.mutex.outer = self.machine.locks, control_block.DISK_LOCK
         for log in filter(None, (self.shared, self.disk)):
             log.windows = functools.partial(control_block.windows, words)
         try:
-            self._open(wishes)
+            self._open(config)
         except BaseException:
             self.machine.leave(lambda: None)
             self.close_logs()
             raise
 
-    def _join(self, wishes: Wishes) -> tuple[Machine, SharedLog | None]:
+    def _join(self, config: TierConfig) -> tuple[Machine, SharedLog | None]:
         folder_id = self.folder.settings.get("id", 0)
         name = self.folder.machine_name()
         try:
             try:
-                joined, shared = _attach(name, folder_id, wishes.created)
+                joined, shared = _attach(name, folder_id, config.created)
             except OSError:
                 control_block.leftovers(remove=True)
-                joined, shared = _attach(name, folder_id, wishes.created)
+                joined, shared = _attach(name, folder_id, config.created)
         except (OSError, LockTimeout) as error:
             if isinstance(error, OSError) and error.errno in _NO_DESCRIPTORS:
                 raise
@@ -90,7 +90,7 @@ class Session:
             control_block.leftovers(remove=True)
         return joined, shared
 
-    def _open(self, wishes: Wishes) -> None:
+    def _open(self, config: TierConfig) -> None:
         if self.disk is not None:
             try:
                 with contextlib.suppress(FileNotFoundError):  # The first write tries again.
@@ -98,17 +98,17 @@ class Session:
             except OSError as error:
                 self.folder.problem = self.folder.problem or error
         for log in (self.disk, self.shared):
-            _used(log)  # Makes or mends the index, which must not happen while we hold the door.
+            _used(log)  # Create or repair the index before taking the join lock.
             if log is not None and self.folder.trusted:
                 self._follow_loans(log)
-        with self.machine.door():
-            if wishes.shared != 0 and self.shared is not None:
-                self._settle("shared", wishes.shared)
-            if wishes.disk != 0:
-                self._settle("disk", wishes.disk)
-        if self.folder.problem is not None and wishes.disk != 0:
+        with self.machine.join_lock():
+            if config.shared != 0 and self.shared is not None:
+                self._set_budget("shared", config.shared)
+            if config.disk != 0:
+                self._set_budget("disk", config.disk)
+        if self.folder.problem is not None and config.disk != 0:
             self._disk_failed(self.folder.problem)
-        reaper.ensure(self.machine, wishes.directory)
+        reaper.ensure(self.machine, config.directory)
 
     def queued(self, log: Log) -> int:
         """What queues have of the tier's budget, counted afresh."""
@@ -128,7 +128,7 @@ class Session:
             return budgets.default_disk(self.folder.path, _used(self.disk))
         return budgets.default_shared(_used(self.shared))
 
-    def _settle(self, tier: str, wish: int | None) -> None:
+    def _set_budget(self, tier: str, wanted: int | None) -> None:
         """The first handle to use a tier sets its budget, which stands until the last has gone."""
         lock, word = (
             (control_block.USES_DISK, DISK_BUDGET)
@@ -137,22 +137,22 @@ class Session:
         )
         if not self.machine.locks.held_by_others(lock):
             budget = self.words[word] = (
-                wish or self.folder.settings.get(tier) or self._default(tier)
+                wanted or self.folder.settings.get(tier) or self._default(tier)
             )
-            if wish is not None and wish != self.folder.settings.get(tier):
+            if wanted is not None and wanted != self.folder.settings.get(tier):
                 with contextlib.suppress(OSError):
-                    self.folder.update(**{tier: wish})
+                    self.folder.update(**{tier: wanted})
             # A tier that filled /dev/shm would kill the DataLoader's workers with SIGBUS.
             if tier == "shared" and budget > budgets.shared_memory_size():
                 cause = f"shared={format_size(budget)} is more than it holds"
                 self._shrink_shared(_used(self.shared), cause)
         elif tier == "shared" and self.machine.has_warned(_SHARED_TROUBLE):
             pass  # The tier has had to shrink, whatever anyone asked for.
-        elif wish not in (None, self.words[word], self.folder.settings.get(tier)):
+        elif wanted not in (None, self.words[word], self.folder.settings.get(tier)):
             self._warn_here(
-                f"{tier}={format_size(wish or 0)} is ignored: other processes are using this cache"
-                f" with {tier}={format_size(self.words[word])}. Close them first, or use another"
-                " directory."
+                f"{tier}={format_size(wanted or 0)} is ignored: other processes are using this"
+                f" cache with {tier}={format_size(self.words[word])}. Close them first, or use"
+                " another directory."
             )
         self.machine.locks.try_lock(lock, shared=True)
 

@@ -31,7 +31,7 @@ from aiocache.stores.log.writer import Writer
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Item, LockBusy, Mover
 from aiocache.stores.replacing import Replacer
-from aiocache.stores.session import Session, Wishes
+from aiocache.stores.session import Session, TierConfig
 
 ANY_TIME = float("-inf")
 _MEMORY_HITS, _SHARED_HITS = int(Count.memory_hits), int(Count.shared_hits)
@@ -52,20 +52,20 @@ class Tiers:
     #: What names this handle in a trace. 0 if it does not trace.
     trace_id = 0
 
-    def __init__(self, wishes: Wishes, *, quiet: bool = False) -> None:
-        self.session = session = Session(wishes, quiet=quiet)
+    def __init__(self, config: TierConfig, *, quiet: bool = False) -> None:
+        self.session = session = Session(config, quiet=quiet)
         self.machine = session.machine
         self.counts = self.machine.counts
         self.claims = Claims(self.machine)
         self.hosts = HostBoard(self.machine, self.claims)
         self.mover = Mover(session)
         #: The logs that this handle reads and fills.
-        self.shared = None if wishes.shared == 0 else session.shared
-        self.disk = None if wishes.disk == 0 else session.disk
-        memory = budgets.default_memory() if wishes.memory is None else wishes.memory
+        self.shared = None if config.shared == 0 else session.shared
+        self.disk = None if config.disk == 0 else session.disk
+        memory = budgets.default_memory() if config.memory is None else config.memory
         # Without the control block we would not hear that another process replaced a value.
         self.memory = MemoryTier(0 if self.machine.name is None else memory)
-        self.flags = (records.EPOCH if wishes.epoch else 0) | (0 if self.disk else VOLATILE)
+        self.flags = (records.EPOCH if config.epoch else 0) | (0 if self.disk else VOLATILE)
         self._words = session.words
         self._housekeeper = Housekeeper(session, self.mover, self.shared, self.disk)
         self.janitor = self._housekeeper.janitor

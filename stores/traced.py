@@ -7,16 +7,16 @@ from aiocache._trace import DISK, HIT, MEMORY, SHARED, emit
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.ipc.control_block import is_value
 from aiocache.stores.log.records import Entry
-from aiocache.stores.session import Wishes
+from aiocache.stores.session import TierConfig
 from aiocache.stores.tiers import Tiers
 
 
 class TracedTiers(Tiers):
     """Reads of the user's own values are left out: no download stands behind their misses."""
 
-    def __init__(self, wishes: Wishes, *, quiet: bool = False) -> None:
+    def __init__(self, config: TierConfig, *, quiet: bool = False) -> None:
         self.trace_id = _trace.serial()
-        super().__init__(wishes, quiet=quiet)
+        super().__init__(config, quiet=quiet)
 
     def get_quick(self, key: bytes, since: float) -> Entry | None:
         entry = self.peek_quick(key, since)

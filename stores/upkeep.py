@@ -19,7 +19,7 @@ from aiocache.stores.log.index import Header, Place, Slot
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.transaction import guarded
 from aiocache.stores.log.writer import Writer
-from aiocache.stores.session import Session, Wishes
+from aiocache.stores.session import Session, TierConfig
 from aiocache.stores.tiers import Tiers
 
 
@@ -188,5 +188,5 @@ def reap(directory: str, name: str) -> None:
     """Finish a killed job's writes if its folder is still there, and free its shared memory."""
     with contextlib.suppress(Exception):
         if Folder(directory).exists():
-            Tiers(Wishes.of_helper(directory), quiet=True).close()
+            Tiers(TierConfig.for_maintenance(directory), quiet=True).close()
     abandoned(name, remove=True, as_reaper=True)

@@ -75,7 +75,7 @@ class CacheBase:
 
     @property
     def directory(self) -> Path:
-        return Path(self._handle.settings.wishes.directory)
+        return Path(self._handle.settings.tier_config.directory)
 
     def hint(self, urls: Iterable[Url]) -> None:
         """Start fetching `urls` in the background, and return at once.

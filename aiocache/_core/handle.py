@@ -47,7 +47,7 @@ class Handle:
                 if self.traced:
                     self.tiers = tracing.attach(self.settings, quiet=quiet)
                 else:
-                    self.tiers = Tiers(self.settings.wishes, quiet=quiet)
+                    self.tiers = Tiers(self.settings.tier_config, quiet=quiet)
                 _attached.add(self)
                 _hook_exit()
             return self.tiers

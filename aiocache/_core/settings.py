@@ -12,7 +12,7 @@ from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
 from aiocache.fetchers.registry import Schemes
 from aiocache.stores import folder
-from aiocache.stores.session import Wishes
+from aiocache.stores.session import TierConfig
 
 Size = int | float | str
 Policy = Literal["lru", "epoch"]
@@ -20,7 +20,7 @@ Policy = Literal["lru", "epoch"]
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    wishes: Wishes
+    tier_config: TierConfig
     http: HttpOptions
     revalidate_after: float | None
     key: Callable[[str], str | bytes] | None
@@ -55,7 +55,7 @@ def check(
     def size(name: str, value: Size | None) -> int | None:
         return None if value is None else parse_size(value, name)
 
-    wishes = Wishes(
+    config = TierConfig(
         folder.resolve(directory),
         size("memory", memory),
         size("shared", shared),
@@ -64,5 +64,5 @@ def check(
         created=time.time(),
     )
     return Settings(
-        wishes, http or HttpOptions(), revalidate_after, key, cache_local, allow_pipe, offline
+        config, http or HttpOptions(), revalidate_after, key, cache_local, allow_pipe, offline
     )

@@ -33,13 +33,13 @@ _request: contextvars.ContextVar[int] = contextvars.ContextVar("request", defaul
 
 
 def attach(settings: Settings, *, quiet: bool) -> Tiers:
-    tiers, http = TracedTiers(settings.wishes, quiet=quiet), settings.http
+    tiers, http = TracedTiers(settings.tier_config, quiet=quiet), settings.http
     described = {
         "machine": socket.gethostname(),
         "process": multiprocessing.current_process().name[:100],
         "rank": os.environ.get("RANK", "")[:20],
         "cache": tiers.session.folder.machine_name(),
-        "policy": "epoch" if settings.wishes.epoch else "lru",
+        "policy": "epoch" if settings.tier_config.epoch else "lru",
         "memory": tiers.memory.budget,
         "shared": 0 if tiers.shared is None else tiers.shared.budget(),
         "disk": 0 if tiers.disk is None else tiers.disk.budget(),

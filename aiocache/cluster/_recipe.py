@@ -47,9 +47,9 @@ class Recipe:
 
     def open(self, **changes: Any) -> SyncCache:
         changes = {"directory": folder.resolve(self._directory), "created": time.time(), **changes}
-        wishes = self._settings.wishes._replace(**changes)
+        config = self._settings.tier_config._replace(**changes)
         cache = SyncCache.__new__(SyncCache)
-        cache.__setstate__(dataclasses.replace(self._settings, wishes=wishes))
+        cache.__setstate__(dataclasses.replace(self._settings, tier_config=config))
         seam.attach(cache, quiet=False)
         return cache
 

@@ -2,7 +2,7 @@
 
 A store is a group of shared-memory files like a cache's, with the same control block, so the last
 member to leave frees it, and the reaper does if that one is killed. A store is *live* while someone
-holds the shared lock on `USES_SHARED`, which is taken and tested only behind the door.
+holds the shared lock on `USES_SHARED`, which is taken and tested only under the join lock.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Attachment:
         try:
             self._machine = Machine(self._name, 0)
             try:
-                with self._machine.door():
+                with self._machine.join_lock():
                     self._enter(store_id, limits, join)
             except BaseException:
                 self._machine.leave(lambda: None)
@@ -121,7 +121,7 @@ class Attachment:
             words[REMOVED] = 1
             audit.clear(writer)
 
-        with self._machine.door():
+        with self._machine.join_lock():
             with contextlib.suppress(LockTimeout, OSError):
                 self.keeper.change(empty, transaction.LOCK_WAIT)
             words[REMOVED] = 1

@@ -1,7 +1,7 @@
 """The control block: the shared memory through which a cache's processes know of each other.
 
 Every open handle is a *member*: it holds the lock on one byte, which the kernel frees if it dies,
-and owns one row of counters. Joining and leaving happen under the `DOOR` lock, so exactly one
+and owns one row of counters. Joining and leaving happen under the `JOIN_LOCK`, so exactly one
 process finds itself first, and one last. The last removes every file, the control block last of
 all; whoever had opened it meanwhile sees that it has no link, and starts again.
 
@@ -32,9 +32,8 @@ _MAGIC = int.from_bytes(b"AIOCTRL1", "little")
 _NAME = re.compile(rf"{SHM_PREFIX}([0-9a-f]{{16}})-")
 
 # Locked bytes.
-DOOR, CLAIMS_LOCK, HOSTS_LOCK, REAPER, USES_SHARED, USES_DISK, FIRST_MEMBER = 0, 2, 4, 6, 8, 10, 16
-DISK_LOCK = 12
-MEMBERS = 1024
+JOIN_LOCK, CLAIMS_LOCK, HOSTS_LOCK, REAPER, USES_SHARED, USES_DISK, DISK_LOCK = range(0, 14, 2)
+FIRST_MEMBER, MEMBERS = 16, 1024
 
 # The block, in 8-byte words.
 _FOLDER_ID, SHARED_BUDGET, DISK_BUDGET, _WARNED, DISK_PAUSED_UNTIL = 1, 2, 3, 4, 5
@@ -109,7 +108,7 @@ class Machine:
                 self._remove_all()
             self.locks.close()
             raise
-        self.locks.unlock(DOOR)
+        self.locks.unlock(JOIN_LOCK)
 
     def _enter(self) -> tuple[LockFile, File]:
         medium = self._medium
@@ -119,7 +118,7 @@ class Machine:
         while True:
             locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT))
             try:
-                locks.lock(DOOR, 10.0)
+                locks.lock(JOIN_LOCK, 10.0)
                 if os.fstat(locks.fd).st_nlink:
                     return locks, File(medium.open(CONTROL))
             except BaseException:
@@ -163,18 +162,18 @@ class Machine:
             self.bump_all()  # So that no version repeats one from an earlier control block.
 
     @contextlib.contextmanager
-    def door(self) -> Iterator[None]:
+    def join_lock(self) -> Iterator[None]:
         with contextlib.suppress(LockTimeout):
-            self.locks.lock(DOOR, 10.0)
+            self.locks.lock(JOIN_LOCK, 10.0)
         try:
             yield
         finally:
-            self.locks.unlock(DOOR)
+            self.locks.unlock(JOIN_LOCK)
 
     def leave(self, finish: Callable[[], None]) -> None:
         """The last member runs `finish`, then frees the shared memory."""
         try:
-            self.locks.lock(DOOR, 3.0)
+            self.locks.lock(JOIN_LOCK, 3.0)
             if not self.locks.held_by_others(FIRST_MEMBER, MEMBERS):
                 finish()
                 if os.fstat(self.locks.fd).st_nlink:
@@ -182,7 +181,7 @@ class Machine:
                 elif self.name is not None:  # Deleted under us, but we may have made more since.
                     abandoned(self.name, remove=True)
         except LockTimeout:
-            pass  # A stopped member has the door, so we are not the last.
+            pass  # A stopped member has the join lock, so we are not the last.
         finally:
             self.locks.close()
 
@@ -289,10 +288,10 @@ def abandoned(
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
-        # Not by way of the door: if we were stopped there, nobody could join the living.
+        # Test without the join lock: if we were stopped with it, nobody could join.
         if locks.held_by_others(FIRST_MEMBER, MEMBERS):
             return False
-        if not locks.try_lock(DOOR) or locks.held_by_others(FIRST_MEMBER, MEMBERS):
+        if not locks.try_lock(JOIN_LOCK) or locks.held_by_others(FIRST_MEMBER, MEMBERS):
             return False
         if not as_reaper and locks.held_by_others(REAPER):
             return False

@@ -97,7 +97,7 @@ def toggle(hog):
 
 
 def _break_the_lock():
-    """Only that of the two tiers. Claims, the door and the GOP store keep theirs."""
+    """Only that of the two tiers. Claims, the join lock and the GOP store keep theirs."""
     attach, mark_busy = log.Log.attach, index.Index.mark_busy
 
     def attach_unlocked(self):

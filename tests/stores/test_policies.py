@@ -8,7 +8,7 @@ from aiocache import SyncCache
 from aiocache._core import keys
 from aiocache.stores import mover
 from aiocache.stores.blobs import placement
-from aiocache.stores.session import Wishes
+from aiocache.stores.session import TierConfig
 from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import (
     BLOB,
@@ -51,7 +51,7 @@ def test_nothing_is_lost_when_the_shared_tier_evicts_before_the_write_behind(
 
 
 def test_a_hurried_close_leaves_the_backlog_to_the_last_handle(directory, no_janitor):
-    first, last = (Tiers(Wishes(str(directory))) for _ in range(2))
+    first, last = (Tiers(TierConfig(str(directory))) for _ in range(2))
     key = keys.of_value("k")
     first.replace(key, first.entry(key, value("k")))
     first.close(hurry=True)

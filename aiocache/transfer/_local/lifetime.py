@@ -7,7 +7,7 @@ so it cannot evict or clear them.
 The last member out deletes a queue, unless it is named and has rows. Then it *parks* it: it copies
 the blocks to disk, renames a dump into place, and zeroes the head. Shared memory is the truth while
 the head is not 0, and the dump is otherwise, so a kill at any step loses nothing. A named queue's
-memory has a name that `leftovers` passes over. All this happens behind the door.
+memory has a name that `leftovers` passes over. All this happens under the join lock.
 """
 
 from __future__ import annotations
@@ -40,8 +40,8 @@ from aiocache.transfer._local.loan import WORDS, Loan
 # A queue has no downloads, so the words of their claims are free.
 HEAD, _SITE, _LOANS = range(control_block.CLAIMS_AT, control_block.CLAIMS_AT + 3)
 _PARKED, _DRAFT = "ledger", "ledger-draft"
-#: Seconds to wait for the door, which is held for as long as parking takes.
-_DOOR_WAIT = 120.0
+#: Seconds to wait for the join lock, which is held for as long as parking takes.
+_JOIN_WAIT = 120.0
 
 
 def memory_name(address: Address) -> str:
@@ -68,7 +68,7 @@ class Home:
         self._ended = False
 
     def _enter(self) -> Machine:
-        deadline = time.monotonic() + _DOOR_WAIT
+        deadline = time.monotonic() + _JOIN_WAIT
         while time.monotonic() < deadline:
             with contextlib.suppress(LockTimeout):
                 return Machine(self._name, 0)
@@ -91,7 +91,7 @@ class Home:
             self._folder.open()
             if self._folder.problem is not None:
                 raise self._folder.problem
-            with self.machine.door():
+            with self.machine.join_lock():
                 if not (create or self.words[HEAD]):
                     raise ended()
                 self._settle_in(settings)

@@ -98,7 +98,7 @@ def test_the_default_cache_has_the_epoch_policy(origin, tmp_path):
     assert dataset[0] == b"a"
     assert dataset.cache is default_cache()
     assert dataset.cache.directory == tmp_path / "default-cache"
-    assert dataset.cache._handle.settings.wishes.epoch
+    assert dataset.cache._handle.settings.tier_config.epoch
     dataset.cache.close()
 
 

@@ -110,7 +110,7 @@ def test_a_slow_sweep_spares_a_queue_that_starts_again(directory, monkeypatch):
 
 
 @pytest.mark.parametrize("tier", TIERS)
-def test_a_cache_never_takes_the_door_of_a_live_queue(directory, open_cache, tier):
+def test_a_cache_never_takes_the_join_lock_of_a_live_queue(directory, open_cache, tier):
     """If it were stopped there, nobody could join that queue."""
     cache = open_cache(**one_tier(directory, tier))
     put_rows(open_queue(), MB)
