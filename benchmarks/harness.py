@@ -1,8 +1,11 @@
 """Measuring contenders side by side, and reporting them as ratios of medians."""
 
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import platform
+import resource
 import statistics
 import time
 import traceback
@@ -17,6 +20,8 @@ SECONDS = 5.0
 ROUNDS = 3
 
 HEADER = "| Case | Ours | Against | Theirs | Ratio | Target | Met |\n|---|---|---|---|---|---|---|"
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 Timings = dict[str, list[float]]
 
@@ -68,6 +73,27 @@ def isolated(work: Callable[..., Any], *args: Any) -> Any:
     if not succeeded:
         raise RuntimeError(result)
     return result
+
+
+def isolated_with_cpu(work: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """As `isolated`, with the CPU seconds of that process and of all that descend from it."""
+
+    def measured() -> tuple[Any, float]:
+        # Detached descendants become our children, so that their time is counted too.
+        if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+            raise OSError("this process cannot adopt its descendants")
+        result = work(*args)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+        usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return result, sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+    return isolated(measured)
+
+
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def private_memory(pid: int | str = "self") -> int:
@@ -150,7 +176,7 @@ def times(
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((x.partition(": ")[2] for x in lines if x.startswith("model name")), "")
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    memory = physical_memory() / 2**30
     return (
         f"{len(os.sched_getaffinity(0))} cores ({model or platform.machine()}), {memory:.0f} GiB,"
         f" Python {platform.python_version()}"

@@ -15,20 +15,32 @@ COUNT, SIZE = 4000, 100_000
 LATENCY = 0.05
 WORKERS, BATCH = 4, 32
 
+warnings.filterwarnings("ignore", "This DataLoader will create")
+
 
 class Workload:
-    """`count` files named by `names` in `root`. `expected` is the sum of their CRC-32s."""
+    """`count` objects named by `names` in `root`. `expected` is the sum of their CRC-32s.
 
-    def __init__(self, scratch: Path, count: int = COUNT, size: int = SIZE) -> None:
+    With `files`, only that many are written, and the other names reach them through links.
+    """
+
+    def __init__(
+        self, scratch: Path, count: int = COUNT, size: int = SIZE, files: int | None = None
+    ) -> None:
         self.scratch, self.root = scratch, scratch / "objects"
         self.root.mkdir()
-        self.names = [f"{number:06}.jpg" for number in range(count)]
-        self.expected = 0
-        noise = random.Random(0).randbytes(size)
+        self.names = [f"{number:06}.jpg" for number in range(min(count, files or count))]
+        noise, sums = random.Random(0).randbytes(size), []
         for name in self.names:
             data = name.encode() + noise[len(name) :]
             (self.root / name).write_bytes(data)
-            self.expected += zlib.crc32(data)
+            sums.append(zlib.crc32(data))
+        for number in range(len(sums), count):
+            link, file = divmod(number, len(sums))
+            if file == 0:
+                (self.root / str(link)).symlink_to(".")
+            self.names.append(f"{link}/{self.names[file]}")
+        self.expected = sum(sums[number % len(sums)] for number in range(count))
 
     @contextlib.contextmanager
     def served(self) -> Iterator[Nginx]:
@@ -53,7 +65,6 @@ def torch_loader(dataset: Any, *, lookahead: bool = False, **options: Any) -> An
 
     from aiocache.datasets import Lookahead
 
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     sampler = BatchSampler(RandomSampler(dataset), BATCH, drop_last=False)
     sampler = Lookahead(sampler, dataset) if lookahead else sampler
     return DataLoader(dataset, batch_sampler=sampler, num_workers=WORKERS, **options)

@@ -119,9 +119,9 @@ CONTENDERS = {
 }
 
 
-def compare(scratch, names, *, latency, tls=False, enough=(), count=COUNT):
+def compare(scratch, names, *, latency, tls=False, enough=()):
     """Timings, and the numbers of requests that any object got from our runs."""
-    work, requests = Workload(scratch, count), set()
+    work, requests = Workload(scratch), set()
     with work.served() as nginx:
         urls = work.urls(nginx.base(latency=latency, tls=tls))
 
@@ -132,7 +132,7 @@ def compare(scratch, names, *, latency, tls=False, enough=(), count=COUNT):
             os.sync()  # So that no contender pays for another's writes.
             counts = nginx.take_requests()
             if name in ("plain", "ahead"):
-                requests.update(counts.values(), [0] * (len(counts) < count))
+                requests.update(counts.values(), [0] * (len(counts) < COUNT))
             if enough and isinstance(result, dict):
                 return {phase: result[phase] for phase in enough}
             return result

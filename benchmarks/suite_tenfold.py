@@ -1,38 +1,49 @@
-"""DataLoader, ten times the size
+"""Ten times the objects
 
-The same with 40,000 objects, 4 GB, so that starting workers and connections counts for little. The
-targets were set for the usual size. The tar shards' section has its own tenfold case.
+The cold epochs again, at ten times the objects and at the usual size, to see whether our ratios to
+the floor hold. A long epoch of 100 KB objects is 16 GB and runs once, and the others run three
+times. The tar shards' section has its own tenfold case.
 
-Epoch 1 fills both cores as it does there, and nearly all of its writing to disk now falls inside
-the epoch. Fresh pages are dear on this machine, so those writes keep no second copy in the page
-cache, which halves the epoch's system time.
-
-Over TLS the limit at this size is CPU for each object, not handshakes. We fill both cores, where
-fsspec leaves a fifth idle. Of all samples in a profile, 37% are the workers' Python, 20% their time
-in the kernel and 16% nginx. Cryptography, on both sides, is 10%.
+16 GB do not fit in shared memory. We keep the default budgets, and so a quarter of memory there and
+everything on disk. The floor keeps a quarter of memory in each place and then overwrites its oldest
+objects, so from there on it takes no fresh pages and no new disk blocks.
 """
 
-from benchmarks import suite_loader
-from benchmarks.harness import Row, rates
-from benchmarks.loading import COUNT, LATENCY
-from benchmarks.suite_loader import BARE, FSSPEC
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
-MANY = 10 * COUNT
-
-
-def plain(scratch):
-    names = ["ahead", "fsspec", "bare"]
-    t, requests = suite_loader.compare(scratch, names, latency=LATENCY, count=MANY)
-    yield rates("Epoch 1, `Lookahead`", MANY, t["ahead:1"], FSSPEC, t["fsspec:1"], 1.5)
-    yield rates("Epoch 1, `Lookahead`", MANY, t["ahead:1"], BARE, t["bare"], 0.8)
-    yield rates("Epoch 2, `Lookahead`", MANY, t["ahead:2"], FSSPEC, t["fsspec:2"], 1.25)
-    each = " or ".join(map(str, sorted(requests)))
-    yield Row("Origin requests per object", each, target="exactly 1", met=requests == {1})
+from benchmarks import harness, suite_cold
+from benchmarks.harness import Row
+from benchmarks.suite_cold import Setting
 
 
-def tls(scratch):
-    t, _ = suite_loader.compare(scratch, ["ahead", "fsspec"], latency=LATENCY, tls=True, count=MANY)
-    yield rates("Epoch 1 over TLS, `Lookahead`", MANY, t["ahead:1"], FSSPEC, t["fsspec:1"], 1.5)
+def _rows(scratch: Path, setting: Setting, rounds: int) -> tuple[Row, Row]:
+    (folder := scratch / str(setting.count)).mkdir()
+    timings = suite_cold.measure(folder, setting, ["ours", "floor"], rounds)
+    return suite_cold.against_floor(setting, timings)
 
 
-CASES = [plain, tls]
+def _compare(scratch: Path, usual: Setting, rounds: int) -> Iterator[Row]:
+    short = _rows(scratch, usual, harness.ROUNDS)
+    long = _rows(scratch, dataclasses.replace(usual, count=10 * usual.count), rounds)
+    for before, row in zip(short, long, strict=True):
+        row.target = f"within a tenth of {before.ratio} at {usual.count:,}, or better"
+        row.wanted = 0.9 * before.speed
+        row.met = row.speed >= row.wanted
+        yield row
+
+
+def plain(scratch: Path) -> Iterator[Row]:
+    yield from _compare(scratch, suite_cold.PLAIN, rounds=1)
+
+
+def tls(scratch: Path) -> Iterator[Row]:
+    yield from _compare(scratch, suite_cold.TLS, rounds=1)
+
+
+def tiny(scratch: Path) -> Iterator[Row]:
+    yield from _compare(scratch, suite_cold.TINY, harness.ROUNDS)
+
+
+CASES = [plain, tls, tiny]
