@@ -92,3 +92,10 @@ class Nginx:
         counts = collections.Counter(line.split()[0] for line in log.read_text().splitlines())
         os.truncate(log, 0)
         return counts
+
+    def take_bytes(self) -> int:
+        """Bytes of bodies sent since the last call of this or `take_requests`."""
+        log = self._home / "access.log"
+        sent = sum(int(line.split()[-1]) for line in log.read_text().splitlines())
+        os.truncate(log, 0)
+        return sent

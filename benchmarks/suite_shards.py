@@ -8,6 +8,9 @@ already spdl's whole time, before our checks, the lease on the file and the samp
 that cannot be leased, such as another user's, is read in windows with `pread` and copied twice. So
 is the disk tier, which also verifies. Reading each member straight into its result was slower than
 the mapping, and reading ahead in a second thread gained nothing that repeated.
+
+A hit rate is the share of the data that the origin did not send, in the epochs after the first.
+With a cache of half the data it cannot pass 50%.
 """
 
 import contextlib
@@ -17,18 +20,30 @@ import mmap
 import os
 import random
 import shutil
+import statistics
 import tarfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import spdl.io
 import webdataset
 import wids
+from torch.utils.data import DataLoader
 
 from aiocache import SyncCache
-from aiocache.datasets import IndexedShardDataset, iter_samples
-from benchmarks.harness import Row, interleave, isolated, private_memory, rates, timed, times
+from aiocache.datasets import IndexedShardDataset, ShardDataset, iter_samples
+from benchmarks.harness import (
+    Row,
+    interleave,
+    isolated,
+    private_memory,
+    rates,
+    spread,
+    timed,
+    times,
+)
 from benchmarks.nginx import Nginx
 
 #: Fewer shards make a quick run for tuning.
@@ -198,6 +213,41 @@ def cold(scratch: Path) -> Iterator[Row]:
     yield times(f"{case}: whole epoch", runs["ours"], against, runs["theirs"], sooner=5)
 
 
+def linked_shards(folder: Path, shards: int, count: int, size: int) -> int:
+    """Names for one file, which a cache takes for as many shards. Returns the size of one."""
+    folder.mkdir()
+    write_shard(folder / "0.tar", count, size)
+    for number in range(1, shards):
+        os.link(folder / "0.tar", folder / f"{number}.tar")
+    return (folder / "0.tar").stat().st_size
+
+
+def hit_rate(scratch: Path) -> Iterator[Row]:
+    shards, readers = 256, 16
+
+    def later_epochs(nginx: Nginx, total: int) -> list[float]:
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        urls, percents = f"{nginx.base()}/{{0..{shards - 1}}}.tar", []
+        with SyncCache(scratch / "cache", shared=0, disk=total // 2, policy="epoch") as cache:
+            dataset = ShardDataset(urls, cache=cache, transform=len, shuffle=True, buffer_size=10)
+            for _ in range(4):
+                assert sum(map(len, DataLoader(dataset, 10, num_workers=readers))) == 20 * shards
+                percents.append(100 - 100 * nginx.take_bytes() / total)
+        return percents[1:]
+
+    for size in (500_000, 2_000_000, 10_000_000):
+        total = shards * linked_shards(scratch / "shards", shards, 20, size // 20)
+        with Nginx(scratch / "shards", scratch / "nginx") as nginx:
+            percents = isolated(later_epochs, nginx, total)
+        case = (
+            f"Hit rate, {readers} readers, a cache of half of {shards} shards of {size / 1e6:g} MB"
+        )
+        met = statistics.median(percents) >= 42
+        yield Row(case, spread(percents, "%"), target="42%", met=met)
+        for folder in ("shards", "cache"):
+            shutil.rmtree(scratch / folder)
+
+
 def growth(samples: Iterable[object], settled: int, every: int, pause: float) -> int:
     """The most that private memory rises after the first `settled` samples."""
     readings = []
@@ -253,4 +303,4 @@ def ten_times(scratch: Path) -> Iterator[Row]:
     yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, 1)
 
 
-CASES = [large, small, random_reads, cold, memory, ten_million, ten_times]
+CASES = [large, small, random_reads, cold, hit_rate, memory, ten_million, ten_times]

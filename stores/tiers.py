@@ -66,6 +66,8 @@ class Tiers:
         # Without the control block we would not hear that another process replaced a value.
         self.memory = MemoryTier(0 if self.machine.name is None else memory)
         self.flags = (records.EPOCH if config.epoch else 0) | (0 if self.disk else VOLATILE)
+        #: Keys of the blobs that this process has lately streamed, which `epoch` evicts first.
+        self.consumed: collections.deque[bytes] = collections.deque(maxlen=32)
         self._words = session.words
         self._housekeeper = Housekeeper(session, self.mover, self.shared, self.disk)
         self.janitor = self._housekeeper.janitor

@@ -11,10 +11,11 @@ from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
 from aiocache.stores import budgets
 from aiocache.stores.blobs.blob import GROWTH, STRIDE, Blob, cost, describe
-from aiocache.stores.log import records
+from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import Entry
+from aiocache.stores.log.transaction import guarded
 from aiocache.stores.log.writer import Writer
 from aiocache.stores.tiers import PUT_TRIES, Tiers
 
@@ -54,7 +55,8 @@ def _create_in(
             if row is not None and writer.is_pinned(row):
                 return None  # Another process is making this copy.
         writer.remove(entry.key)
-        lane = room.lane_for(entry.key, cost(entry, size), entry.flags, arrival)
+        consumed = tiers.consumed if arrival is Arrival.NEW else ()
+        lane = room.lane_for(entry.key, cost(entry, size), entry.flags, arrival, consumed)
         if lane is None:
             return None
         if budgets.free_space(log.medium.path("index")) < size:
@@ -62,6 +64,26 @@ def _create_in(
         return Blob.create(writer, entry, size, lane)
 
     return tiers.mover.if_current(log, entry.key, version, make)
+
+
+def begin_stream(tiers: Tiers, key: bytes, size: int, streams: int, consumed: int) -> int | None:
+    """One of the machine's `streams` has opened this object, having `consumed` others in its pass.
+
+    Returns how many more it may download ahead, or None for any number. If the staging lane is too
+    small for all the streams, the object will be the first to go once it is closed.
+    """
+    log = tiers.disk or tiers.shared
+    if log is None or not tiers.flags & records.EPOCH:
+        return None
+    place, header = guarded(log, lambda: (log.find(key), log.header())) or (None, None)
+    if place is None or header is None or not place.slot.flags & records.BLOB:
+        return None
+    budget = log.own_budget()
+    staging = policy.staging_share(budget)
+    if staging < streams * size * policy.STREAM_SHARDS:
+        tiers.consumed.append(key)
+    free = policy.room(budget, 0) - header.main - header.staging
+    return policy.shards_ahead(max(free, staging) // streams, size, consumed)
 
 
 def scratch(key: bytes, size: int | None, meta: bytes, *, in_memory: bool) -> Blob:

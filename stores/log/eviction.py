@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import time
+from collections.abc import Sequence
 
 from aiocache import _trace
 from aiocache.stores.janitor import PERIOD
@@ -74,11 +75,19 @@ class RoomMaker:
         self._effort = effort
         self._looked_at = 0
         self._turn_ends = 0.0
+        self._consumed: list[bytes] = []
         self._window_share = policy.window_share(writer.log.own_budget(), writer.log.windows())
 
-    def lane_for(self, key: bytes, size: int, flags: int, arrival: Arrival) -> int | None:
-        """The lane that now has room for `size` more bytes, or None to bypass this tier."""
+    def lane_for(
+        self, key: bytes, size: int, flags: int, arrival: Arrival, consumed: Sequence[bytes] = ()
+    ) -> int | None:
+        """The lane that now has room for `size` more bytes, or None to bypass this tier.
+
+        `consumed` has the keys of blobs that this epoch will not read again, the latest last.
+        """
         self._looked_at, self._turn_ends = 0, 0.0
+        if consumed:
+            self._consumed = list(consumed)
         room = self._writer.room()
         if size > room:
             return None
@@ -135,6 +144,8 @@ class RoomMaker:
 
     def _victim(self, size: int, epoch_lane: int | None) -> Row | None:
         staging = self._oldest(STAGING)
+        if self._consumed and not self._is_left_over(staging) and (row := self._last_consumed()):
+            return row
         if epoch_lane == MAIN:
             return staging
         main = self._oldest(MAIN)
@@ -144,6 +155,20 @@ class RoomMaker:
             return min(main, staging, key=lambda row: row.tick)
         least = max(policy.staging_share(self._writer.budget) // 2, self._window_share)
         return main if self._header.staging + size <= least else staging
+
+    def _is_left_over(self, row: Row | None) -> bool:
+        """Whether it was staged by an earlier job, or more than an epoch ago."""
+        created, horizon = self._writer.log.created, self._header.horizon
+        return row is not None and (row.born < created or row.tick < horizon)
+
+    def _last_consumed(self) -> Row | None:
+        writer = self._writer
+        while self._consumed:
+            place = writer.find(self._consumed.pop())
+            row = writer.table.find(place.slot.segment) if place else None
+            if row is not None and row.is_blob and not writer.is_pinned(row):
+                return row
+        return None
 
     def _oldest(self, lane: int) -> Row | None:
         header = self._header

@@ -10,6 +10,10 @@ on either of two signs that no job reads them any more:
 - A key has missed three times. A whole epoch lies between its first and third miss, so whatever
   has not been read since the first is in no current dataset.
 - A job has had `NEWCOMER_MISSES` misses without one hit on what was cached before it began.
+
+Streams keep their shards pinned, and many streams need more than the staging lane. A new shard then
+replaces one that its reader has *consumed*, which costs this epoch no hit and leaves the tier full
+for the next.
 """
 
 from __future__ import annotations
@@ -22,6 +26,8 @@ from typing import NamedTuple
 from aiocache._sizes import KIB, MIB
 
 NEWCOMER_MISSES = 64
+#: Shards that a stream needs room for: the one that it reads, and two ahead.
+STREAM_SHARDS = 3
 #: Bounds the time that evicting one segment holds the lock.
 SEGMENT_RECORDS = 8192
 
@@ -65,6 +71,13 @@ def staging_reserve(budget: int, staged: int, size: int) -> int:
     """What the main lane must leave free when it takes `size` bytes. Objects larger than the
     staging share need room for as many as are read at once, which the `staged` bytes show."""
     return max(staging_share(budget), size, min(staged, 16 * size))
+
+
+def shards_ahead(spare: int, size: int, consumed: int) -> int:
+    """How many shards of `size` bytes a stream may download ahead, when it can take `spare` bytes
+    without evicting what is kept. Past that it needs the room of shards that it has consumed, and
+    in a cache of half the data every second one was a hit and so left its room behind."""
+    return max(spare // size - 1, min(STREAM_SHARDS - 1, consumed // 2))
 
 
 def pinned_allowance(budget: int) -> int:

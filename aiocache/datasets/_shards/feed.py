@@ -12,10 +12,10 @@ from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import scattered
 from aiocache._process.tasks import each_of
-from aiocache.datasets._shards.ahead import Ahead
 from aiocache.datasets._shards.assignment import Leg, Plan
 from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated
 from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.samples import ShardPrefetcher
 from aiocache.datasets._shards.shard import Shard
 from aiocache.datasets._shards.sources import Ranges
 from aiocache.datasets._shards.stream import SampleStream
@@ -52,7 +52,13 @@ class ShardFailed(Exception):
 
 class Feed:
     def __init__(
-        self, indexer: Indexer, shards: Sequence[Listed], views: bool, plan: Plan, cursor: Cursor
+        self,
+        indexer: Indexer,
+        shards: Sequence[Listed],
+        views: bool,
+        plan: Plan,
+        cursor: Cursor,
+        streams: int,
     ) -> None:
         self._indexer = indexer
         self._operations = seam.operations(indexer.cache)
@@ -60,7 +66,7 @@ class Feed:
         self._views = views
         self._plan = plan
         self._cursor = cursor
-        self._ahead = Ahead(self._operations)
+        self._ahead = ShardPrefetcher(self._operations, streams)
 
     def samples(self) -> Generator[tuple[Any, Place], None, None]:
         """Each sample, or an error in its place. The cursor is always past what was last given."""
@@ -142,7 +148,7 @@ class Feed:
         if shard.compression is not None and number not in cursor.compressed:
             cursor.compressed.append(number)
         coming = self._plan.after(cursor.leg, cursor.sample, cursor.left)
-        drive(self._ahead.want((self._shards[each].url for each in coming), shard.size))
+        drive(self._ahead.opened(shard, (self._shards[each].url for each in coming)))
         while batches is not None:
             for batch in batches:
                 yield from zip(batch.samples, batch.ends, strict=True)

@@ -15,12 +15,14 @@ from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
 from aiocache._formats.tar_samples import Batch, Naming, Sample
 from aiocache._sync import SyncCache
+from aiocache.datasets._frameworks.ranks import worker_count
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shards.ahead import MOST_AHEAD, Ahead
 from aiocache.datasets._shards.shard import Shard
 from aiocache.datasets._shards.specs import ShardList, Shards
 from aiocache.datasets._shards.stream import Batches, SampleStream
+from aiocache.stores.blobs import placement
 
 
 def iter_samples(
@@ -89,6 +91,32 @@ def _checked(cache: Any) -> Any:
     return cache
 
 
+class ShardPrefetcher:
+    """Downloads a stream's next shards, as far as that evicts none that this epoch has yet to read.
+    `streams` is how many such readers share the cache."""
+
+    def __init__(self, operations: Operations, streams: int) -> None:
+        self._operations = operations
+        self._streams = streams
+        self._ahead = Ahead(operations)
+        self._consumed = self._depth = 0
+
+    async def opened(self, shard: Shard, coming: Iterable[str]) -> None:
+        operations, key, most = self._operations, shard.target.key, None
+        if key and shard.size:
+            tiers = operations.handle.attach()
+            most = await operations.runner.blocking(
+                placement.begin_stream, tiers, key, shard.size, self._streams, self._consumed
+            )
+        self._consumed += 1
+        # Those that have been asked for stay wanted, however little room is left.
+        self._depth = MOST_AHEAD if most is None else min(MOST_AHEAD, max(most, self._depth - 1))
+        await self._ahead.want(itertools.islice(coming, self._depth), shard.size)
+
+    def close(self) -> None:
+        self._ahead.close()
+
+
 class _Tour:
     """Goes from shard to shard."""
 
@@ -100,7 +128,7 @@ class _Tour:
         self._naming = naming
         self._views = views
         self._skipping = skipping
-        self._ahead = Ahead(operations)
+        self._ahead = ShardPrefetcher(operations, worker_count() or 1)
         self._coming: collections.deque[str] = collections.deque()
         self._shard: Shard | None = None
         self._stream: SampleStream | None = None
@@ -132,7 +160,7 @@ class _Tour:
         self._shard = Shard(self._operations, self._operations.target(self._coming.popleft()))
         self._stream = SampleStream(self._shard, self._naming, self._views)
         batches = await self._stream.next()
-        await self._ahead.want(self._coming, self._shard.size)
+        await self._ahead.opened(self._shard, self._coming)
         return batches
 
     def take(self, batches: Batches) -> Batch | None:

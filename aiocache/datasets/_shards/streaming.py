@@ -199,8 +199,9 @@ class ShardDataset:
         start = Cursor(sample=plan.first, left=-1 if plan.quota is None else plan.quota)
         progress = Progress(start) if loaded is None else loaded.progress
         self._position = _Position(dealing, counts is not None, progress)
+        streams = max(1, job.ranks // (job.machines or 1)) * max(1, seat.workers)
         samples = Pass(
-            Feed(self._indexer, self._shards, self._views, plan, progress.cursor),
+            Feed(self._indexer, self._shards, self._views, plan, progress.cursor, streams),
             progress,
             plan.quota,
             order.buffer_size,

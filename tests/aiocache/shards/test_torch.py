@@ -8,8 +8,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from aiocache.datasets import IndexedShardDataset, ShardDataset
 from aiocache.datasets._shards.tools import write_manifest
-from tests.shards import key_of, serve
-from tests.support import python, run_python
+from tests.shards import key_of, samples_of, serve, shard_of
+from tests.support import KB, python, run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -41,6 +41,21 @@ def test_set_epoch_reaches_the_workers_and_epoch_2_makes_no_request(cache, origi
     assert orders[0] == orders[2] != orders[1]
     assert sorted(orders[1]) == list(map(key_of, samples))
     assert len(origin.log) == 3
+
+
+def test_many_readers_leave_a_small_cache_full_for_the_next_epoch(open_cache, origin):
+    """The readers' shards and two more each would take 18 of the cache's 23 places."""
+    data = shard_of(samples_of(4, 270 * KB))
+    urls = [origin.add(f"/{n}.tar", data) for n in range(48)]
+    cache = open_cache(shared=0, disk=24 * len(data), policy="epoch")
+    dataset = ShardDataset(urls, cache=cache, transform=key_of, shuffle=True, buffer_size=1)
+    requests = []
+    for _ in range(4):
+        origin.log.clear()
+        assert len(list(DataLoader(dataset, batch_size=None, num_workers=6))) == 4 * 48
+        requests.append(len(origin.log))
+    assert requests[0] == 48
+    assert sum(requests[1:]) <= 3 * (48 - 17)
 
 
 def test_a_global_shuffle(cache, origin):
