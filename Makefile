@@ -41,7 +41,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.bench $(ECHO_MODULE)
-	.ci/servers minio s3fs
+	.ci/servers minio s3fs litdata
 	$(BIN)/python -m benchmarks $(ARGS)
 
 fuzz: .venv/.dev
