@@ -88,14 +88,14 @@ class Nginx:
 
     def take_requests(self) -> collections.Counter[str]:
         """Requests by path since the last call."""
-        log = self._home / "access.log"
-        counts = collections.Counter(line.split()[0] for line in log.read_text().splitlines())
-        os.truncate(log, 0)
-        return counts
+        return collections.Counter(path for path, _ in self._take_log())
 
     def take_bytes(self) -> int:
-        """Bytes of bodies sent since the last call of this or `take_requests`."""
+        """Bytes of bodies sent since the last call of this or of `take_requests`."""
+        return sum(int(size) for _, size in self._take_log())
+
+    def _take_log(self) -> list[list[str]]:
         log = self._home / "access.log"
-        sent = sum(int(line.split()[-1]) for line in log.read_text().splitlines())
+        lines = log.read_text().splitlines()
         os.truncate(log, 0)
-        return sent
+        return [line.split() for line in lines]

@@ -213,9 +213,9 @@ def data(scratch: Path) -> Iterator[Row]:
     yield _requests(
         "Requests in a second Ray Data epoch", asked["second"], against, asked["theirs"], 0
     )
-    for name in ("first", "second"):
+    for name, target in (("first", 1), ("second", None)):
         runs = [both[name] for both, _ in rounds]
-        yield harness.rates(f"`read_urls`, {name} epoch", len(urls), runs, against, theirs, None)
+        yield harness.rates(f"`read_urls`, {name} epoch", len(urls), runs, against, theirs, target)
 
 
 CASES = [replicate, small, large, data]

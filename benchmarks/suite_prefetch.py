@@ -71,7 +71,7 @@ def _compare(scratch: Path, case: str, *, tls: bool) -> Row:
 
         ours(), curl()  # These warm the page cache and write the bytecode.
         timings = harness.interleave({"ours": ours, "curl": curl})
-    target = None if tls else 1.4
+    target = None if tls else 1
     return harness.times(case, timings["ours"], f"`{CURL}`", timings["curl"], at_most=target)
 
 

@@ -69,7 +69,7 @@ def _fsspec(urls, folder, *rest):
     return _epoch(torch_loader(FsspecDataset(urls, folder, None, decode)), *rest)
 
 
-def first_epoch(scratch, step=0.064):
+def _compare(scratch, step, fsspec_target=None, local_target=None):
     root = scratch / "images"
     expected = _photos(root)
     local = torch_loader(LocalDataset([root / f"{n}.jpg" for n in range(IMAGES)], decode))
@@ -92,12 +92,16 @@ def first_epoch(scratch, step=0.064):
     for ms in (50, 200):
         case = f"Epoch 1 at {ms} ms, steps of {step * 1000:.0f} ms, `Lookahead`"
         row = functools.partial(rates, case, IMAGES, t[f"ours {ms}"])
-        yield row(FSSPEC, t[f"fsspec {ms}"], None)
-        yield row("local files", t["local"], None)
+        yield row(FSSPEC, t[f"fsspec {ms}"], fsspec_target)
+        yield row("local files", t["local"], local_target if ms == 50 else None)
+
+
+def first_epoch(scratch):
+    return _compare(scratch, 0.064, fsspec_target=1, local_target=0.97)
 
 
 def quick_steps(scratch):
-    return first_epoch(scratch, 0.032)
+    return _compare(scratch, 0.032)
 
 
 CASES = [first_epoch, quick_steps]
