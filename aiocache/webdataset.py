@@ -7,7 +7,6 @@ As in WebDataset, `pipe:` specs run their command.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import os
@@ -22,6 +21,7 @@ from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats import tar
 from aiocache._formats.tar_kinds import describe
+from aiocache._process import fork
 from aiocache._process.files import File
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
@@ -219,10 +219,12 @@ def _cache(
     return cache
 
 
-@atexit.register
 def _release_all() -> None:
     while _leases:
         _leases.popitem()[1].release()
+
+
+fork.at_exit(_release_all)
 
 
 def _refused(cache: SyncCache, url: str, path: str) -> FormatError:

@@ -22,7 +22,7 @@ from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._process.files import File
 from aiocache.stores import queue_files
-from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc import control_block, membership
 from aiocache.stores.ipc.control_block import Words
 from aiocache.stores.ipc.locks import LockFile
 from aiocache.stores.log.media import Medium
@@ -126,7 +126,7 @@ def _remove_if_ended(queue: Queue) -> None:
             queue_files.remove_bare_folder(folder)
 
     # Under its join lock, since a child of the dead job may start a queue of the same name.
-    control_block.abandoned(queue.name, remove=True, finish=remove)
+    membership.abandoned(queue.name, remove=True, finish=remove)
 
 
 def _is_in_use(folder: Medium) -> bool | None:

@@ -13,9 +13,16 @@ from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheWarning
 from aiocache.stores import budgets
 from aiocache.stores.folder import Folder
-from aiocache.stores.ipc import control_block, reaper
-from aiocache.stores.ipc.control_block import DISK_BUDGET, DISK_PAUSED_UNTIL, SHARED_BUDGET, Machine
+from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc.control_block import (
+    DISK_BUDGET,
+    DISK_PAUSED_UNTIL,
+    SHARED_BUDGET,
+    USES_DISK,
+    USES_SHARED,
+)
 from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.ipc.membership import Membership, leftovers
 from aiocache.stores.loans import Loans
 from aiocache.stores.log import audit, transaction
 from aiocache.stores.log.log import Log
@@ -50,7 +57,8 @@ class Session:
         self._quiet = quiet
         self.folder = folder = Folder(config.directory)
         folder.open()
-        self.machine, self.shared = self._join(config)
+        self.membership, self.shared = self._join(config)
+        self.machine = self.membership.machine
         self.words = words = self.machine.words
         self.disk: Log | None = None
         if folder.trusted:
@@ -62,20 +70,20 @@ class Session:
         for log in filter(None, (self.shared, self.disk)):
             log.windows = functools.partial(control_block.windows, words)
         try:
-            self._open(config)
+            with self.membership.setting_up(config.directory):
+                self._open(config)
         except BaseException:
-            self.machine.leave(lambda: None)
             self.close_logs()
             raise
 
-    def _join(self, config: TierConfig) -> tuple[Machine, SharedLog | None]:
+    def _join(self, config: TierConfig) -> tuple[Membership, SharedLog | None]:
         folder_id = self.folder.settings.get("id", 0)
         name = self.folder.machine_name()
         try:
             try:
                 joined, shared = _attach(name, folder_id, config.created)
             except OSError:
-                control_block.leftovers(remove=True)
+                leftovers(remove=True)
                 joined, shared = _attach(name, folder_id, config.created)
         except (OSError, LockTimeout) as error:
             if isinstance(error, OSError) and error.errno in _NO_DESCRIPTORS:
@@ -85,9 +93,9 @@ class Session:
                 f"Shared memory cannot be used ({cause}), so only the disk tier is on and processes"
                 " may repeat each other's downloads. Make room in /dev/shm (in Docker: --shm-size)."
             )
-            return Machine(None, folder_id), None
+            return Membership(None, folder_id), None
         if joined.first:
-            control_block.leftovers(remove=True)
+            leftovers(remove=True)
         return joined, shared
 
     def _open(self, config: TierConfig) -> None:
@@ -101,14 +109,15 @@ class Session:
             _used(log)  # Create or repair the index before taking the join lock.
             if log is not None and self.folder.trusted:
                 self._follow_loans(log)
-        with self.machine.join_lock():
-            if config.shared != 0 and self.shared is not None:
-                self._set_budget("shared", config.shared)
-            if config.disk != 0:
-                self._set_budget("disk", config.disk)
+        parts = [USES_SHARED] if config.shared != 0 and self.shared is not None else []
+        parts += [USES_DISK] if config.disk != 0 else []
+        with self.membership.using(*parts) as unused:
+            if USES_SHARED in parts:
+                self._set_budget("shared", config.shared, first=USES_SHARED in unused)
+            if USES_DISK in parts:
+                self._set_budget("disk", config.disk, first=USES_DISK in unused)
         if self.folder.problem is not None and config.disk != 0:
             self._disk_failed(self.folder.problem)
-        reaper.ensure(self.machine, config.directory)
 
     def queued(self, log: Log) -> int:
         """What queues have of the tier's budget, counted afresh."""
@@ -128,14 +137,10 @@ class Session:
             return budgets.default_disk(self.folder.path, _used(self.disk))
         return budgets.default_shared(_used(self.shared))
 
-    def _set_budget(self, tier: str, wanted: int | None) -> None:
+    def _set_budget(self, tier: str, wanted: int | None, *, first: bool) -> None:
         """The first handle to use a tier sets its budget, which stands until the last has gone."""
-        lock, word = (
-            (control_block.USES_DISK, DISK_BUDGET)
-            if tier == "disk"
-            else (control_block.USES_SHARED, SHARED_BUDGET)
-        )
-        if not self.machine.locks.held_by_others(lock):
+        word = DISK_BUDGET if tier == "disk" else SHARED_BUDGET
+        if first:
             budget = self.words[word] = (
                 wanted or self.folder.settings.get(tier) or self._default(tier)
             )
@@ -154,7 +159,6 @@ class Session:
                 f" cache with {tier}={format_size(self.words[word])}. Close them first, or use"
                 " another directory."
             )
-        self.machine.locks.try_lock(lock, shared=True)
 
     def disk_resting(self) -> bool:
         until = self.words[DISK_PAUSED_UNTIL]
@@ -208,14 +212,14 @@ def explain(error: OSError) -> str:
     return "it is read-only" if error.errno == errno.EBADF else str(error)
 
 
-def _attach(name: str, folder_id: int, created: float) -> tuple[Machine, SharedLog]:
+def _attach(name: str, folder_id: int, created: float) -> tuple[Membership, SharedLog]:
     """Both or neither: a member without the shared tier could not remove a value from it."""
-    joined = Machine(name, folder_id)
-    shared = SharedLog(name, lambda: joined.words[SHARED_BUDGET], created)
+    joined = Membership(name, folder_id)
+    shared = SharedLog(name, lambda: joined.machine.words[SHARED_BUDGET], created)
     try:
         shared.attach()
     except BaseException:
-        joined.leave(lambda: None)
+        joined.leave()
         raise
     return joined, shared
 

@@ -343,7 +343,7 @@ class Tiers:
         try:
             self._housekeeper.finish(hurry=hurry)
         finally:
-            self.machine.leave(self.mover.flush)
+            self.session.membership.leave(self.mover.flush)
             self.session.close_logs()
             self.memory.clear()
 

@@ -12,8 +12,9 @@ from aiocache.errors import CacheError
 from aiocache.stores.blobs import leases
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.folder import Folder
-from aiocache.stores.ipc.control_block import Count, abandoned
+from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.ipc.membership import abandoned
 from aiocache.stores.log import audit, records, transaction
 from aiocache.stores.log.index import Header, Place, Slot
 from aiocache.stores.log.log import Log

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import ClassVar
@@ -15,6 +14,7 @@ from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner
 from aiocache._core.settings import Policy, Settings, Size
 from aiocache._core.traced_runner import for_caller
+from aiocache._process import fork
 from aiocache.fetchers.options import HttpOptions
 
 
@@ -68,7 +68,7 @@ class CacheBase:
     def __setstate__(self, state: Settings) -> None:
         self._handle = handle = Handle(state)
         self._operations = Operations(handle, for_caller(self._runner_type, handle))
-        weakref.finalize(self, handle.close_soon).atexit = False
+        fork.close_with(self, handle, handle.close)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self.directory)!r})"

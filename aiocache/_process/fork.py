@@ -1,14 +1,58 @@
-"""What must happen around `fork`, in one place."""
+"""What happens at fork and at exit. No other module registers a hook for either.
+
+Whatever holds shared memory is a `Resource`, listed here with `own`. It is closed when the process
+exits, and disowned in a forked child, which must leave its parent's locks and sockets alone.
+
+A child has only the thread that forked, so a lock that another thread held stays held for ever.
+Our own locks are made anew (`per_process`). Those of the import system and of OpenSSL cannot be,
+so a fork is put off while one of our threads is in such a call. Otherwise it does not wait for
+downloads, hooks or credentials. A data loader's fork also pauses the event loop, which leaves no
+instant between that test and the fork.
+"""
 
 from __future__ import annotations
 
+import _thread
+import atexit
+import contextlib
 import ctypes
+import itertools
 import os
+import sys
 import threading
-from collections.abc import Callable
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+#: The most seconds by which a fork is put off for an import, and for any other call.
+_IMPORT_WAIT, _CALL_WAIT = 10.0, 0.5
+_LOADERS = ("torch.utils.data.", "torchdata.", "paddle.io.")
+
+
+class Resource(Protocol):
+    def close_at_exit(self, *, hurry: bool) -> None:
+        """With `hurry`, another process is waiting for this one to end."""
+
+    def disown(self) -> None:
+        """In a forked child: forget the parent's state, and change nothing that they share."""
+
 
 _guard = threading.RLock()
 _generation = 0
+_resources: dict[Resource, None] = {}
+_child_hooks: list[Callable[[], None]] = []
+_pause_hooks: list[Callable[[], Callable[[], None]]] = []
+#: By forking thread, what undoes its pauses.
+_resumes: dict[int, list[Callable[[], None]]] = {}
+_exit_hooks: dict[Callable[[], None], Callable[[], None]] = {}
+#: multiprocessing runs finalizers below 0 once its children have ended, highest first.
+_priorities = itertools.count(-1, -1)
+_worker_hooked = False
+_exiting = False
 
 
 def generation() -> int:
@@ -22,7 +66,21 @@ def no_fork() -> threading.RLock:
 
 
 def in_child(callback: Callable[[], None]) -> None:
-    os.register_at_fork(after_in_child=callback)
+    """Call `callback` in every forked child, before resources are disowned."""
+    _child_hooks.append(callback)
+
+
+def before_loader_fork(pause: Callable[[], Callable[[], None]]) -> None:
+    """Call `pause` before a data loader forks a worker, and its result in the parent afterwards."""
+    _pause_hooks.append(pause)
+
+
+def per_process(make: Callable[[], T]) -> Callable[[], T]:
+    """A function that returns this process's own `make()`, such as a lock."""
+    made = {_generation: make()}
+    return lambda: (
+        made[_generation] if _generation in made else made.setdefault(_generation, make())
+    )
 
 
 def abandon(value: object) -> None:
@@ -34,11 +92,150 @@ def abandon(value: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
-def _renew() -> None:
-    global _guard, _generation
+def is_loader_worker() -> bool:
+    """Whether this process is a worker of torch's or Paddle's DataLoader."""
+    modules = (sys.modules.get(name) for name in ("torch.utils.data", "paddle.io"))
+    return any(getattr(each, "get_worker_info", lambda: None)() is not None for each in modules)
+
+
+def own(resource: Resource) -> None:
+    global _worker_hooked
+    _resources[resource] = None
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not _worker_hooked and multiprocessing and multiprocessing.parent_process() is not None:
+        _worker_hooked = True
+        _after_children(_close_worker)
+
+
+def release(resource: Resource) -> bool:
+    """Undo `own`. Only the first of several callers gets True."""
+    return _resources.pop(resource, False) is None
+
+
+def close_soon(close: Callable[[], None]) -> None:
+    """Call `close` in a new thread, since this one may hold any lock that it needs."""
+    with contextlib.suppress(RuntimeError):  # The interpreter is exiting.
+        _thread.start_new_thread(close, ())
+
+
+def close_with(owner: object, resource: Resource, close: Callable[[], None]) -> None:
+    """Call `close` when `owner` is collected, if `resource` is open then."""
+
+    def collected() -> None:
+        if resource in _resources:
+            close_soon(close)
+
+    weakref.finalize(owner, collected).atexit = False
+
+
+def at_exit(callback: Callable[[], None]) -> None:
+    """Call `callback` at exit, once, before the exit hooks that are registered so far.
+
+    If multiprocessing has children to wait for, it is called after they have ended, since they may
+    have yet to join what this process keeps alive.
+    """
+
+    def hook() -> None:
+        util = sys.modules.get("multiprocessing.util")
+        if util and not util.is_exiting() and sys.modules["multiprocessing"].active_children():
+            _after_children(callback)
+        else:
+            callback()
+
+    registered = _exit_hooks.setdefault(callback, hook)
+    atexit.unregister(registered)
+    atexit.register(registered)
+
+
+def end_daemon_at_exit() -> None:
+    """Call this before reporting that something is closed. If the exit has closed it, a user's
+    daemon thread ends here, as silently as any other daemon."""
+    if _exiting and (thread := threading.current_thread()).daemon and not _is_ours(thread):
+        raise SystemExit
+
+
+def _after_children(callback: Callable[[], None]) -> None:
+    from multiprocessing.util import Finalize
+
+    Finalize(None, callback, exitpriority=next(_priorities))
+
+
+def _close_all(*, hurry: bool = False) -> None:
+    global _exiting
+    _exiting = True
+    with contextlib.ExitStack() as stack:  # Newest first, and one failure does not stop the rest.
+        for resource in list(_resources):
+            stack.callback(resource.close_at_exit, hurry=hurry)
+
+
+def _close_worker() -> None:
+    """A child of multiprocessing may never run `atexit`, and runs this before it joins its threads.
+    If one of those may still be reading, the reaper is left to clean up."""
+    others = set(threading.enumerate()) - {threading.current_thread(), threading.main_thread()}
+    if all(thread.daemon or _is_ours(thread) for thread in others):
+        _close_all(hurry=True)
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("aiocache")
+
+
+def _stack(frame: FrameType | None) -> Iterator[tuple[str, str]]:
+    """The module and function of each call, innermost first."""
+    while frame is not None:
+        yield str(frame.f_globals.get("__name__")), frame.f_code.co_qualname
+        frame = frame.f_back
+
+
+def _longest_wait() -> float:
+    """The seconds by which a fork may be put off for what our other threads are doing, or 0."""
+    frames, wait = sys._current_frames(), 0.0
+    del frames[threading.get_ident()]  # A cycle through this frame would keep our callers alive.
+    for thread in filter(_is_ours, threading.enumerate()):
+        calls = list(_stack(frames.get(thread.ident or 0)))
+        if any(function == "_find_and_load" for _, function in calls):
+            return _IMPORT_WAIT
+        # A blocking read is waiting for the network, and holds no lock.
+        in_openssl = calls and calls[0][0] == "ssl" and calls[0][1] != "SSLSocket.read"
+        # A child would keep the pipes of a command that is being started from ever closing.
+        if in_openssl or ("subprocess", "Popen.__init__") in calls:
+            wait = _CALL_WAIT
+    return wait
+
+
+def _before_fork() -> None:
+    callers = [module for module, _ in _stack(sys._getframe().f_back)]
+    will_exec = callers[:1] == ["subprocess"]
+    if not will_exec and any(module.startswith(_LOADERS) for module in callers):
+        _resumes[threading.get_ident()] = [pause() for pause in _pause_hooks]
+    began = time.monotonic()
+    _guard.acquire()
+    while not will_exec and time.monotonic() - began < _longest_wait():
+        _guard.release()
+        time.sleep(0.0005)
+        _guard.acquire()
+
+
+def _after_fork_in_parent() -> None:
+    with contextlib.suppress(RuntimeError):  # Ctrl-C cut `_before_fork` short.
+        _guard.release()
+    for resume in _resumes.pop(threading.get_ident(), ()):
+        resume()
+
+
+def _after_fork_in_child() -> None:
+    global _guard, _generation, _worker_hooked, _exiting
     _guard, _generation = threading.RLock(), _generation + 1
+    _worker_hooked = _exiting = False
+    hooks = [*_child_hooks, *(resource.disown for resource in _resources)]
+    _resources.clear()
+    _resumes.clear()
+    with contextlib.ExitStack() as stack:  # In order, and one failure does not stop the rest.
+        for hook in reversed(hooks):
+            stack.callback(hook)
 
 
 os.register_at_fork(
-    before=lambda: _guard.acquire(), after_in_parent=lambda: _guard.release(), after_in_child=_renew
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )
+at_exit(_close_all)

@@ -6,8 +6,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import gc
-import multiprocessing
-import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine
@@ -20,17 +18,14 @@ T = TypeVar("T")
 #: Name look-ups run in these threads, and a dead resolver must not hold up the other hosts.
 _RESOLVERS = 32
 
-#: Held while the loop is started, and across a fork. It is taken before `no_fork`.
-_lock = threading.RLock()
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
-_resume: list[queue.SimpleQueue[None]] = []
 
 
 def loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     if _loop is None:
-        with _lock, fork.no_fork():
+        with fork.no_fork():
             if _loop is None:
                 _spare_inherited_heap()
                 made = asyncio.SelectorEventLoop()
@@ -89,6 +84,7 @@ class Call(Generic[T]):
             task.cancel()
 
     def result(self) -> T:
+        fork.end_daemon_at_exit()
         return self._task.pop().result()  # Kept, it would make a cycle with its error.
 
 
@@ -115,14 +111,13 @@ class _Resolvers(concurrent.futures.ThreadPoolExecutor):
 
 
 def _spare_inherited_heap() -> None:
-    """Downloads allocate enough to set off full collections. In a forked worker each would walk the
-    parent's whole heap and copy its pages: 100 ms and 40 MB with torch loaded."""
-    if fork.generation() and multiprocessing.parent_process() is not None:
+    """Downloads allocate enough to set off full collections. In a loader's forked worker each would
+    walk the parent's whole heap and copy its pages: 100 ms and 40 MB with torch loaded."""
+    if fork.generation() and fork.is_loader_worker():
         gc.freeze()
+        # Requests in flight outlive the young generations, so looking often gains nothing.
         young, *older = gc.get_threshold()
-        if (
-            young
-        ):  # Requests in flight outlive the young generations, so looking often gains nothing.
+        if young:
             gc.set_threshold(max(young, 10_000), *older)
 
 
@@ -130,34 +125,27 @@ def is_current() -> bool:
     return _thread is threading.current_thread()
 
 
-def _park() -> None:
-    """Stop the loop between two callbacks, where it holds no lock that the child would inherit
-    locked, such as OpenSSL's."""
-    _lock.acquire()
+def _pause() -> Callable[[], None]:
+    """Stop the loop between two callbacks, where it holds no lock that a worker would inherit
+    locked, such as OpenSSL's. Returns what resumes it."""
+    paused, resume = queue.SimpleQueue[None](), queue.SimpleQueue[None]()
+
+    def wait() -> None:
+        paused.put(None)
+        with contextlib.suppress(queue.Empty):
+            resume.get(timeout=5.0)
+
     if _loop is not None and not is_current():
-        parked, resume = queue.SimpleQueue[None](), queue.SimpleQueue[None]()
-        _resume.append(resume)
-
-        def wait() -> None:
-            parked.put(None)
-            with contextlib.suppress(queue.Empty):
-                resume.get(timeout=5.0)
-
         _loop.call_soon_threadsafe(wait)
         with contextlib.suppress(queue.Empty):
-            parked.get(timeout=0.5)
+            paused.get(timeout=0.5)
+    return lambda: resume.put(None)
 
 
-def _unpark() -> None:
-    while _resume:
-        _resume.pop().put(None)
-    _lock.release()
+def _forget() -> None:
+    global _loop, _thread
+    _loop = _thread = None
 
 
-def _renew() -> None:
-    global _lock, _loop, _thread
-    _lock, _loop, _thread = threading.RLock(), None, None
-    _resume.clear()
-
-
-os.register_at_fork(before=_park, after_in_parent=_unpark, after_in_child=_renew)
+fork.before_loader_fork(_pause)
+fork.in_child(_forget)

@@ -15,7 +15,7 @@ from aiocache.cli import _options, _output
 from aiocache.errors import FormatError
 from aiocache.stores import budgets
 from aiocache.stores.folder import Folder, resolve
-from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc import membership
 from aiocache.stores.log.media import SHM_FOLDER
 
 #: Enough for the default number of connections, the open segments and a DataLoader's own.
@@ -138,7 +138,7 @@ def file_system(path: Path, mounts: str) -> Finding:
 
 
 def leftovers(clean: bool) -> Finding:
-    left = control_block.leftovers(remove=clean)
+    left = membership.leftovers(remove=clean)
     if not left:
         return Finding("leftovers", "ok", "No killed job has left shared memory behind.")
     what = f"{format_size(sum(left.values()))} that killed jobs left in {SHM_FOLDER}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import secrets
@@ -19,11 +18,11 @@ from aiocache.transfer._backend import LOCAL, RAY, Address
 from aiocache.transfer._client import TransferQueueClient
 from aiocache.transfer._operations import text
 
-_HANDED_DOWN = "_AIOCACHE_QUEUE_ADDRESS"
-_ancestors = os.environ.get(_HANDED_DOWN)
+_ADDRESS_VARIABLE = "_AIOCACHE_QUEUE_ADDRESS"
+_ancestors = os.environ.get(_ADDRESS_VARIABLE)
 _client: TransferQueueClient | None = None
 #: Keeps two threads from each making a queue.
-_joining = threading.RLock()
+_joining = fork.per_process(threading.RLock)
 
 
 def init(
@@ -37,13 +36,11 @@ def init(
 ) -> dict[str, Any]:
     """Create a queue or join it. Returns a picklable `conf` with which any process can join."""
     global _client
-    with _joining:
+    with _joining():
         address = _address(conf, name, directory, backend)
         client = _client_for(address, conf, sampler, polling_mode)
         client._backend(create=_address_in(conf) is None)
-        _client, os.environ[_HANDED_DOWN] = client, json.dumps(address)
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)  # Afresh, so that it runs before Ray's own.
+        _client, os.environ[_ADDRESS_VARIABLE] = client, json.dumps(address)
     controller = {"sampler": client._sampler, "polling_mode": client._polling_mode}
     return {"controller": controller, "aiocache": address._asdict()}
 
@@ -62,19 +59,10 @@ def close() -> None:
     """Leave every queue that this process has joined. Other processes go on."""
     global _client
     _client = None
-    os.environ.pop(_HANDED_DOWN, None)
+    os.environ.pop(_ADDRESS_VARIABLE, None)
     if _ancestors is not None:
-        os.environ[_HANDED_DOWN] = _ancestors
+        os.environ[_ADDRESS_VARIABLE] = _ancestors
     _member.leave_all()
-
-
-def _at_exit() -> None:
-    """multiprocessing may be about to wait for children that have yet to join the queue."""
-    util = sys.modules.get("multiprocessing.util")
-    if util and not util.is_exiting() and sys.modules["multiprocessing"].active_children():
-        util.Finalize(None, close, exitpriority=-1)  # Below 0 it runs once they have ended.
-    else:
-        close()
 
 
 def client_from(conf: Any) -> TransferQueueClient:
@@ -130,7 +118,7 @@ def _address(conf: Any, name: str | None, directory: Any, backend: str) -> Addre
 
 def _inherited() -> Address | None:
     """An ancestor's queue. A Ray job's tasks and actors count as its driver's descendants."""
-    if handed := os.environ.get(_HANDED_DOWN):
+    if handed := os.environ.get(_ADDRESS_VARIABLE):
         return Address(*json.loads(handed))
     if (ray := sys.modules.get("ray")) and ray.is_initialized():
         from aiocache.transfer._ray.backend import exists
@@ -149,8 +137,8 @@ def _job_queue() -> Address:
 
 def _adopt() -> None:
     """A forked child that closes and opens again must find its parent's queue."""
-    global _ancestors, _joining
-    _ancestors, _joining = os.environ.get(_HANDED_DOWN), threading.RLock()
+    global _ancestors
+    _ancestors = os.environ.get(_ADDRESS_VARIABLE)
 
 
 fork.in_child(_adopt)

@@ -21,7 +21,7 @@ class Member:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._backend: Backend | None = None
-        self._lock = threading.Lock()
+        self._lock = fork.per_process(threading.Lock)
         self._closed = False
 
     def backend(self, sampler: Any, polling_mode: bool, create: bool = False) -> Backend:
@@ -29,20 +29,33 @@ class Member:
         only with `create`: whoever was handed its address expects its rows."""
         if (backend := self._backend) is not None:
             return backend
-        with self._lock:
+        with self._lock():
             if self._closed:
                 raise _backend.closed()
             if self._backend is None:
+                fork.own(self)
                 chosen = _samplers.SequentialSampler() if sampler is None else sampler
                 settings = Settings(secrets.randbits(63), _samplers.describe(chosen), polling_mode)
                 self._backend = _open(self.address, settings, create or self.address.named)
+                if self.address.backend == RAY:
+                    fork.at_exit(leave_all)  # Before Ray's own hook shuts Ray down.
             return self._backend
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock():
             backend, self._backend, self._closed = self._backend, None, True
+        fork.release(self)
         if backend is not None:
             backend.close()
+
+    def close_at_exit(self, *, hurry: bool) -> None:
+        self.close()
+
+    def disown(self) -> None:
+        if self.address.backend == RAY:
+            fork.abandon(self._backend)  # Its finalizers would speak for the parent.
+            self._closed = True
+        self._backend = None
 
 
 def _open(address: Address, settings: Settings, create: bool) -> Backend:
@@ -60,14 +73,3 @@ def member_of(address: Address) -> Member:
 def leave_all() -> None:
     while _members:
         _members.popitem()[1].close()
-
-
-def _disown_all() -> None:
-    for member in _members.values():
-        if member.address.backend == RAY:
-            fork.abandon(member._backend)  # Its finalizers would speak for the parent.
-            member._closed = True
-        member._backend, member._lock = None, threading.Lock()
-
-
-fork.in_child(_disown_all)

@@ -1,13 +1,11 @@
-"""One handle's hold on a GOP store in this process, and its life across fork and exit.
+"""One handle's attachment to a GOP store in this process.
 
-A store is a group of shared-memory files like a cache's, with the same control block, so the last
-member to leave frees it, and the reaper does if that one is killed. A store is *live* while someone
-holds the shared lock on `USES_SHARED`, which is taken and tested only under the join lock.
+A store is a group of shared-memory files like a cache's (`stores.ipc.membership`). It is *live*
+while some member uses `USES_SHARED`.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
 import hashlib
@@ -17,9 +15,9 @@ import secrets
 from aiocache._process import fork
 from aiocache._process.files import File
 from aiocache.errors import CacheError
-from aiocache.stores.ipc import control_block, reaper
-from aiocache.stores.ipc.control_block import CONTROL, USES_SHARED, Machine
+from aiocache.stores.ipc.control_block import CONTROL, USES_SHARED
 from aiocache.stores.ipc.locks import LockTimeout
+from aiocache.stores.ipc.membership import Membership, leftovers
 from aiocache.stores.janitor import Janitor
 from aiocache.stores.log import audit, transaction
 from aiocache.stores.log.media import SHM_FOLDER, SharedMedium
@@ -27,8 +25,6 @@ from aiocache.stores.log.writer import Writer
 from aiocache.video._catalog import CATALOG, REMOVED, Catalog, Limits
 from aiocache.video._keeper import Keeper
 from aiocache.video._log import GopLog
-
-_attached: set[Attachment] = set()
 
 
 class StoreFull(CacheError, OSError):
@@ -59,27 +55,20 @@ class Attachment:
         self._janitor = Janitor(self._chores)
         self.closed = False
         if limits is not None:
-            control_block.leftovers(remove=True)
+            leftovers(remove=True)
         elif not os.path.exists(self._medium.path(CATALOG)):
             raise _absent(store_id)
         try:
-            self._machine = Machine(self._name, 0)
-            try:
-                with self._machine.join_lock():
-                    self._enter(store_id, limits, join)
-            except BaseException:
-                self._machine.leave(lambda: None)
-                raise
+            self._membership = group = Membership(self._name)
+            with group.setting_up(), group.using(USES_SHARED) as unused:
+                self._open(store_id, limits, join=join, live=not unused)
         except OSError as error:
             raise (error if error.errno is None else no_room(error)) from None
         except LockTimeout:
             raise stopped() from None
-        _attached.add(self)
-        reaper.ensure(self._machine, os.devnull)
+        fork.own(self)
 
-    def _enter(self, store_id: int | str, limits: Limits | None, join: bool) -> None:
-        locks = self._machine.locks
-        live = locks.held_by_others(USES_SHARED)
+    def _open(self, store_id: int | str, limits: Limits | None, *, join: bool, live: bool) -> None:
         if live and not join:
             raise FileExistsError(
                 f"A GOP store with store_id={store_id!r} is in use. Use attach(), call cleanup() on"
@@ -88,7 +77,7 @@ class Attachment:
         if not live:
             if limits is None:
                 raise _absent(store_id)
-            self._unlink(keep=CONTROL)  # A dead store's files.
+            self._membership.remove_files(keep=CONTROL)  # A dead store's files.
             made = File(self._medium.open(CATALOG, os.O_CREAT))
             Catalog.format(made, limits, secrets.randbits(64))
         self.catalog = Catalog(File(self._medium.open(CATALOG)), self._medium.path(CATALOG))
@@ -104,7 +93,6 @@ class Attachment:
         except BaseException:
             self.log.close()
             raise
-        locks.try_lock(USES_SHARED, shared=True)
 
     def _chores(self) -> bool:
         """An idle process must not keep dropped segments alive through its mappings."""
@@ -121,27 +109,26 @@ class Attachment:
             words[REMOVED] = 1
             audit.clear(writer)
 
-        with self._machine.join_lock():
+        with self._membership.join_lock():
             with contextlib.suppress(LockTimeout, OSError):
                 self.keeper.change(empty, transaction.LOCK_WAIT)
             words[REMOVED] = 1
-            if os.fstat(self._machine.locks.fd).st_nlink:  # Else the names are a successor's.
-                self._unlink()
-
-    def _unlink(self, keep: str | None = None) -> None:
-        for name in sorted(self._medium.names(), key=lambda name: name == CONTROL):
-            if name != keep:
-                self._medium.unlink(name)
+            self._membership.remove_files()
 
     def close(self) -> None:
-        try:
-            _attached.remove(self)
-        except KeyError:
+        if not fork.release(self):
             return
         self.closed = True
         self._janitor.stop()
         self.keeper.close()
-        self._machine.leave(lambda: None)
+        self._membership.leave()
+
+    def close_at_exit(self, *, hurry: bool) -> None:
+        self.close()
+
+    def disown(self) -> None:
+        self.closed = True
+        self.log.close()  # Its mappings would pin the parent's segments.
 
 
 def _absent(store_id: int | str) -> FileNotFoundError:
@@ -156,19 +143,3 @@ def stopped() -> CacheError:
         "A process that is stopped, or paused in a debugger, holds the GOP store's lock. Resume it"
         " or end it. Look-ups and reads go on working."
     )
-
-
-def _close_all() -> None:
-    for attachment in list(_attached):
-        attachment.close()
-
-
-def _disown_all() -> None:
-    for attachment in _attached:
-        attachment.closed = True
-        attachment.log.close()  # Its mappings would pin the parent's segments.
-    _attached.clear()
-
-
-atexit.register(_close_all)
-fork.in_child(_disown_all)

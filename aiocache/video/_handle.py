@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
+import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ State = tuple[int, int | str, int]
 
 #: Seconds for which a put waits for the writers' lock.
 _LOCK_WAIT = 10.0
+_attaching = fork.per_process(threading.RLock)
 
 
 class StoreHandle:
@@ -52,7 +52,7 @@ class StoreHandle:
         if self._closed:
             raise CacheError("This GOP store's handle has been closed. Call create() or attach().")
         if self._attachment is None or self._attachment.closed:
-            with fork.no_fork():
+            with _attaching():
                 if self._attachment is None or self._attachment.closed:
                     self._attachment = self._reattach()
                     self._close_when_collected()
@@ -71,7 +71,8 @@ class StoreHandle:
         return attachment
 
     def _close_when_collected(self) -> None:
-        weakref.finalize(self, _close_soon, self._attachment).atexit = False
+        if self._attachment is not None:
+            fork.close_with(self, self._attachment, self._attachment.close)
 
     def _gone(self) -> CacheError:
         return CacheError(
@@ -117,10 +118,3 @@ class StoreHandle:
             self.cleanup()
         else:
             self.close()
-
-
-def _close_soon(attachment: Attachment | None) -> None:
-    """The collector may run in a thread that holds any of the attachment's locks."""
-    if attachment is not None and not attachment.closed:
-        with contextlib.suppress(RuntimeError):
-            _thread.start_new_thread(attachment.close, ())

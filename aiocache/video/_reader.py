@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -31,6 +32,7 @@ _INDEXES_KEPT = 32 * MIB
 #: GOPs that one call fetches and decodes at a time.
 _AT_ONCE = 8
 _TRIES = 3
+_opening = fork.per_process(threading.RLock)
 
 
 class VideoReader:
@@ -70,7 +72,7 @@ class VideoReader:
             raise CacheError("This VideoReader has been closed. Make a new one.")
         if self._given_store is not None:
             return self._given_store
-        with fork.no_fork():
+        with _opening():
             if self._own_store is None or self._own_store[0] != fork.generation():
                 self._own_store = fork.generation(), shared_by_readers(self._cache.directory)
             return self._own_store[1]

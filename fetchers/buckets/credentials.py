@@ -11,7 +11,7 @@ import asyncio
 import math
 import time
 
-from aiocache._process.threads import fork_waits, in_thread
+from aiocache._process.threads import in_thread
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused
 from aiocache.fetchers.buckets.base import Found, Grant, Service
@@ -73,7 +73,7 @@ class Keeper:
         began, in_vain = time.monotonic(), True
         try:
             async with asyncio.timeout(_LONGEST_LOOK):
-                found = await in_thread(self._find, afresh)
+                found = await in_thread(self._service.find_credentials, afresh)
             in_vain = not self._adopt(found) and afresh
             self._failure = ""
         except Exception as error:
@@ -81,10 +81,6 @@ class Keeper:
         finally:
             self._looking, now = None, time.monotonic()
             self._rest_until = now + min(_LONGEST_REST, _REST * (now - began)) * in_vain
-
-    def _find(self, afresh: bool) -> Found:
-        with fork_waits():
-            return self._service.find_credentials(afresh)
 
     def _adopt(self, found: Found) -> bool:
         """Whether they differ from the last."""

@@ -35,7 +35,7 @@ while os.fstat(fd).st_nlink:
 _DETACH = 'trap "" INT TERM HUP; "$@" &'
 
 
-def ensure(machine: Machine, directory: str, reap: str = "aiocache.stores.upkeep:reap") -> None:
+def ensure(machine: Machine, directory: str, reap: str) -> None:
     """`reap` names the function to call with `directory` and the machine's name."""
     if machine.name is None or not sys.executable or getattr(sys, "frozen", False):
         return

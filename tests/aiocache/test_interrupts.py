@@ -113,7 +113,7 @@ def in_a_child(work):
     """A wedged loop would stay wedged for all later tests."""
 
     def run():
-        reaper.ensure = lambda machine, directory: None
+        reaper.ensure = lambda *arguments: None
         sys.unraisablehook = lambda unraisable: None  # Python drops a Ctrl-C in a finalizer.
         warnings.simplefilter("ignore")
         signal.signal(signal.SIGALRM, signal.SIG_DFL)

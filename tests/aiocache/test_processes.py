@@ -225,32 +225,6 @@ def test_exit_is_silent_with_a_daemon_reading_and_a_loop_left_stopped(origin, di
     assert not shm_files(directory)
 
 
-def test_the_loop_stands_still_for_each_of_several_threads_that_fork():
-    code = """
-        import os, sys, threading, time, warnings
-        def look():  # Registered first, so it runs after ours and just before the fork.
-            before = turns
-            time.sleep(0.002)
-            moved.append(turns != before)
-        os.register_at_fork(before=look)
-        from aiocache._process import loop_thread
-        warnings.simplefilter("ignore", DeprecationWarning)
-        turns, moved = 0, []
-        def turn():
-            global turns
-            turns += 1
-            loop_thread.loop().call_later(0.0005, turn)
-        def fork():
-            for _ in range(5):
-                os.waitpid(os.fork() or os._exit(0), 0)
-        loop_thread.loop().call_soon_threadsafe(turn)
-        threads = [threading.Thread(target=fork) for _ in range(3)]
-        [thread.start() for thread in threads], [thread.join() for thread in threads]
-        print(len(moved), sum(moved))
-    """
-    assert run_python(code) == "15 0\n"
-
-
 def test_breaking_out_of_a_loader_is_clean(origin, directory):
     pytest.importorskip("torch")  # `make test-core` has none.
     code = """

@@ -4,7 +4,6 @@ import datetime
 import json
 import os
 import ssl
-import sys
 import threading
 import time
 import types
@@ -160,29 +159,25 @@ def test_forked_workers_go_on_with_the_parents_credentials(process, clock, open_
     assert in_forks(2, work) == [(b"first", b"second")] * 2
 
 
-def test_a_fork_waits_for_a_look_up(scripted_s3, open_cache, monkeypatch):
-    """The lock stands for an import's, which a child would inherit held."""
-    lock, entered = threading.Lock(), threading.Event()
+def test_a_child_forked_during_a_look_up_makes_its_own(scripted_s3, open_cache, monkeypatch):
+    entered, forked, parent = threading.Event(), threading.Event(), os.getpid()
     scripted_s3.always["*"] = Reply(body=b"data")
 
     def find(self, afresh):
-        with lock:
+        if os.getpid() == parent:
             entered.set()
-            until(lambda: _is_forking(main) or os.getpid() != parent)
+            forked.wait(60)
         return Found(None)
 
-    def _is_forking(thread):
-        frame = sys._current_frames()[thread]
-        while frame and frame.f_code.co_name != "_before_fork":
-            frame = frame.f_back
-        return frame is not None
-
-    main, parent = threading.get_ident(), os.getpid()
     monkeypatch.setattr(S3, "find_credentials", find)
     cache = open_cache()
     cache.hint(["s3://bucket/a"])
     assert entered.wait(20)
-    assert in_forks(1, lambda _: (lock.locked(), cache.get("s3://bucket/b"))) == [(False, b"data")]
+    began = time.monotonic()
+    assert in_forks(1, lambda _: cache.get("s3://bucket/b")) == [b"data"]
+    assert time.monotonic() - began < 8
+    forked.set()
+    assert cache.get("s3://bucket/a") == b"data"
 
 
 def test_a_missing_extra_is_named(origin, setenv, directory, tmp_path):

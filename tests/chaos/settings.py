@@ -13,7 +13,7 @@ from pathlib import Path
 from aiocache._core import runners
 from aiocache.stores import loans, tiers
 from aiocache.stores.blobs import blob
-from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc import membership, reaper
 from aiocache.stores.log import index, log, policy
 from aiocache.video._log import GopLog
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
@@ -139,7 +139,7 @@ def _break_the_wake_up():
 
 
 def _break_the_clean_up():
-    control_block.Machine._remove_all = reaper.ensure = lambda *arguments, **options: None
+    membership.Membership.remove_files = reaper.ensure = lambda *arguments, **options: None
 
 
 BREAKAGES = {

@@ -9,7 +9,7 @@ from aiocache.stores.log import transaction
 @pytest.fixture
 def no_reaper(monkeypatch):
     """Spares tests that open many caches one process for each."""
-    monkeypatch.setattr(reaper, "ensure", lambda machine, directory: None)
+    monkeypatch.setattr(reaper, "ensure", lambda *arguments: None)
 
 
 @pytest.fixture

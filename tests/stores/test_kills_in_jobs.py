@@ -13,7 +13,7 @@ import pytest
 from aiocache import EvictedError, SyncCache
 from aiocache.datasets import IndexedShardDataset
 from aiocache.stores import folder, session
-from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc import control_block, membership
 from aiocache.video import SharedGopStore, _attachment, _catalog, _keeper, _log
 from tests.origin import Reply, content
 from tests.shards import plain, samples_of, shard_of
@@ -173,7 +173,7 @@ def test_the_only_process_killed_at_each_step_of_opening_and_closing(directory, 
             fill(cache, ["k"])
 
     arms = {
-        "lines": at_lines(control_block, folder, session),
+        "lines": at_lines(control_block, membership, folder, session),
         "writes": lambda step: signal_at_step(step, signal.SIGKILL),
     }
     for _ in killed_at_each(arms[arm], life):

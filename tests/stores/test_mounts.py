@@ -197,7 +197,7 @@ CASES = [
 
 def run_case(name, folder):
     """In the namespace. A case returns a pattern for the one warning that it may cost."""
-    reaper.ensure = lambda machine, directory: None
+    reaper.ensure = lambda *arguments: None
     mount("/dev/shm", "size=256m")
     with warnings.catch_warnings(record=True) as caught, contextlib.closing(Origin()) as origin:
         warnings.simplefilter("always", CacheWarning)

@@ -11,7 +11,7 @@ import pytest
 from aiocache import SyncCache
 from aiocache.stores import upkeep
 from aiocache.stores.folder import Folder
-from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc import membership
 from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import Child, fill, present, tiers_of
 from tests.support import in_forks, own_folder, shm_files, until
@@ -77,7 +77,7 @@ def test_two_users_share_a_directory_and_nothing_else(no_reaper):
             [theirs] = set(directory.iterdir()) - {own_folder(directory)}
             assert not os.access(theirs, os.R_OK)
         with SyncCache(directory) as cache:
-            return present(cache, range(2)), control_block.leftovers()
+            return present(cache, range(2)), membership.leftovers()
 
     try:
         assert in_forks(2, work) == [([0], {}), ([1], {})]
@@ -98,7 +98,7 @@ def killed_job(directory):
 
 def test_the_reaper_finishes_a_killed_job_s_writes_and_frees_its_memory(directory, no_janitor):
     killed_job(directory)
-    control_block.leftovers(remove=True)  # As any other cache does when it opens.
+    membership.leftovers(remove=True)  # As any other cache does when it opens.
     until(lambda: not shm_files(directory))
     with SyncCache(directory, shared=0) as cache:
         assert len(present(cache, range(20))) == 20

@@ -54,8 +54,8 @@ class LocalBackend:
                 f"The queue cannot be opened ({error}). It needs 2 MB in {SHM_FOLDER} (in Docker:"
                 f" --shm-size) and to write to {address.directory} (pass another as directory=)."
             ) from error
-        self._journal, self._locks = home.journal, home.machine.locks
-        self.settings, self.owner = self._journal.ledger.settings, home.machine.token
+        self._journal, self._locks = home.journal, home.membership.locks
+        self.settings, self.owner = self._journal.ledger.settings, home.membership.machine.token
         self._locks.try_lock(_OWNERS + self.owner)
         # In the order of taking: this process's writers, all writers, this process's ledger.
         self._turn, self._writers = Mutex(None), Mutex(self._locks, CLAIMS_LOCK)

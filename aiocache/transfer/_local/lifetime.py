@@ -23,9 +23,10 @@ from aiocache._process.files import File
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.stores import queue_files
 from aiocache.stores.folder import Folder
-from aiocache.stores.ipc import control_block, reaper
-from aiocache.stores.ipc.control_block import USES_SHARED, Machine
+from aiocache.stores.ipc import control_block
+from aiocache.stores.ipc.control_block import USES_SHARED
 from aiocache.stores.ipc.locks import LockFile, LockTimeout
+from aiocache.stores.ipc.membership import Membership
 from aiocache.stores.log.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
 from aiocache.stores.queue_files import LOCK, NAMED, QUEUES, SITES
 from aiocache.transfer._backend import Address, ended
@@ -42,6 +43,7 @@ HEAD, _SITE, _LOANS = range(control_block.CLAIMS_AT, control_block.CLAIMS_AT + 3
 _PARKED, _DRAFT = "ledger", "ledger-draft"
 #: Seconds to wait for the join lock, which is held for as long as parking takes.
 _JOIN_WAIT = 120.0
+_REAP = f"{__name__}:reap"
 
 
 def memory_name(address: Address) -> str:
@@ -58,21 +60,17 @@ class Home:
         self.path = f"{self._folder.path}/{QUEUES}/{queue_files.folder_name(name)}"
         self.media: list[Medium] = [SharedMedium(name), FolderMedium(self.path, self._make_folder)]
         self._presence: LockFile | None = None
-        self.machine = self._enter()
-        self.words = self.machine.words
+        try:
+            self.membership = Membership(name, wait=_JOIN_WAIT)
+        except LockTimeout:
+            raise stopped() from None
+        self.words = self.membership.machine.words
         self.journal = Journal(self.media, self.words[HEAD:][:1])
         self.loans = [
             Loan(self._folder, medium, self.words[_LOANS + tier * WORDS :], self._register)
             for tier, medium in enumerate(self.media)
         ]
         self._ended = False
-
-    def _enter(self) -> Machine:
-        deadline = time.monotonic() + _JOIN_WAIT
-        while time.monotonic() < deadline:
-            with contextlib.suppress(LockTimeout):
-                return Machine(self._name, 0)
-        raise stopped()
 
     def _make_folder(self) -> None:
         self._folder.restore()
@@ -87,28 +85,21 @@ class Home:
 
     def open(self, settings: Settings, create: bool) -> None:
         """Join the queue, or with `create` make it with `settings`."""
+        directory, group = self._folder.directory, self.membership
         try:
-            self._folder.open()
-            if self._folder.problem is not None:
-                raise self._folder.problem
-            with self.machine.join_lock():
-                if not (create or self.words[HEAD]):
-                    raise ended()
-                self._settle_in(settings)
+            with group.setting_up(directory, _REAP, keep_files=lambda: self.words[HEAD] != 0):
+                self._folder.open()
+                if self._folder.problem is not None:
+                    raise self._folder.problem
+                with group.using(USES_SHARED) as unused:
+                    if not (create or self.words[HEAD]):
+                        raise ended()
+                    self._load(settings, first=bool(unused))
         except BaseException:
-            self._back_out()
+            self._close_files()
             raise
-        reaper.ensure(self.machine, self._folder.directory, f"{__name__}:reap")
 
-    def _back_out(self) -> None:
-        if self.words[HEAD]:
-            self.machine.locks.close()  # The rows stay where they are.
-        else:
-            self.machine.leave(lambda: None)
-        self._let_go()
-
-    def _settle_in(self, settings: Settings) -> None:
-        first = not self.machine.locks.held_by_others(USES_SHARED)
+    def _load(self, settings: Settings, *, first: bool) -> None:
         if first:
             self.words[_SITE] = secrets.randbelow(SITES - 2) + 1
         existed = os.path.isdir(self.path)
@@ -128,7 +119,6 @@ class Home:
             if first:
                 loan.open(used)
             loan.refresh()
-        self.machine.locks.try_lock(USES_SHARED, shared=True)
 
     def _warn_of_loss(self) -> None:
         warnings.warn(
@@ -178,7 +168,7 @@ class Home:
 
     def leave(self) -> None:
         try:
-            self.machine.leave(self._finish)
+            self.membership.leave(self._finish)
         except (OSError, CacheError) as error:
             warnings.warn(
                 f"The queue's rows could not be moved to {self.path} ({error}). They stay in"
@@ -187,9 +177,9 @@ class Home:
                 stacklevel=2,
             )
         finally:
-            self._let_go()
+            self._close_files()
 
-    def _let_go(self) -> None:
+    def _close_files(self) -> None:
         self.journal.close()
         if self._presence is not None:
             self._presence.close()
@@ -270,6 +260,6 @@ def reap(directory: str, name: str) -> None:
     """Leave for a last member that was killed. If that fails, the rows stay where they are."""
     home = Home(directory, name)
     try:
-        home.machine.leave(home._finish)
+        home.membership.leave(home._finish)
     finally:
-        home._let_go()
+        home._close_files()

@@ -110,7 +110,7 @@ def test_doctor_sees_leftovers_and_frees_them_when_asked(monkeypatch, tmp_path):
     """In a folder of its own: any cache that opens on this machine would sweep the real one."""
     name = f"aiocache-{os.urandom(8).hex()}-index"
     (tmp_path / name).write_bytes(bytes(8192))
-    monkeypatch.setattr(_doctor.control_block, "SHM_FOLDER", str(tmp_path))
+    monkeypatch.setattr(_doctor.membership, "SHM_FOLDER", str(tmp_path))
     finding = _doctor.leftovers(clean=False)
     assert finding.status == "warning" and "--clean" in finding.remedy
     assert "Freed 8.2 kB" in _doctor.leftovers(clean=True).found

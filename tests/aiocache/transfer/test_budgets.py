@@ -226,7 +226,7 @@ def test_the_command_line_shows_what_queues_hold(directory):
 
 
 def childs_own_queue():
-    os.environ.pop(_joining._HANDED_DOWN, None)
+    os.environ.pop(_joining._ADDRESS_VARIABLE, None)
     return open_queue()
 
 

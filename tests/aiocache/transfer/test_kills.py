@@ -11,7 +11,7 @@ import pytest
 import aiocache.transfer as tq
 from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache._process.files import File
-from aiocache.stores.ipc import control_block, reaper
+from aiocache.stores.ipc import membership, reaper
 from aiocache.stores.log import media
 from aiocache.transfer._ledger.state import State
 from aiocache.transfer._local import backend, journal
@@ -132,7 +132,7 @@ def test_a_kill_at_every_step_of_parking_and_unparking(monkeypatch):
 
     for step in itertools.count():
         killed = is_killed_at(step, lambda: (tq.close(), tq.init(name="q")), produce)
-        control_block.leftovers(remove=True)
+        membership.leftovers(remove=True)
         client = open_queue(name="q")
         data = client.get_data(fetch(client, 2, ["x", "y"], timeout=0))
         assert numbers(data) == [0, 1] and data["y"] == ["a", "b"]

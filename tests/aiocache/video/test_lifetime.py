@@ -160,7 +160,7 @@ def test_handles_that_are_dropped_detach(store, store_id):
     for _ in range(5):
         SharedGopStore.attach(8, store_id).lookup("a", 0)
     gc.collect()
-    until(lambda: store._attachment._machine.members() == 1)
+    until(lambda: store._attachment._membership.machine.members() == 1)
 
 
 def test_a_fresh_interpreter_takes_a_pickled_handle_and_needs_no_pyav(store):
