@@ -19,6 +19,7 @@ import io
 import mmap
 import os
 import random
+import resource
 import shutil
 import statistics
 import tarfile
@@ -248,6 +249,47 @@ def hit_rate(scratch: Path) -> Iterator[Row]:
             shutil.rmtree(scratch / folder)
 
 
+def many_shards(scratch: Path) -> Iterator[Row]:
+    """Remote shards of 40 KB are packed into shared memory, and those of 1.1 MB are files."""
+
+    def cpu(dataset: IndexedShardDataset, descriptors: int) -> float:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, most))
+        order = random.Random(1).choices(range(len(dataset)), k=3 * RANDOM_READS)
+        read_all(dataset, order[: 2 * RANDOM_READS])  # Each shard's first read costs more.
+        began = time.process_time()
+        read_all(dataset, order[2 * RANDOM_READS :])
+        return time.process_time() - began
+
+    most, folder = resource.getrlimit(resource.RLIMIT_NOFILE)[1], scratch / "shards"
+    for kind, count in (("local", 10), ("cached 40 KB", 10), ("cached 1.1 MB", 240)):
+        linked_shards(folder, 3000, count, 4000)
+        with (
+            Nginx(folder, scratch / "nginx") as nginx,
+            SyncCache(scratch / "cache", shared="1GB", disk="8GB", policy="epoch") as cache,
+        ):
+            base = folder if kind == "local" else nginx.base()
+            datasets = {
+                str(shards): IndexedShardDataset(f"{base}/{{0..{shards - 1}}}.tar", cache=cache)
+                for shards in (3000, 500)
+            }
+            for limit in (min(most, 65536), 1024):
+                runs = interleave(
+                    {n: functools.partial(isolated, cpu, one, limit) for n, one in datasets.items()}
+                )
+                case = f"CPU of a warm sample, 3,000 {kind} shards, `ulimit -n {limit}`"
+                yield times(
+                    case,
+                    runs["3000"],
+                    "500 shards",
+                    runs["500"],
+                    at_most=1.5,
+                    count=RANDOM_READS,
+                    unit="us",
+                )
+        for each in (folder, scratch / "cache"):
+            shutil.rmtree(each)
+
+
 def growth(samples: Iterable[object], settled: int, every: int, pause: float) -> int:
     """The most that private memory rises after the first `settled` samples."""
     readings = []
@@ -303,4 +345,4 @@ def ten_times(scratch: Path) -> Iterator[Row]:
     yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, 1)
 
 
-CASES = [large, small, random_reads, cold, hit_rate, memory, ten_million, ten_times]
+CASES = [large, small, random_reads, many_shards, cold, hit_rate, memory, ten_million, ten_times]

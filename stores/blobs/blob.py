@@ -124,6 +124,11 @@ class Blob:
     def meta(self) -> bytes:
         return self.entry.meta
 
+    @property
+    def path(self) -> str | None:
+        """Where its bytes are until it is evicted. No other blob will have that name."""
+        return None if self.log is None else self.log.medium.path(media.content_name(self.segment))
+
     def is_complete(self) -> bool:
         raw = self._sums.read(self._seal_at, _SEAL.size)
         if len(raw) != _SEAL.size or raw != self._seal(size := _SEAL.unpack(raw)[0]):

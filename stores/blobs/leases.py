@@ -16,7 +16,6 @@ import time
 from aiocache._process.files import File, memory_file
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.ipc import control_block
-from aiocache.stores.log import media
 from aiocache.stores.tiers import Tiers
 
 _NAME = re.compile(r"lease-([0-9a-f]{8})[0-9a-f]{16}(\.[A-Za-z0-9.]{1,16})?")
@@ -57,9 +56,9 @@ class Lease:
             path = f"{folder}/lease-{unique}{suffix[0] if suffix else ''}"
             self._made = path
             if isinstance(content, Blob):
-                if content.log is None or content.log is not tiers.disk:
+                if content.path is None or content.log is not tiers.disk:
                     raise OSError("its bytes are not in the folder")
-                os.link(content.log.medium.path(media.content_name(content.segment)), path)
+                os.link(content.path, path)
                 if os.stat(path).st_ino != os.fstat(content.content.fd).st_ino:
                     raise OSError("the folder has been replaced")
                 return path

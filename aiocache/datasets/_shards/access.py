@@ -3,22 +3,28 @@
 A shard that is local or wholly cached, or a cached block of one, is read with `pread`, and each
 member is checked against the index. Whatever fails that check, and every other sample, goes the
 slow way: by ranges through the cache, which also mends a damaged copy.
+
+Only so many shards stay open. Of the others it remembers where their bytes were, which takes no
+descriptor and keeps nothing from being evicted.
 """
 
 from __future__ import annotations
 
 import asyncio
+import collections
 import contextlib
+import dataclasses
 import functools
 import os
 import resource
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._core import seam
+from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Sample
@@ -28,25 +34,41 @@ from aiocache._sizes import GIB, MIB
 from aiocache.datasets._shards.blocks import Block, Blocks, Take
 from aiocache.datasets._shards.index import Layout, Member
 from aiocache.datasets._shards.indexer import Indexer, outdated
-from aiocache.datasets._shards.local import LocalFile
+from aiocache.datasets._shards.local import LocalFile, file_stamp
 from aiocache.datasets._shards.manifest import Listed
 from aiocache.datasets._shards.shard import Shard
 from aiocache.datasets._shards.unpacked import Unpacked
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import local_path, redact
 from aiocache.stores.blobs.blob import Blob
 
 #: A shard's number, and a sample's number within it.
 Place = tuple[int, int]
 Parts = list[tuple[int, bytes]]
 
-_LAYOUTS_KEPT = 4096
+#: Shards that stay open, and shards whose index is kept, at about 1 KB each.
+_MOST_OPEN, _LAYOUTS_KEPT = 4096, 32768
+#: Against those limits, a copy in this process's own memory counts as so many.
+_PRIVATE = 8
+#: A closed shard is looked up again after this many reads, which tells the cache that it is in use.
+_CLOSED_READS = 256
 _RANGES_AT_ONCE = 512
 #: Members further apart than this are fetched by separate requests.
 _GAP = MIB
 _MOST_UNEVEN = 3
 
 
-class _Open(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class _Closed:
+    """Where a shard is: in a file of its own, or packed into a segment under `key`."""
+
+    path: str = ""
+    key: bytes = b""
+    take: Take | None = None
+    reads: int = 0
+
+
+@dataclasses.dataclass(slots=True)
+class _Open:
     layout: Layout
     #: From a size and an offset, like `os.pread`.
     take: Callable[[int, int], Any]
@@ -54,7 +76,10 @@ class _Open(NamedTuple):
     unread: LocalFile | None
     #: What keeps the bytes there, and how many of them it keeps from being evicted.
     owner: object
-    pinned: int
+    pinned: int = 0
+    #: What it counts as against `_MOST_OPEN`.
+    weight: float = 1
+    closed: _Closed | None = None
 
 
 class Access:
@@ -72,28 +97,49 @@ class Access:
         self._shards = shards
         self._views = views
         self._blocks = Blocks(self._operations, shards, blocks)
-        self._layouts: dict[int, Layout] = {}
-        self._open: dict[int, _Open] = {}
+        self._layouts = collections.OrderedDict[int, Layout]()
+        self._open = collections.OrderedDict[int, _Open]()
+        self._closed: dict[int, _Closed] = {}
+        #: The sums over `_layouts` and `_open`.
+        self._layouts_weight, self._open_weight, self._pinned = 0, 0.0, 0
         self._lock = threading.Lock()
 
     def read(self, number: int, position: int) -> Sample:
-        if opened := self._open.get(number) or self._try_open(number, position):
-            layout, take, unread, _, _ = opened
-            if layout.has_repeats:
-                layout.check(redact(self._shards[number].url), position)
-            key, members = layout.sample(position)
-            sample: Sample = {"__key__": key, "__url__": self._shards[number].url}
-            extensions = layout.extensions
-            for start, size, checksum, extension in members:
-                sample[extensions[extension]] = data = take(size, start)
-                if len(data) != size or (unread is None and xxh3(data) != checksum):
-                    break
-            else:
-                if unread is None or unread.is_unchanged():
+        if (opened := self._open.get(number)) is None:
+            if (closed := self._closed.get(number)) is not None:
+                if (sample := self._read_closed(number, position, closed)) is not None:
                     return sample
-            self._open.pop(number, None)
-            self._blocks.forget(self._blocks.of(number, position))
+            if (opened := self._try_open(number, position)) is None:
+                return self._read_slowly(number, position)
+        sample = _sample(self._shards[number].url, opened.layout, position, opened.take)
+        if sample is not None and (opened.unread is None or opened.unread.is_unchanged()):
+            return sample
+        with self._lock:
+            self._release(number)
+        self._blocks.forget(self._blocks.of(number, position))
         return self._read_slowly(number, position)
+
+    def _read_closed(self, number: int, position: int, closed: _Closed) -> Sample | None:
+        """None if the shard must be opened again."""
+        url, layout, sample = self._shards[number].url, self._layouts.get(number), None
+        closed.reads += 1
+        is_due = closed.reads % _CLOSED_READS == 0
+        if layout is None or (is_due and closed.path):
+            self._closed.pop(number, None)
+            return None
+        if closed.path:
+            sample = _sample_at(closed.path, url, layout, position)
+        else:
+            if closed.take is None or is_due:
+                closed.take = self._operations.handle.attach().reader(closed.key)
+            sample = closed.take and _sample(url, layout, position, closed.take)
+        if sample is None:
+            self._closed.pop(number, None)
+            if not self._is_near(url):  # Others have been evicted too, and need fetching ahead.
+                self._closed.clear()
+        elif self._views:
+            return {name: memoryview(v) if type(v) is bytes else v for name, v in sample.items()}
+        return sample
 
     def _read_slowly(self, number: int, position: int) -> Sample:
         shard, layout = self._shards[number], self._layout(number)
@@ -151,9 +197,13 @@ class Access:
 
     def _keep(self, number: int, layout: Layout) -> Layout:
         with self._lock:
-            self._layouts[number] = layout
-            if len(self._layouts) > _LAYOUTS_KEPT:
-                del self._layouts[next(iter(self._layouts))]
+            if number not in self._layouts:
+                self._layouts[number] = layout
+                self._layouts_weight += _PRIVATE if layout.is_private else 1
+            while self._layouts and self._layouts_weight > _LAYOUTS_KEPT:
+                oldest, dropped = self._layouts.popitem(last=False)
+                self._layouts_weight -= _PRIVATE if dropped.is_private else 1
+                self._closed.pop(oldest, None)
         return layout
 
     def _try_open(self, number: int, position: int) -> _Open | None:
@@ -162,7 +212,7 @@ class Access:
         block = self._blocks.of(number, position)
         if take := self._blocks.reader(block) or self._find_block(block):
             take = _converted(take, memoryview) if self._views else take
-            return _Open(self._layouts.get(number) or self._layout(number), take, None, None, 0)
+            return _Open(self._layouts.get(number) or self._layout(number), take, None, None)
         self.has_missed = self.has_missed or not self._is_near(self._shards[number].url)
         shard, layout = self._shards[number], self._layout(number)
         target = self._operations.target(shard.url)
@@ -179,7 +229,7 @@ class Access:
             found = tiers.view_quick(target.key, target.since) or tiers.get(
                 target.key, target.since
             )
-        return None if found is None else self._hold(number, self._opened(layout, found))
+        return None if found is None else self._hold(number, self._opened(target, layout, found))
 
     def _find_block(self, block: Block) -> Take | None:
         """It needs neither the loop nor the network."""
@@ -190,21 +240,26 @@ class Access:
             self._keep(number, layout)
         return self._blocks.find(block, layout)
 
-    def _opened(self, layout: Layout, found: Any) -> _Open:
+    def _opened(self, target: Target, layout: Layout, found: Any) -> _Open:
         take: Callable[[int, int], Any]
+        descriptors = max(1, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
+        weight = max(1, _MOST_OPEN / descriptors)
         if isinstance(found, LocalFile):
             if self._views and found.mapping is not None:
                 take = _slicer(memoryview(found.mapping), found)
             else:
                 take = _converted(found.pread, memoryview) if self._views else found.pread
-            return _Open(layout, take, found if layout.unread_version else None, found, 0)
+            unread = found if layout.unread_version else None
+            return _Open(layout, take, unread, found, 0, weight, _Closed(local_path(target.url)))
         if isinstance(found, Blob):
             take = functools.partial(os.pread, found.content.fd)
             take = _converted(take, memoryview) if self._views else take
-            return _Open(layout, take, None, found, found.size or 0)
-        take = _slicer(found if isinstance(found, memoryview) else memoryview(found.data))
-        take = take if self._views else _converted(take, bytes)
-        return _Open(layout, take, None, found, layout.size)
+            closed = _Closed(found.path) if found.path else None
+            return _Open(layout, take, None, found.content, found.size or 0, weight, closed)
+        view = found if isinstance(found, memoryview) else memoryview(found.data)
+        take = _slicer(view) if self._views else _copier(view)
+        weight = _PRIVATE if isinstance(view.obj, bytes) else 1
+        return _Open(layout, take, None, view, layout.size, weight, _Closed(key=target.key))
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
@@ -213,17 +268,28 @@ class Access:
         most_pinned = GIB if log is None else log.own_budget() // 2
         if self.reads_blocks and log is not None:  # Or they would take the room of those to come.
             most_pinned = min(most_pinned, log.windows())
-        most = min(512, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
         with self._lock:
-            held = list(self._open.items())
-            pinned = opened.pinned and opened.pinned + sum(each.pinned for _, each in held)
-            for oldest, each in held:
-                if len(self._open) < most and pinned <= most_pinned:
+            self._release(number)
+            while self._open:
+                needs_room = opened.pinned and self._pinned + opened.pinned > most_pinned
+                if self._open_weight + opened.weight <= _MOST_OPEN and not needs_room:
                     break
-                self._open.pop(oldest, None)
-                pinned -= each.pinned
+                oldest = next(iter(self._open))
+                # A shard that is let go to make room will soon be evicted.
+                if (closed := self._release(oldest)) and not needs_room:
+                    self._closed[oldest] = closed
             self._open[number] = opened
+            self._pinned += opened.pinned
+            self._open_weight += opened.weight
         return opened
+
+    def _release(self, number: int) -> _Closed | None:
+        """Needs the lock."""
+        if (opened := self._open.pop(number, None)) is None:
+            return None
+        self._pinned -= opened.pinned
+        self._open_weight -= opened.weight
+        return opened.closed if number in self._layouts else None
 
     def elsewhere(self, places: Iterable[Place]) -> list[Place]:
         """Those that need the network."""
@@ -233,7 +299,7 @@ class Access:
             lambda block: block not in blocks.coming and self._find_block(block)
         )
         for place in places:
-            if place[0] not in self._open and not blocks.is_known(block := blocks.of(*place)):
+            if not self._has_whole(place[0]) and not blocks.is_known(block := blocks.of(*place)):
                 found += [] if is_found(block) or is_near(place[0]) else [place]
         self.has_missed |= bool(found)
         return found
@@ -241,7 +307,7 @@ class Access:
     def want_blocks(self, places: Iterable[Place]) -> None:
         self.reads_blocks = True
         for place in places:
-            if place[0] not in self._open:
+            if not self._has_whole(place[0]):
                 self._blocks.want(self._blocks.of(*place))
 
     def not_coming(self, places: list[Place]) -> list[Place]:
@@ -252,6 +318,9 @@ class Access:
                 fresh.append(place)
                 blocks.coming.update([block] if block in blocks.wanted else [])
         return fresh
+
+    def _has_whole(self, number: int) -> bool:
+        return number in self._open or number in self._closed
 
     def _is_near(self, url: str) -> bool:
         target = self._operations.target(url)
@@ -297,8 +366,39 @@ class Access:
         return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))
 
 
+def _sample(url: str, layout: Layout, position: int, take: Take) -> Sample | None:
+    """None if a member is not what the index says."""
+    if layout.has_repeats:
+        layout.check(redact(url), position)
+    key, members = layout.sample(position)
+    sample: Sample = {"__key__": key, "__url__": url}
+    extensions, unread = layout.extensions, layout.unread_version
+    for start, size, checksum, extension in members:
+        sample[extensions[extension]] = data = take(size, start)
+        if len(data) != size or not (unread or xxh3(data) == checksum):
+            return None
+    return sample
+
+
+def _sample_at(path: str, url: str, layout: Layout, position: int) -> Sample | None:
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            sample = _sample(url, layout, position, functools.partial(os.pread, fd))
+            version = layout.unread_version
+            return None if version and version != file_stamp(os.fstat(fd)) else sample
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
+
+
 def _converted(take: Callable[[int, int], Any], kind: Any) -> Callable[[int, int], Any]:
     return lambda size, start: kind(take(size, start))
+
+
+def _copier(view: memoryview) -> Take:
+    return lambda size, start: view[start : start + size].tobytes()
 
 
 def _slicer(view: memoryview, file: LocalFile | None = None) -> Callable[[int, int], Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -25,7 +26,7 @@ Take = Callable[[int, int], bytes]
 
 #: A block is looked up again after this many reads, which tells the cache that it is in use.
 _READS = 64
-_MOST_KEPT = 4096
+_MOST_KEPT = 16384
 
 
 class Blocks:
@@ -34,13 +35,13 @@ class Blocks:
     def __init__(self, operations: Operations, shards: list[Listed], counts: Sequence[int]) -> None:
         self._operations, self._shards, self._counts = operations, shards, counts
         #: Those that look-ahead has asked for, and that have not been seen in the cache since.
-        self.wanted: dict[Block, None] = {}
+        self.wanted = OrderedDict[Block, None]()
         #: Those that this process has started to fetch ahead.
         self.coming: set[Block] = set()
         self._ranges: asyncio.Task[bool] | None = None
-        self._found: dict[Block, tuple[Take, int]] = {}
+        self._found = OrderedDict[Block, tuple[Take, int]]()
         #: How many more times a block that nobody wants is taken to be missing, without a look.
-        self._missing: dict[Block, int] = {}
+        self._missing = OrderedDict[Block, int]()
 
     def of(self, number: int, position: int) -> Block:
         return number, block_of(position, self._shards[number].samples or 1, self._counts[number])
@@ -137,8 +138,8 @@ async def _try_a_range(operations: Operations, shard: Listed) -> bool:
     return True
 
 
-def _note(known: dict[Block, T], block: Block, value: T) -> None:
+def _note(known: OrderedDict[Block, T], block: Block, value: T) -> None:
     known.pop(block, None)
     known[block] = value
     if len(known) > _MOST_KEPT:
-        known.pop(next(iter(known)), None)
+        known.popitem(last=False)

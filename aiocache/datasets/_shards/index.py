@@ -11,6 +11,7 @@ extensions joined by NULs, and the keys.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from array import array
@@ -31,6 +32,7 @@ _LISTING = struct.Struct("<8sIIQQQ")
 _MAGIC = b"aiotarix"
 #: Flags, the shard's size, samples, members, and the lengths of the text and the extensions.
 _LAYOUT = struct.Struct("<6Q")
+_SAMPLES_AT = _LAYOUT.size
 #: A sample's head, its first member and where its key starts; then the same of the next.
 _SAMPLE = np.dtype([("head", "<u8"), ("row", "<u4"), ("key", "<u4")])
 _TWO_SAMPLES = struct.Struct("<QII8xII")
@@ -155,31 +157,61 @@ def _encode(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
+@functools.lru_cache(64)
+def _extensions(joined: bytes) -> list[str]:
+    return joined.decode("utf-8", "surrogatepass").split("\0")
+
+
 class Layout:
+    """A worker keeps thousands, so it holds offsets into one view."""
+
+    __slots__ = (
+        "_data",
+        "_keys_at",
+        "_members",
+        "_members_at",
+        "count",
+        "extensions",
+        "has_repeats",
+        "is_compressed",
+        "is_scattered",
+        "is_whole",
+        "size",
+        "unread_version",
+    )
+
     def __init__(self, data: memoryview) -> None:
-        flags, self.size, self.count, members, text, extensions = _LAYOUT.unpack_from(data)
+        flags, self.size, self.count, self._members, text, extensions = _LAYOUT.unpack_from(data)
         self.is_compressed, self.is_scattered = bool(flags & _COMPRESSED), bool(flags & _SCATTERED)
         #: Whether a run of its samples is no range of the file.
         self.is_whole = self.is_compressed or self.is_scattered
         #: Whether some sample has an extension twice. The others are sound.
         self.has_repeats = bool(flags & _REPEATS)
-        lengths = _SAMPLE.itemsize * (self.count + 1), _MEMBER.itemsize * members, text, extensions
-        bounds = itertools.pairwise([*itertools.accumulate(lengths, initial=_LAYOUT.size), None])
-        self._samples, self._members, version, kinds, self._keys = (data[a:b] for a, b in bounds)
+        self._data = data
+        self._members_at = _SAMPLES_AT + _SAMPLE.itemsize * (self.count + 1)
+        text_at = self._members_at + _MEMBER.itemsize * self._members
+        self._keys_at = text_at + text + extensions
         #: The version of the local file, if that stands in for checksums.
-        self.unread_version = str(version, "ascii", "replace")
-        self.extensions = str(kinds, "utf-8", "surrogatepass").split("\0")
+        self.unread_version = str(data[text_at : text_at + text], "ascii", "replace")
+        self.extensions = _extensions(data[text_at + text : self._keys_at].tobytes())
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is this process's own copy, and not a view of shared memory."""
+        return isinstance(self._data.obj, bytes)
 
     def sample(self, number: int) -> tuple[str, Iterator[Member]]:
-        _, row, key, next_row, next_key = _TWO_SAMPLES.unpack_from(self._samples, number * 16)
+        data, members_at, keys_at = self._data, self._members_at, self._keys_at
+        _, row, key, next_row, next_key = _TWO_SAMPLES.unpack_from(data, _SAMPLES_AT + number * 16)
         # Before 3.12.7, collecting a cycle that holds such an iterator over a view crashes Python.
-        members = _ONE_MEMBER.iter_unpack(self._members[row * 28 : next_row * 28].tobytes())
-        return str(self._keys[key:next_key], "utf-8", "surrogatepass"), members
+        rows = data[members_at + row * 28 : members_at + next_row * 28].tobytes()
+        name = data[keys_at + key : keys_at + next_key].tobytes().decode("utf-8", "surrogatepass")
+        return name, _ONE_MEMBER.iter_unpack(rows)
 
     @property
     def unpacked_size(self) -> int:
         """About. A tar ends with a few blocks of zeros."""
-        members = np.frombuffer(self._members, _MEMBER)
+        members = np.frombuffer(self._data, _MEMBER, self._members, self._members_at)
         return int((members["start"] + members["size"]).max(initial=0)) + 32 * BLOCK
 
     @property
@@ -190,7 +222,7 @@ class Layout:
         return self.size if self.is_whole else None
 
     def head(self, number: int) -> int:
-        head: int = _TWO_SAMPLES.unpack_from(self._samples, number * 16)[0]
+        head: int = _TWO_SAMPLES.unpack_from(self._data, _SAMPLES_AT + number * 16)[0]
         return head
 
     def check(self, shown: str, only: int | None = None) -> None:

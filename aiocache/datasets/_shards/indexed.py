@@ -89,8 +89,11 @@ class IndexedShardDataset(RemoteDataset):
         return self._errors.load(self._load, index, self)
 
     def _load(self, index: int) -> Any:
-        number = bisect.bisect_right(self._firsts, index) - 1
-        sample = self._access().read(number, index - self._firsts[number])
+        firsts, access = self._firsts, self._opened
+        if access is None or access.generation != fork.generation():
+            access = self._access()
+        number = bisect.bisect_right(firsts, index) - 1
+        sample = access.read(number, index - firsts[number])
         return sample if self.transform is None else self.transform(sample)
 
     def _access(self) -> Access:

@@ -27,6 +27,10 @@ from aiocache.fetchers import local, urls
 _SHED = 8 * MIB
 
 
+def file_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+
+
 class LocalFile:
     def __init__(self, url: str) -> None:
         with local.open_file(url) as opened:
@@ -36,7 +40,7 @@ class LocalFile:
         self.pread = functools.partial(os.pread, self.fd)
         status = os.fstat(self.fd)
         self.size, self._modified = status.st_size, status.st_mtime_ns
-        self.stamp = f"{self.size} {self._modified} {status.st_ino}"
+        self.stamp = file_stamp(status)
 
     def __getitem__(self, span: slice) -> bytes:
         """Unchecked."""

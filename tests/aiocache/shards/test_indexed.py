@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import resource
 import shutil
 import tarfile
 import threading
@@ -93,6 +94,45 @@ def test_a_local_shard_that_changes(cache, tmp_path, views):
         with pytest.raises(CorruptDataError, match="has changed"):
             old[1]
     assert plain(IndexedShardDataset(path, cache=cache)) == samples
+
+
+@pytest.mark.parametrize("views", [False, True])
+@pytest.mark.parametrize("size", [100, 400 * KB])
+def test_shards_that_cannot_all_stay_open_are_looked_up_once(
+    open_cache, origin, monkeypatch, size, views
+):
+    """Small shards are packed into segments, and large ones are files."""
+    monkeypatch.setattr("aiocache.datasets._shards.access._MOST_OPEN", 2)
+    cache = open_cache(memory=0)
+    urls, samples = serve(origin, [3] * 6, size)
+    dataset = IndexedShardDataset(urls, cache=cache, views=views)
+    order = np.random.default_rng(0).permutation(len(samples)).tolist()
+    hits = []
+    for _ in range(4):
+        found = dataset.__getitems__(order)
+        assert plain(found) == [samples[n] for n in order]
+        assert {type(sample["jpg"]) for sample in found} == {memoryview if views else bytes}
+        hits.append(cache.stats().shared.hits + cache.stats().disk.hits)
+    assert hits[1] == hits[3] and len(origin.log) == 6
+    cache.clear()
+    assert plain(dataset.__getitems__(order)) == [samples[n] for n in order]
+
+
+def test_more_local_shards_than_descriptors_and_one_that_changes_while_closed(cache, tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number:03}.tar").write_bytes(shard_of(samples_of(1, prefix=f"{number}-")))
+    dataset = IndexedShardDataset(tmp_path / "*.tar", cache=cache)
+
+    def read(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        first, second = (plain(dataset) for _ in range(2))
+        (tmp_path / "new").write_bytes(shard_of(samples_of(1, prefix="x-")))
+        os.replace(tmp_path / "new", tmp_path / "007.tar")
+        with pytest.raises(CorruptDataError, match="has changed"):
+            dataset[7]
+        return first == second == [samples_of(1, prefix=f"{n}-")[0] for n in range(300)]
+
+    assert in_forks(1, read) == [True]
 
 
 def test_a_member_over_8_gib_is_indexed_without_being_read(cache, tmp_path):
