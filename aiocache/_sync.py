@@ -17,6 +17,8 @@ from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
 from aiocache._core.schedule import batches
 from aiocache._core.schedule.streaming import Stream
+from aiocache._process import fork
+from aiocache.errors import CacheError
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep
@@ -68,8 +70,12 @@ class SyncCache(CacheBase):
         with contextlib.closing(
             Stream(self._operations, urls, ordered, return_exceptions)
         ) as stream:
-            while item := drive(stream.next()):
-                yield item
+            try:
+                while item := drive(stream.next()):
+                    yield item
+            except CacheError:
+                fork.end_daemon_at_exit()
+                raise
 
     def prefetch(self, urls: Iterable[Url]) -> PrefetchReport:
         return drive(Prefetch(self._operations).run(urls))

@@ -29,7 +29,16 @@ def test_one_module_has_every_fork_and_exit_hook():
     assert [path for path in files if hooks.search(path.read_text())] == [root / "_process/fork.py"]
 
 
-@pytest.mark.parametrize("call", ["cache.get(url)", "cache.get_many([url])", "cache.size(url)"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cache.get(url)",
+        "cache.get_many([url])",
+        "cache.size(url)",
+        "list(cache.stream([url]))",
+        "cache.prefetch([url])",
+    ],
+)
 def test_a_reading_daemon_ends_silently_at_exit_with_no_hook_replaced(origin, directory, call):
     code = f"""
         import atexit, sys, threading
