@@ -32,7 +32,7 @@ from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
 from aiocache.stores import folder
 from aiocache.stores.blobs.leases import Lease
-from aiocache.stores.trim import trim
+from aiocache.stores.upkeep import trim
 
 __all__ = [
     "cached_tarfile_samples",

@@ -1,4 +1,4 @@
-"""One of a cache's tiers as a queue sees it: its budget, its use, and having it give way.
+"""One of a cache's tiers as a queue sees it: its budget, its use, and having it make room.
 
 A queue is no member of the cache, so it neither fixes the budgets nor keeps the shared tier alive.
 It attaches only to evict. It records its loan before it reads the tier's header, and a writer marks
@@ -15,11 +15,11 @@ from aiocache.errors import CacheError
 from aiocache.stores.folder import Folder
 from aiocache.stores.ipc import control_block
 from aiocache.stores.janitor import PERIOD
-from aiocache.stores.loans import Loans
 from aiocache.stores.log import audit, media
 from aiocache.stores.log.index import PAGE, Header, Index, IndexDamaged
 from aiocache.stores.log.media import FolderMedium, Medium, SharedMedium
 from aiocache.stores.log.policy import left_by_queues
+from aiocache.stores.queues import Loans
 from aiocache.stores.session import TierConfig
 from aiocache.stores.tiers import Tiers
 
@@ -71,12 +71,12 @@ class Lender:
             return None, False
         return None, True
 
-    def could_give_way(self, budget: int, lent: int) -> bool:
+    def could_make_room(self, budget: int, lent: int) -> bool:
         """Whether evicting everything would do. The index never shrinks."""
         header = self._look()[0]
         return header is None or (header.buckets + 2) * PAGE <= left_by_queues(budget, lent)
 
-    def give_way(self, budget: int, lent: int) -> bool:
+    def make_room(self, budget: int, lent: int) -> bool:
         """Evict until the cache fits beside the loans. False if views or a stopped process keep it
         from that."""
         header, busy = self._look()

@@ -23,11 +23,11 @@ from aiocache.stores.ipc.control_block import (
 )
 from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.ipc.membership import Membership, leftovers
-from aiocache.stores.loans import Loans
 from aiocache.stores.log import audit, transaction
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.media import SHM_FOLDER, FolderMedium
 from aiocache.stores.log.shared import SharedLog
+from aiocache.stores.queues import Loans
 
 _DISK_TROUBLE, _SHARED_TROUBLE = 1, 2
 #: Seconds for which a disk that refused a write is left alone.

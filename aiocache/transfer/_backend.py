@@ -9,7 +9,7 @@ from aiocache.errors import CacheError
 from aiocache.transfer._codec.decode import Reader
 from aiocache.transfer._codec.encode import Column
 from aiocache.transfer._codec.layout import Run
-from aiocache.transfer._ledger.state import Custom, Rows, Settings
+from aiocache.transfer._ledger.ledger import Custom, Rows, Settings
 
 LOCAL, RAY = "local", "ray"
 

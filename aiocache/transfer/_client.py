@@ -4,27 +4,32 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import secrets
+import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
+from aiocache._process import fork
 from aiocache._process.tasks import clean_up
 from aiocache.errors import CacheError
-from aiocache.transfer import _fetching, _member, _operations
-from aiocache.transfer._backend import Address, Backend
-from aiocache.transfer._fetching import Fetched, Order
-from aiocache.transfer._operations import field_names, status_pair, text
+from aiocache.transfer import _backend, _operations, _samplers
+from aiocache.transfer._backend import RAY, Address, Backend
+from aiocache.transfer._ledger.ledger import Settings
+from aiocache.transfer._local.backend import LocalBackend
+from aiocache.transfer._operations import FetchArguments, Fetched, field_names, status_pair, text
 from aiocache.transfer._steps import Steps, run, run_async
 from aiocache.transfer.metadata import BatchMeta
 
 #: Seconds that `get_meta` waits for rows, and `put` for room.
 TIMEOUT = 60.0
+_members: dict[Address, Member] = {}
 
 
 class TransferQueueClient:
     """`get_client()` returns one. Threads may share it, and it pickles as its queue's address."""
 
     def __init__(self, address: Address, sampler: Any, polling_mode: bool) -> None:
-        self._member = _member.member_of(address)
+        self._member = _member_of(address)
         self._sampler = sampler
         self._polling_mode = polling_mode
 
@@ -40,9 +45,9 @@ class TransferQueueClient:
     def _put(self, *arguments: Any) -> Steps[BatchMeta]:
         return (yield from _operations.put(self._backend(), *arguments))
 
-    def _fetch(self, order: Order) -> Steps[Fetched]:
+    def _fetch(self, asked: FetchArguments) -> Steps[Fetched]:
         backend = self._backend()
-        return (yield from _fetching.fetch(backend, self._sampler, self._polling_mode, order))
+        return (yield from _operations.fetch(backend, self._sampler, self._polling_mode, asked))
 
     def _settle(self, fetched: Fetched, keep: bool = False) -> None:
         if fetched[1] is not None:
@@ -80,10 +85,10 @@ class TransferQueueClient:
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         """Consume rows that have all of `data_fields` and that this task has not had."""
-        order = Order(
+        asked = FetchArguments(
             data_fields, batch_size, partition_id, mode, task_name, sampling_config, timeout
         )
-        return run(self._fetch(order))[0]
+        return run(self._fetch(asked))[0]
 
     async def async_get_meta(
         self,
@@ -95,10 +100,10 @@ class TransferQueueClient:
         sampling_config: Mapping[str, Any] | None = None,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
-        order = Order(
+        asked = FetchArguments(
             data_fields, batch_size, partition_id, mode, task_name, sampling_config, timeout
         )
-        return (await run_async(self._fetch(order), self._settle))[0]
+        return (await run_async(self._fetch(asked), self._settle))[0]
 
     @contextlib.contextmanager
     def lease(
@@ -111,8 +116,8 @@ class TransferQueueClient:
         timeout: float | None = TIMEOUT,
     ) -> Iterator[BatchMeta]:
         """`get_meta`, but the rows go back to the task if the block raises or the process dies."""
-        order = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
-        fetched = run(self._fetch(order))
+        asked = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
+        fetched = run(self._fetch(asked))
         try:
             yield fetched[0]
         except BaseException:
@@ -131,8 +136,8 @@ class TransferQueueClient:
         sampling_config: Mapping[str, Any] | None = None,
         timeout: float | None = TIMEOUT,
     ) -> AsyncIterator[BatchMeta]:
-        order = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
-        fetched = await run_async(self._fetch(order), self._settle)
+        asked = _leasing(data_fields, batch_size, partition_id, task_name, sampling_config, timeout)
+        fetched = await run_async(self._fetch(asked), self._settle)
         try:
             yield fetched[0]
         except BaseException:
@@ -230,5 +235,66 @@ def _leasing(
     task: str,
     config: Mapping[str, Any] | None,
     timeout: float | None,
-) -> Order:
-    return Order(fields, size, partition, "fetch", task, config, timeout, lease=True)
+) -> FetchArguments:
+    return FetchArguments(fields, size, partition, "fetch", task, config, timeout, lease=True)
+
+
+class Member:
+    """A process's membership of a queue, which its clients share. It joins when first used, and
+    again after a fork."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._backend: Backend | None = None
+        self._lock = fork.per_process(threading.Lock)
+        self._closed = False
+
+    def backend(self, sampler: Any, polling_mode: bool, create: bool = False) -> Backend:
+        """The arguments count only if there is no such queue yet. An unnamed one is then made
+        only with `create`: whoever was handed its address expects its rows."""
+        if (backend := self._backend) is not None:
+            return backend
+        with self._lock():
+            if self._closed:
+                raise _backend.closed()
+            if self._backend is None:
+                fork.own(self)
+                chosen = _samplers.SequentialSampler() if sampler is None else sampler
+                settings = Settings(secrets.randbits(63), _samplers.describe(chosen), polling_mode)
+                self._backend = _open(self.address, settings, create or self.address.named)
+                if self.address.backend == RAY:
+                    fork.at_exit(leave_all)  # Before Ray's own hook shuts Ray down.
+            return self._backend
+
+    def close(self) -> None:
+        with self._lock():
+            backend, self._backend, self._closed = self._backend, None, True
+        fork.release(self)
+        if backend is not None:
+            backend.close()
+
+    def close_at_exit(self, *, hurry: bool) -> None:
+        self.close()
+
+    def disown(self) -> None:
+        if self.address.backend == RAY:
+            fork.abandon(self._backend)  # Its finalizers would speak for the parent.
+            self._closed = True
+        self._backend = None
+
+
+def _open(address: Address, settings: Settings, create: bool) -> Backend:
+    if address.backend == RAY:
+        from aiocache.transfer._ray.backend import RayBackend
+
+        return RayBackend(address, settings, create)
+    return LocalBackend(address, settings, create)
+
+
+def _member_of(address: Address) -> Member:
+    return _members.setdefault(address, Member(address))
+
+
+def leave_all() -> None:
+    while _members:
+        _members.popitem()[1].close()

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from aiocache.transfer import _fetching, _joining
+from aiocache.transfer import _joining, _operations
 from aiocache.transfer._backend import RAY
-from aiocache.transfer._fetching import Order
-from aiocache.transfer._operations import field_names, text
-from aiocache.transfer._steps import Patience, run
+from aiocache.transfer._operations import FetchArguments, field_names, text
+from aiocache.transfer._steps import Deadline, run
 from aiocache.transfer.metadata import BatchMeta
 
 try:
@@ -87,7 +86,7 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
             yield data, self._pending.popleft()
 
     def _await_rows(self, only_step: int | None) -> bool:
-        patience, parent, backend = Patience(self._timeout), os.getppid(), self._client._backend()
+        deadline, parent, backend = Deadline(self._timeout), os.getppid(), self._client._backend()
         while True:
             step, partition = self._step.read()
             if only_step not in (None, step):
@@ -103,7 +102,7 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
                 return True
             if (over and self._ends) or (get_worker_info() and os.getppid() != parent):
                 return False
-            if not (wait := patience.wait(backend, version)):
+            if not (wait := deadline.wait(backend, version)):
                 raise TimeoutError(
                     f"After {self._timeout:g} s, partition {partition!r} still has no batch of"
                     f" {self.batch_size} rows with {self.data_fields} for task {self.task_name!r}."
@@ -115,11 +114,11 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
         number = self._fetched * worker.num_workers + worker.id if worker else self._fetched
         config = {"dp_rank": self.dp_rank, "batch_index": number}
         config |= {"task_name": self.task_name, "partition_id": partition}
-        order = Order(
+        asked = FetchArguments(
             self.data_fields, self.batch_size, partition, "fetch", self.task_name, config, 0
         )
         client, size = self._client, self.micro_batch_size
-        meta = run(_fetching.fetch(client._backend(), client._sampler, True, order))[0]
+        meta = run(_operations.fetch(client._backend(), client._sampler, True, asked))[0]
         self._pending.extend(meta[at : at + size] for at in range(0, meta.size, size))
         self._fetched += bool(meta)
         return bool(meta)

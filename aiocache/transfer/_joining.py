@@ -13,9 +13,9 @@ from typing import Any
 from aiocache._process import fork
 from aiocache.errors import CacheError
 from aiocache.stores import folder
-from aiocache.transfer import _member, _samplers
+from aiocache.transfer import _samplers
 from aiocache.transfer._backend import LOCAL, RAY, Address
-from aiocache.transfer._client import TransferQueueClient
+from aiocache.transfer._client import TransferQueueClient, leave_all
 from aiocache.transfer._operations import text
 
 _ADDRESS_VARIABLE = "_AIOCACHE_QUEUE_ADDRESS"
@@ -62,7 +62,7 @@ def close() -> None:
     os.environ.pop(_ADDRESS_VARIABLE, None)
     if _ancestors is not None:
         os.environ[_ADDRESS_VARIABLE] = _ancestors
-    _member.leave_all()
+    leave_all()
 
 
 def client_from(conf: Any) -> TransferQueueClient:

@@ -6,19 +6,22 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiocache._sizes import format_size
 from aiocache.errors import CorruptDataError, EvictedError
+from aiocache.transfer import _samplers, _schema
 from aiocache.transfer._backend import Backend, Put, QueueFullError
 from aiocache.transfer._codec import arrays, decode, encode, plain
-from aiocache.transfer._ledger.ledger import Status
-from aiocache.transfer._ledger.state import Custom, Rows
-from aiocache.transfer._ledger.stock import MOST_ROWS
-from aiocache.transfer._steps import Patience, Steps
+from aiocache.transfer._codec.layout import parse
+from aiocache.transfer._ledger.ledger import Batch, Claim, Custom, Request, Rows, Status
+from aiocache.transfer._ledger.storage import MOST_ROWS
+from aiocache.transfer._samplers import GRPOGroupNSampler, RankAwareSampler, Ready, Repeating
+from aiocache.transfer._steps import Deadline, Steps
 from aiocache.transfer.metadata import BatchMeta
 
 _INDEXES = 1 << 63
+Fetched = tuple[BatchMeta, Claim | None]
 
 
 def text(value: object, what: str) -> str:
@@ -68,7 +71,7 @@ def put(
     partition: str | None,
     timeout: float | None,
 ) -> Steps[BatchMeta]:
-    patience = Patience(timeout)
+    deadline = Deadline(timeout)
     fields, count = encode.fields_of(data)
     if not 0 < count < MOST_ROWS:
         raise ValueError(f"A put takes 1 to {MOST_ROWS - 1:,} rows, and this data has {count:,}.")
@@ -76,7 +79,7 @@ def put(
     custom = _custom_of(meta) if meta is not None and any(meta.custom_meta) else None
     job = Put(rows, count, custom, [encode.encode(name, field) for name, field in fields.items()])
     while (answer := backend.store(job))[0] is None:
-        if not (wait := patience.wait(backend, answer[1])):
+        if not (wait := deadline.wait(backend, answer[1])):
             size = format_size(sum(column.size for column in job.columns))
             raise QueueFullError(
                 f"The queue had no room for {size} within {timeout:g} s, in memory or on disk. Rows"
@@ -130,3 +133,118 @@ def status_pair(status: Status | None) -> tuple[Any, Any]:
             torch = arrays.need(arrays.TORCH)
             return torch.from_numpy(status.rows.copy()), torch.from_numpy(status.values.copy())
     return status.rows.copy(), status.values.copy()
+
+
+class FetchArguments(NamedTuple):
+    """The caller's arguments, not yet checked."""
+
+    data_fields: Iterable[str]
+    batch_size: int
+    partition_id: str
+    mode: str
+    task_name: str | None
+    sampling_config: Mapping[str, Any] | None
+    timeout: float | None
+    lease: bool = False
+
+
+def fetch(backend: Backend, sampler: Any, polling: bool, asked: FetchArguments) -> Steps[Fetched]:
+    """`get_meta`. The ledger applies our own samplers itself, in one step. The user's runs here
+    with no lock held, and is asked again if another consumer takes one of its rows first."""
+    deadline = Deadline(asked.timeout)
+    name, fields = text(asked.partition_id, "partition_id"), field_names(asked.data_fields)
+    if asked.mode == "force_fetch":
+        return _meta_of(backend, name, backend.call("everything", name, fields)[0]), None
+    if asked.mode != "fetch":
+        raise ValueError(f'mode={asked.mode!r} must be "fetch" or "force_fetch".')
+    sampler = _sampler_of(backend) if sampler is None else sampler
+    config = dict(asked.sampling_config or {})
+    request = _request(asked, fields, sampler, config, backend.owner if asked.lease else 0)
+    while True:
+        if _samplers.is_built_in(sampler):
+            found, version = backend.call("fetch", request)
+        else:
+            found, version = _ask_sampler(backend, sampler, request, config)
+        if isinstance(found, Batch):
+            return _fetched(backend, name, found)
+        if polling or backend.settings.polling_mode:
+            return BatchMeta.empty(), None
+        if not (wait := deadline.wait(backend, version)):
+            raise _timed_out(request, found, asked.timeout)
+        yield wait
+
+
+def _fetched(backend: Backend, partition: str, batch: Batch) -> Fetched:
+    try:
+        return _meta_of(backend, partition, batch), batch.claim
+    except BaseException:  # Such as a tensor in custom_meta, in a process without torch.
+        if batch.claim is not None:
+            backend.call("settle", batch.claim, False)
+        raise
+
+
+def _sampler_of(backend: Backend) -> Any:
+    kind, *arguments = backend.settings.sampler
+    if kind not in _samplers.BUILT_IN:
+        raise ValueError(
+            f"This queue was made with the sampler {kind}, and a queue stores no code. Pass it to"
+            " init(sampler=...) in each process that fetches."
+        )
+    return _samplers.BUILT_IN[kind](*arguments)
+
+
+def _request(
+    asked: FetchArguments, fields: tuple[str, ...], sampler: Any, config: dict[str, Any], owner: int
+) -> Request:
+    task, size = text(asked.task_name, "task_name"), operator.index(asked.batch_size)
+    if size < 1:
+        raise ValueError(f"batch_size={size} must be at least 1.")
+    group = sampler.n_samples_per_prompt if isinstance(sampler, GRPOGroupNSampler) else 1
+    _samplers.check_groups(size, group)
+    rank, number, batch_key = config.get("dp_rank"), config.get("batch_index"), None
+    if isinstance(sampler, RankAwareSampler):
+        _samplers.check_rank(rank, number)
+    if isinstance(sampler, Repeating) and rank is not None and number is not None:
+        batch_key = operator.index(rank), operator.index(number)
+    return Request(str(asked.partition_id), task, fields, size, group, batch_key, owner)
+
+
+def _ask_sampler(
+    backend: Backend, sampler: Any, request: Request, config: dict[str, Any]
+) -> tuple[Batch | int, int]:
+    refused = None
+    while True:
+        ready, version = backend.call("offer", request)
+        if not isinstance(ready, Ready):
+            return ready, version
+        offered = set(ready)
+        chosen = sampler.sample(ready, request.size, **config)
+        rows, consumed = (indexes(each, "The sampler's choice") for each in chosen)
+        if not rows:
+            return len(offered), version
+        if not offered.issuperset(rows) and rows == refused:
+            raise ValueError(f"The sampler chose rows that are not in {request.partition!r}.")
+        # A sampler may hand out again what it has handed out before.
+        batch, version = backend.call("accept", request, rows, sorted(offered & set(consumed)))
+        if batch is not None:
+            return batch, version
+        refused = rows
+
+
+def _timed_out(request: Request, ready: int, timeout: float | None) -> TimeoutError:
+    why = ", and the sampler chose none" if ready >= request.size else ""
+    return TimeoutError(
+        f"After {timeout:g} s, task {request.task!r} still waits for {request.size} rows with"
+        f" {list(request.fields)} in partition {request.partition!r}: {ready} that it has not had"
+        f" are ready{why}. Check the producer and those names, or raise timeout=."
+    )
+
+
+def _meta_of(backend: Backend, partition: str, batch: Batch) -> BatchMeta:
+    meta = BatchMeta(batch.rows, [partition] * len(batch.rows), None, batch.ready)
+    for name, (layout, shapes) in batch.fields.items():
+        meta.field_schema[name] = _schema.entry_for(parse(layout), shapes)
+    for mine, stored in zip(meta.custom_meta, batch.custom or (), strict=False):
+        mine.update((plain.loads(key), plain.loads(value)) for key, value in stored.items())
+    meta._origins = frozenset([backend.settings.origin])
+    return meta

@@ -1,18 +1,14 @@
-"""The entries of a `BatchMeta`'s `field_schema`, and the view of one sample."""
+"""The entries of a `BatchMeta`'s `field_schema`."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any
 
 import numpy as np
 
 from aiocache.transfer._codec import arrays
 from aiocache.transfer._codec.layout import Layout
-
-if TYPE_CHECKING:
-    from aiocache.transfer.metadata import BatchMeta
 
 Entry = dict[str, Any]
 SHAPES = "per_sample_shapes"
@@ -55,8 +51,8 @@ def shapes_of(entry: Entry, size: int) -> list[Any]:
     return [entry.get("shape")] * size if shapes is None else list(shapes)
 
 
-def joined(name: str, batches: Sequence[BatchMeta]) -> Entry:
-    entries = [batch.field_schema[name] for batch in batches]
+def joined(name: str, entries: list[Entry], sizes: list[int]) -> Entry:
+    """The field's entry for batches of these sizes, one after another."""
     if len({str(entry.get("dtype")) for entry in entries}) > 1:
         raise _differs(name, "dtype", entries)
     nested = any(entry.get("is_nested") for entry in entries)
@@ -65,7 +61,7 @@ def joined(name: str, batches: Sequence[BatchMeta]) -> Entry:
         if len(shapes) > 1:
             raise _differs(name, "shape", entries)
         return entries[0]
-    listed = [shape for batch in batches for shape in batch.get_shapes(name)]
+    listed = [shape for some in map(shapes_of, entries, sizes) for shape in some]
     return {**entries[0], "shape": None, "is_nested": nested, SHAPES: listed}
 
 
@@ -87,57 +83,3 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, list | tuple) and type(one) is type(other):
         return len(one) == len(other) and all(map(same, one, other))
     return bool(one == other)
-
-
-class Sample:
-    __slots__ = ("_batch", "_position")
-
-    def __init__(self, batch: BatchMeta, position: int) -> None:
-        self._batch = batch
-        self._position = position
-
-    @property
-    def global_index(self) -> int:
-        return self._batch.global_indexes[self._position]
-
-    @property
-    def partition_id(self) -> str:
-        return self._batch.partition_ids[self._position]
-
-    @property
-    def production_status(self) -> int:
-        return int(self._batch.production_status[self._position])
-
-    @property
-    def custom_meta(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._batch.custom_meta[self._position])
-
-    @property
-    def fields(self) -> Mapping[str, Mapping[str, Any]]:
-        schema = self._batch.field_schema
-        return MappingProxyType({name: self._own(entry) for name, entry in schema.items()})
-
-    def _own(self, entry: Entry) -> Mapping[str, Any]:
-        own = dict(entry)
-        if (shapes := own.pop(SHAPES, None)) is not None:
-            own["shape"] = shapes[self._position]
-        return MappingProxyType(own)
-
-    def __repr__(self) -> str:
-        return f"<sample {self.global_index} of partition {self.partition_id!r}>"
-
-
-class Samples(Sequence[Sample]):
-    def __init__(self, batch: BatchMeta) -> None:
-        self._batch = batch
-
-    def __len__(self) -> int:
-        return len(self._batch)
-
-    @overload
-    def __getitem__(self, at: int) -> Sample: ...
-    @overload
-    def __getitem__(self, at: slice) -> list[Sample]: ...
-    def __getitem__(self, at: int | slice) -> Sample | list[Sample]:
-        found = range(len(self))[at]
-        return Sample(self._batch, found) if isinstance(found, int) else [self[n] for n in found]

@@ -20,7 +20,7 @@ from aiocache.transfer._backend import Backend
 T = TypeVar("T")
 
 #: Seconds after which a waiter looks again unprompted: a holder of a lease may have died.
-_LOOK_AGAIN = 0.25
+_POLL = 0.25
 
 
 class Wait(NamedTuple):
@@ -32,16 +32,16 @@ class Wait(NamedTuple):
 Steps = Generator[Wait, None, T]
 
 
-class Patience:
+class Deadline:
     def __init__(self, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout={timeout!r} must be seconds, or None to wait for ever.")
-        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._at = math.inf if timeout is None else time.monotonic() + timeout
 
     def wait(self, backend: Backend, version: int) -> Wait | None:
         """None once the time is up."""
-        left = self._deadline - time.monotonic()
-        return Wait(backend, version, min(left, _LOOK_AGAIN)) if left > 0 else None
+        left = self._at - time.monotonic()
+        return Wait(backend, version, min(left, _POLL)) if left > 0 else None
 
 
 def run(steps: Steps[T]) -> T:
@@ -56,26 +56,26 @@ def run(steps: Steps[T]) -> T:
 
 async def run_async(steps: Steps[T], undo: Callable[[T], object] = id) -> T:
     """A thread cannot be cancelled, so `undo` gets any result that comes too late."""
-    loop, errand = asyncio.get_running_loop(), _Errand(steps, undo)
+    loop, threaded = asyncio.get_running_loop(), _ThreadedSteps(steps, undo)
     try:
-        while wait := await loop.run_in_executor(None, errand.advance):
+        while wait := await loop.run_in_executor(None, threaded.advance):
             await wait.backend.async_wait(wait.version, wait.seconds)
     except asyncio.CancelledError:
-        threading.Thread(target=errand.abandon, name="aiocache-undo").start()
+        threading.Thread(target=threaded.abandon, name="aiocache-undo").start()
         raise
-    return errand.results[0]
+    return threaded.results[0]
 
 
-class _Errand(Generic[T]):
+class _ThreadedSteps(Generic[T]):
     def __init__(self, steps: Steps[T], undo: Callable[[T], object]) -> None:
         self._steps = steps
         self._undo = undo
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._abandoned = False
         self.results: list[T] = []
 
     def advance(self) -> Wait | None:
-        with self._turn:
+        with self._lock:
             try:
                 return None if self._abandoned else next(self._steps)
             except StopIteration as done:
@@ -83,7 +83,7 @@ class _Errand(Generic[T]):
                 return None
 
     def abandon(self) -> None:
-        with self._turn, contextlib.suppress(CacheError):
+        with self._lock, contextlib.suppress(CacheError):
             self._abandoned = True
             for result in self.results:
                 self._undo(result)

@@ -6,14 +6,15 @@ import itertools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from typing import Any, SupportsIndex
+from types import MappingProxyType
+from typing import Any, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from aiocache.transfer import _schema
 from aiocache.transfer._codec import encode
-from aiocache.transfer._schema import Samples, check_length
+from aiocache.transfer._schema import SHAPES, Entry, check_length
 
 __all__ = ["BatchMeta"]
 
@@ -74,7 +75,7 @@ class BatchMeta:
     def get_shapes(self, field_name: str) -> list[Any]:
         return _schema.shapes_of(self._entry(field_name), self.size)
 
-    def _entry(self, name: str) -> _schema.Entry:
+    def _entry(self, name: str) -> Entry:
         if name not in self.field_schema:
             raise KeyError(f"This batch has no field {name!r}, only {self.field_names}.")
         return self.field_schema[name]
@@ -184,10 +185,15 @@ class BatchMeta:
             for key, value in batch.extra_info.items():
                 if not _schema.same(extra_info.setdefault(key, value), value):
                     raise ValueError(f"The batches have conflicting extra_info under {key!r}.")
+        sizes = [batch.size for batch in batches]
+        schema = {
+            name: _schema.joined(name, [batch.field_schema[name] for batch in batches], sizes)
+            for name in batches[0].field_schema
+        }
         return cls(
             itertools.chain.from_iterable(batch.global_indexes for batch in batches),
             itertools.chain.from_iterable(batch.partition_ids for batch in batches),
-            {name: _schema.joined(name, batches) for name in batches[0].field_schema},
+            schema,
             np.concatenate([batch.production_status for batch in batches]),
             extra_info,
             [each for batch in batches for each in batch.custom_meta],
@@ -231,6 +237,60 @@ class BatchMeta:
         return (
             f"BatchMeta(size={self.size}, field_names={self.field_names}, is_ready={self.is_ready})"
         )
+
+
+class Sample:
+    __slots__ = ("_batch", "_position")
+
+    def __init__(self, batch: BatchMeta, position: int) -> None:
+        self._batch = batch
+        self._position = position
+
+    @property
+    def global_index(self) -> int:
+        return self._batch.global_indexes[self._position]
+
+    @property
+    def partition_id(self) -> str:
+        return self._batch.partition_ids[self._position]
+
+    @property
+    def production_status(self) -> int:
+        return int(self._batch.production_status[self._position])
+
+    @property
+    def custom_meta(self) -> Mapping[str, Any]:
+        return MappingProxyType(self._batch.custom_meta[self._position])
+
+    @property
+    def fields(self) -> Mapping[str, Mapping[str, Any]]:
+        schema = self._batch.field_schema
+        return MappingProxyType({name: self._own(entry) for name, entry in schema.items()})
+
+    def _own(self, entry: Entry) -> Mapping[str, Any]:
+        own = dict(entry)
+        if (shapes := own.pop(SHAPES, None)) is not None:
+            own["shape"] = shapes[self._position]
+        return MappingProxyType(own)
+
+    def __repr__(self) -> str:
+        return f"<sample {self.global_index} of partition {self.partition_id!r}>"
+
+
+class Samples(Sequence[Sample]):
+    def __init__(self, batch: BatchMeta) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    @overload
+    def __getitem__(self, at: int) -> Sample: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[Sample]: ...
+    def __getitem__(self, at: int | slice) -> Sample | list[Sample]:
+        found = range(len(self))[at]
+        return Sample(self._batch, found) if isinstance(found, int) else [self[n] for n in found]
 
 
 def _own(values: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -23,8 +23,8 @@ from aiocache.stores.log import audit, transaction
 from aiocache.stores.log.media import SHM_FOLDER, SharedMedium
 from aiocache.stores.log.writer import Writer
 from aiocache.video._catalog import CATALOG, REMOVED, Catalog, Limits
-from aiocache.video._keeper import Keeper
 from aiocache.video._log import GopLog
+from aiocache.video._writer import GopWriter
 
 
 class StoreFull(CacheError, OSError):
@@ -85,11 +85,11 @@ class Attachment:
             raise _absent(store_id)
         self.log = GopLog(self._name, self.catalog.limits.grace_bytes)
         self.log.on_map = self._janitor.wake
-        self.keeper = Keeper(self.log, self.catalog)
+        self.writer = GopWriter(self.log, self.catalog)
         try:
             self.log.attach()
             if not live:
-                self.keeper.change(lambda writer: None, transaction.LOCK_WAIT)
+                self.writer.change(lambda writer: None, transaction.LOCK_WAIT)
         except BaseException:
             self.log.close()
             raise
@@ -111,7 +111,7 @@ class Attachment:
 
         with self._membership.join_lock():
             with contextlib.suppress(LockTimeout, OSError):
-                self.keeper.change(empty, transaction.LOCK_WAIT)
+                self.writer.change(empty, transaction.LOCK_WAIT)
             words[REMOVED] = 1
             self._membership.remove_files()
 
@@ -120,7 +120,7 @@ class Attachment:
             return
         self.closed = True
         self._janitor.stop()
-        self.keeper.close()
+        self.writer.close()
         self._membership.leave()
 
     def close_at_exit(self, *, hurry: bool) -> None:

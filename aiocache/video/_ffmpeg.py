@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache.errors import FormatError
-from aiocache.video import _layout
-from aiocache.video._layout import Change, Codec, Gop, Numbers
-from aiocache.video._skeleton import MOST_TABLES, Skeleton
-from aiocache.video._source import Source
+from aiocache.video import _index
+from aiocache.video._file import VideoFile
+from aiocache.video._index import Change, Codec, Gop, Numbers
+from aiocache.video._mp4 import MOST_TABLES, SparseMp4
 
 _COLOURS = ("colorspace", "color_range", "color_primaries", "color_trc")
 _SETTINGS = ("width", "height", "bits_per_coded_sample", *_COLOURS)
@@ -25,39 +25,39 @@ _ANY_TAGS: Any = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[
 _PACKET = np.dtype((np.int64, 5))
 
 
-def index(source: Source) -> bytes:
+def index(file: VideoFile) -> bytes:
     try:
-        codec, changes, table = _list_packets(source)
+        codec, changes, table = _list_packets(file)
     except av.FFmpegError as error:
-        raise _bad_index(source, f"its index cannot be read ({error.strerror})") from error
+        raise _bad_index(file, f"its index cannot be read ({error.strerror})") from error
     places, times, keys = table[:2], table[2], np.flatnonzero(table[3])
     shown = table[4] == 0
     if len(keys):
         codec = codec._replace(reordered=_is_reordered(times, keys))
-        _hide_undecodable(source, codec, table, keys, shown)
+        _hide_undecodable(file, codec, table, keys, shown)
     if not (len(keys) and shown.any()):
-        raise _bad_index(source, "its video track has no frames that can be shown")
-    return _layout.build_index(codec, changes, places, times, keys, shown)
+        raise _bad_index(file, "its video track has no frames that can be shown")
+    return _index.build_index(codec, changes, places, times, keys, shown)
 
 
-def _list_packets(source: Source) -> tuple[Codec, list[Change], Numbers]:
-    skeleton: Any = Skeleton(source)
-    with av.open(skeleton, "r", "mp4", _TABLES_ONLY, **_ANY_TAGS) as file:
-        if not file.streams.video:
-            raise FormatError("it has no video track.", file=source.name, offset=0)
-        stream = file.streams.video[0]
+def _list_packets(file: VideoFile) -> tuple[Codec, list[Change], Numbers]:
+    sparse: Any = SparseMp4(file)
+    with av.open(sparse, "r", "mp4", _TABLES_ONLY, **_ANY_TAGS) as container:
+        if not container.streams.video:
+            raise FormatError("it has no video track.", file=file.name, offset=0)
+        stream = container.streams.video[0]
         context: Any = stream.codec_context
         if context is None:
-            raise _bad_index(source, "this PyAV has no decoder for its video track")
+            raise _bad_index(file, "this PyAV has no decoder for its video track")
         codec = _describe(context)
         changes: list[Change] = []
         listed = (
             (packet.pos, packet.size, packet.pts or 0, packet.is_keyframe, packet.is_discard)
-            for packet in _noting(changes, _whole(file.demux(stream), source), source)
+            for packet in _noting(changes, _whole(container.demux(stream), file), file)
         )
         table: Any = np.fromiter(listed, _PACKET).T
-        if skeleton.overrun:
-            raise _points_outside(source)
+        if sparse.overrun:
+            raise _points_outside(file)
         return codec, changes, table
 
 
@@ -68,35 +68,35 @@ def _describe(context: Any) -> Codec:
     return Codec(context.name, (context.extradata or b"").hex(), settings, False)
 
 
-def _noting(changes: list[Change], packets: Iterator[Any], source: Source) -> Iterator[Any]:
+def _noting(changes: list[Change], packets: Iterator[Any], file: VideoFile) -> Iterator[Any]:
     """What the container hands a decoder beside a packet, as where an editor has joined clips."""
     size = 0
     for position, packet in enumerate(packets):
         if packet.has_sidedata("new_extradata"):
             changes.append((position, bytes(packet.get_sidedata("new_extradata")).hex()))
             if (size := size + len(changes[-1][1])) > MOST_TABLES:
-                raise _bad_index(source, "its codec parameters change without end")
+                raise _bad_index(file, "its codec parameters change without end")
         if packet.is_keyframe and packet.has_sidedata("palette"):
             problem = "its colours come from a palette, which is not supported. Re-encode it."
-            raise FormatError(problem, file=source.name, offset=0)
+            raise FormatError(problem, file=file.name, offset=0)
         yield packet
 
 
-def _whole(packets: Iterator[Any], source: Source) -> Iterator[Any]:
+def _whole(packets: Iterator[Any], file: VideoFile) -> Iterator[Any]:
     for packet in packets:
         if packet.is_corrupt:
-            raise _points_outside(source)
+            raise _points_outside(file)
         if packet.size:
             yield packet
 
 
-def _points_outside(source: Source) -> FormatError:
-    return _bad_index(source, "its index points past the end of the file")
+def _points_outside(file: VideoFile) -> FormatError:
+    return _bad_index(file, "its index points past the end of the file")
 
 
-def _bad_index(source: Source, problem: str) -> FormatError:
+def _bad_index(file: VideoFile, problem: str) -> FormatError:
     return FormatError(
-        f"{problem}. Check it with ffprobe, or get it again.", file=source.name, offset=0
+        f"{problem}. Check it with ffprobe, or get it again.", file=file.name, offset=0
     )
 
 
@@ -108,18 +108,18 @@ def _is_reordered(times: Numbers, keys: Numbers) -> bool:
 
 
 def _hide_undecodable(
-    source: Source, codec: Codec, table: Numbers, keys: Numbers, shown: NDArray[np.bool_]
+    file: VideoFile, codec: Codec, table: Numbers, keys: Numbers, shown: NDArray[np.bool_]
 ) -> None:
     """A clip cut from a longer video may start with frames that need what was cut off. A sequential
     decode leaves them out, and only a decoder can tell which they are."""
     stop = keys[1] if len(keys) > 1 else len(shown)
     if keys[0] or (shown[:stop] & (table[2, :stop] < table[2, 0])).any():
         packets = np.vstack([table[:2, :stop], np.arange(stop)])
-        gop = Gop.read(source.name, codec, packets, source.read)
+        gop = Gop.read(file.name, codec, packets, file.read)
         try:
             decoded = [frame.pts for frame in _run(_decoder(codec), gop, stop)]
         except av.FFmpegError as error:
-            raise _bad_index(source, f"its first frames are damaged ({error.strerror})") from error
+            raise _bad_index(file, f"its first frames are damaged ({error.strerror})") from error
         shown[:stop] &= np.isin(np.arange(stop), decoded)
 
 

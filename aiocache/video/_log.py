@@ -1,7 +1,7 @@
 """A GOP store's bytes: a shared log, as the shared tier has, read as arrays.
 
 The catalog, not the log's own policy, says what stays. So dead records lie between the others, and
-`compact` carries the survivors out of the emptiest segments.
+`compact` moves the live ones out of the emptiest segments.
 """
 
 from __future__ import annotations
@@ -157,7 +157,7 @@ def compact(writer: Writer, catalog: Catalog, *, carry: bool = True) -> None:
         if row.segment == writer.open_of(MAIN)[0]:
             writer.seal(MAIN)
         if row.segment in used:
-            _carry_out(writer, catalog, row.segment)
+            _move_live_records(writer, catalog, row.segment)
         writer.drop(writer.table.get(row.number) or row)
 
 
@@ -169,7 +169,7 @@ def _use_by_segment(catalog: Catalog) -> dict[int, int]:
     return dict(zip(segments.tolist(), sizes.tolist(), strict=True))
 
 
-def _carry_out(writer: Writer, catalog: Catalog, segment: int) -> None:
+def _move_live_records(writer: Writer, catalog: Catalog, segment: int) -> None:
     table, words = catalog.table(), catalog.words
     residents = catalog.rows((table[:, WHERE] >> 32 == segment) & (table[:, STATE] != FREE))
     for row in residents.tolist():

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from aiocache._core import seam
 from aiocache._core.keys import Url
 from aiocache._process import fork
+from aiocache._process.threads import map_unordered
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CacheError, CacheWarning, EvictedError
 from aiocache.video._catalog import GopRef
-from aiocache.video._layout import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
-from aiocache.video._source import Replaced, Source
+from aiocache.video._file import Replaced, VideoFile
+from aiocache.video._index import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
 from aiocache.video._store import SharedGopStore, shared_by_readers
-from aiocache.video._threads import map_unordered
 
 T = TypeVar("T")
 Picture = NDArray[np.uint8]
@@ -79,17 +79,17 @@ class VideoReader:
 
     def frame_count(self, url: Url) -> int:
         """How many frames the video has. It costs the index, and no picture."""
-        return self._with_source(url, self._index).frame_count
+        return self._with_file(url, self._index).frame_count
 
     def gop(self, url: Url, frame_id: int) -> GopRef:
         """A reference to the GOP that holds the frame, demuxed now if no process has done it."""
         frame = operator.index(frame_id)
 
-        def find(source: Source) -> GopRef:
-            ref = self._store().lookup(_stored_as(source), frame)
-            return ref or self._demux(source, frame)
+        def find(file: VideoFile) -> GopRef:
+            ref = self._store().lookup(_stored_as(file), frame)
+            return ref or self._demux(file, frame)
 
-        return self._with_source(url, find)
+        return self._with_file(url, find)
 
     def decode(self, ref: GopRef, frame_ids: Iterable[int]) -> list[Picture]:
         """RGB arrays of shape (height, width, 3), for frames of the GOP. `frame_ids` count from the
@@ -109,83 +109,83 @@ class VideoReader:
     def frames(self, url: Url, frame_ids: Iterable[int]) -> list[Picture]:
         """`decode` for any frames of a video. Their GOPs are fetched and decoded concurrently."""
         frames = _numbers(frame_ids)
-        return _in_order(self._with_source(url, functools.partial(self._pictures, frames)), frames)
+        return _in_order(self._with_file(url, functools.partial(self._pictures, frames)), frames)
 
-    def _pictures(self, frames: list[int], source: Source) -> dict[int, Picture]:
+    def _pictures(self, frames: list[int], file: VideoFile) -> dict[int, Picture]:
         groups: dict[Span, set[int]] = {}
-        index = self._index(source)
+        index = self._index(file)
         for frame in frames:
-            groups.setdefault(_span_of(index, source, frame), set()).add(frame)
+            groups.setdefault(_span_of(index, file, frame), set()).add(frame)
 
         def decode(span: Span) -> Any:
-            return _ffmpeg().decode(self._load(source, index, span), groups[span])
+            return _ffmpeg().decode(self._load(file, index, span), groups[span])
 
         parts = map_unordered(decode, groups, _AT_ONCE)
         return {frame: picture for part in parts for frame, picture in part.items()}
 
-    def _load(self, source: Source, index: VideoIndex, span: Span) -> Gop:
+    def _load(self, file: VideoFile, index: VideoIndex, span: Span) -> Gop:
         store = self._store()
-        ref = store.lookup(_stored_as(source), span.first_frame)
+        ref = store.lookup(_stored_as(file), span.first_frame)
         while True:
             if ref is None:
-                with self._turn(source, span) as ref:
+                with self._claimed(file, span) as ref:
                     if ref is None:
-                        return self._offer(source, span, _cut(source, index, span))
+                        return self._try_to_store(file, span, _cut(file, index, span))
             with contextlib.suppress(EvictedError):
                 if gop := Gop.parse(store.read(ref).data):
                     return gop
             ref = None
 
-    def _offer(self, source: Source, span: Span, gop: Gop) -> Gop:
+    def _try_to_store(self, file: VideoFile, span: Span, gop: Gop) -> Gop:
         """The caller has the GOP itself, so a store that refuses it costs only speed."""
         try:
-            self._put(source, span, gop)
+            self._put(file, span, gop)
         except (CacheError, ValueError) as error:
             if next(self._refusals) == 0:
                 message = f"A GOP was not kept, so it will be demuxed again. {error}"
                 warnings.warn(message, CacheWarning, stacklevel=1)
         return gop
 
-    def _demux(self, source: Source, frame: int) -> GopRef:
-        index = self._index(source)
-        span = _span_of(index, source, frame)
+    def _demux(self, file: VideoFile, frame: int) -> GopRef:
+        index = self._index(file)
+        span = _span_of(index, file, frame)
         if (size := index.size_of(span)) > (most := self._store()._max_bytes()):
             raise ValueError(
-                f"The GOP of frame {frame} in {source.name} takes {size:,} bytes, and the store has"
+                f"The GOP of frame {frame} in {file.name} takes {size:,} bytes, and the store has"
                 f" max_bytes={most:,}. Pass a larger store=, or use frames()."
             )
-        with self._turn(source, span) as ref:
-            return ref or self._put(source, span, _cut(source, index, span))
+        with self._claimed(file, span) as ref:
+            return ref or self._put(file, span, _cut(file, index, span))
 
     @contextlib.contextmanager
-    def _turn(self, source: Source, span: Span) -> Iterator[GopRef | None]:
+    def _claimed(self, file: VideoFile, span: Span) -> Iterator[GopRef | None]:
         """Be the one who demuxes the GOP. Gives its reference if another has just done so."""
-        store, video = self._store(), _stored_as(source)
+        store, video = self._store(), _stored_as(file)
         with seam.claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
             yield store._lookup_again(video, span.first_frame)
 
-    def _put(self, source: Source, span: Span, gop: Gop) -> GopRef:
-        return self._store().put(_stored_as(source), span.first_frame, span.length, gop.to_bytes())
+    def _put(self, file: VideoFile, span: Span, gop: Gop) -> GopRef:
+        return self._store().put(_stored_as(file), span.first_frame, span.length, gop.to_bytes())
 
-    def _with_source(self, url: Url, work: Callable[[Source], T]) -> T:
+    def _with_file(self, url: Url, work: Callable[[VideoFile], T]) -> T:
         self._store()
         for _ in range(_TRIES - 1):
             with contextlib.suppress(Replaced):
-                return work(Source(self._cache, url))
-        return work(Source(self._cache, url))
+                return work(VideoFile(self._cache, url))
+        return work(VideoFile(self._cache, url))
 
-    def _index(self, source: Source) -> VideoIndex:
-        if (index := self._indexes.get(source.identity)) is not None:
+    def _index(self, file: VideoFile) -> VideoIndex:
+        if (index := self._indexes.get(file.identity)) is not None:
             return index
 
         def make() -> Any:
-            with source.unchanged():
-                return _ffmpeg().index(source)
+            with file.unchanged():
+                return _ffmpeg().index(file)
 
-        index = VideoIndex(self._cache.get_or_put(f"{INDEX_FORMAT!r} {source.identity}", make))
+        index = VideoIndex(self._cache.get_or_put(f"{INDEX_FORMAT!r} {file.identity}", make))
         if self._index_bytes > _INDEXES_KEPT:
             self._indexes, self._index_bytes = {}, 0
-        self._indexes[source.identity] = index
+        self._indexes[file.identity] = index
         self._index_bytes += index.size + 2048
         return index
 
@@ -216,19 +216,19 @@ def _ffmpeg() -> Any:
     return module
 
 
-def _stored_as(source: Source) -> str:
-    return f"{GOP_FORMAT!r} {source.identity}"
+def _stored_as(file: VideoFile) -> str:
+    return f"{GOP_FORMAT!r} {file.identity}"
 
 
-def _cut(source: Source, index: VideoIndex, span: Span) -> Gop:
-    with source.unchanged():
-        return index.cut(span, source.name, source.read)
+def _cut(file: VideoFile, index: VideoIndex, span: Span) -> Gop:
+    with file.unchanged():
+        return index.cut(span, file.name, file.read)
 
 
-def _span_of(index: VideoIndex, source: Source, frame: int) -> Span:
+def _span_of(index: VideoIndex, file: VideoFile, frame: int) -> Span:
     if not 0 <= frame < index.frame_count:
         raise IndexError(
-            f"Frame {frame} is out of range: {source.name} has {index.frame_count} frames, 0 to"
+            f"Frame {frame} is out of range: {file.name} has {index.frame_count} frames, 0 to"
             f" {index.frame_count - 1}."
         )
     return index.span_of(frame)

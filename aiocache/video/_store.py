@@ -1,10 +1,14 @@
+"""`SharedGopStore`: a handle on a GOP store, which may be copied, collected or closed."""
+
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
 import struct
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable
 from operator import index
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,12 +16,14 @@ import numpy as np
 from xxhash import xxh3_128_digest
 
 from aiocache._core import values
+from aiocache._process import fork
 from aiocache._sizes import GIB, format_size, parse_size
 from aiocache.errors import CacheError, EvictedError
 from aiocache.stores import budgets
 from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.log.log import ORDERED_MEMORY, READ_TRIES
-from aiocache.video._attachment import Attachment, no_room
+from aiocache.stores.log.writer import Writer
+from aiocache.video._attachment import Attachment, no_room, stopped
 from aiocache.video._catalog import (
     END,
     EVICTED_BYTES,
@@ -28,7 +34,6 @@ from aiocache.video._catalog import (
     GopRef,
     Limits,
 )
-from aiocache.video._handle import State, StoreHandle
 from aiocache.video._log import Array
 
 if TYPE_CHECKING:
@@ -44,14 +49,23 @@ _SWEEP_WAIT = 0.05
 _REMEMBERED = 4096
 
 _place = struct.Struct("QQ32s").unpack_from
+#: The capacity, the store's id, and the nonce that tells it from a later store with that id.
+State = tuple[int, int | str, int]
+
+#: Seconds for which a put waits for the writers' lock.
+_LOCK_WAIT = 10.0
+_attaching = fork.per_process(threading.RLock)
 
 
-class SharedGopStore(StoreHandle):
+class SharedGopStore:
     """Groups of pictures in shared memory, for all of a job's processes.
 
     Make it with `create` and reach it from other processes with `attach`. A handle may also be
     used by threads, inherited by a forked child or pickled.
     """
+
+    capacity: int
+    store_id: int | str
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise RuntimeError(
@@ -84,7 +98,7 @@ class SharedGopStore(StoreHandle):
         )
         if not limits.max_bytes:
             raise ValueError("max_bytes=0 would hold nothing. For no byte budget, pass None.")
-        store = cls._around(Attachment(_checked(store_id), limits, join=False), store_id)
+        store = cls._from_attachment(Attachment(_checked(store_id), limits, join=False), store_id)
         store._creator = os.getpid()
         return store
 
@@ -92,7 +106,7 @@ class SharedGopStore(StoreHandle):
     def attach(cls, capacity: int, store_id: int | str = 0) -> Self:
         """Open the store that `create` made with the same arguments."""
         capacity = _whole(capacity, "capacity", 1, MOST_GOPS)
-        store = cls._around(Attachment(_checked(store_id), None, join=True), store_id)
+        store = cls._from_attachment(Attachment(_checked(store_id), None, join=True), store_id)
         if store.capacity != capacity:
             store.close()
             raise ValueError(
@@ -102,11 +116,71 @@ class SharedGopStore(StoreHandle):
         store._close_when_collected()
         return store
 
+    @classmethod
+    def _from_attachment(cls, attachment: Attachment, store_id: int | str) -> Self:
+        store, catalog = cls.__new__(cls), attachment.catalog
+        store.__setstate__((catalog.limits.capacity, store_id, catalog.nonce))
+        store._attachment = attachment
+        return store
+
+    def __getstate__(self) -> State:
+        return self.capacity, self.store_id, self._nonce
+
     def __setstate__(self, state: State) -> None:
-        super().__setstate__(state)
+        self.capacity, self.store_id, self._nonce = state
+        self._attachment: Attachment | None = None
+        self._creator = 0
+        self._closed = False
         self._arrived: dict[int, str] = {}
         self._arrived_before: dict[int, str] = {}
         self._hits = self._misses = self._puts = self._evictions = 0
+
+    def __repr__(self) -> str:
+        return f"<SharedGopStore capacity={self.capacity} store_id={self.store_id!r}>"
+
+    def _attached(self) -> Attachment:
+        """A copy of a handle, forked or pickled, attaches on its first use."""
+        if self._closed:
+            raise CacheError("This GOP store's handle has been closed. Call create() or attach().")
+        if self._attachment is None or self._attachment.closed:
+            with _attaching():
+                if self._attachment is None or self._attachment.closed:
+                    self._attachment = self._reattach()
+                    self._close_when_collected()
+        if self._attachment.catalog.words[REMOVED]:
+            raise self._gone()
+        return self._attachment
+
+    def _reattach(self) -> Attachment:
+        try:
+            attachment = Attachment(self.store_id, None, join=True)
+        except FileNotFoundError:
+            raise self._gone() from None
+        if attachment.catalog.nonce != self._nonce:
+            attachment.close()
+            raise self._gone()
+        return attachment
+
+    def _close_when_collected(self) -> None:
+        if self._attachment is not None:
+            fork.close_with(self, self._attachment, self._attachment.close)
+
+    def _gone(self) -> CacheError:
+        return CacheError(
+            f"The GOP store with store_id={self.store_id!r} has been removed, by cleanup() or when"
+            " its last handle closed. Call create() for a new one."
+        )
+
+    def _change(self, action: Callable[[Writer], Any]) -> Any:
+        """It waits in short turns, to notice a `close` by another thread."""
+        deadline = time.monotonic() + _LOCK_WAIT
+        while time.monotonic() < deadline:
+            with contextlib.suppress(LockTimeout):
+                result = self._attached().writer.change(action, 0.25)
+                if result is None:
+                    self._attached()  # Raises if that is because the store has gone.
+                return result
+        raise stopped()
 
     def _digest(self, video_path: str | os.PathLike[str]) -> bytes:
         path = os.fspath(video_path)
@@ -132,17 +206,17 @@ class SharedGopStore(StoreHandle):
                 f"A GOP of {len(raw):,} bytes cannot fit in max_bytes={budget:,}. Raise max_bytes=."
             )
         put = functools.partial(
-            attachment.keeper.put, video=video, first=first, length=length, data=raw
+            attachment.writer.put, video=video, first=first, length=length, data=raw
         )
         try:
             ref, evicted = self._change(put)
         except OSError:
             try:
-                self._change(attachment.keeper.make_space)
+                self._change(attachment.writer.make_space)
                 ref, evicted = self._change(put)
             except OSError as error:
                 with contextlib.suppress(OSError):
-                    self._change(attachment.keeper.make_space)  # What the failed write took.
+                    self._change(attachment.writer.make_space)  # What the failed write took.
                 raise no_room(error) from None
         if evicted is not None:
             self._puts += 1
@@ -235,8 +309,8 @@ class SharedGopStore(StoreHandle):
         rows = {self._note_arrival(attachment, ref.shm_name) for ref in refs} - {0}
         if attachment.catalog.words[EVICTED_BYTES] or attachment.log.has_retired():
             with contextlib.suppress(LockTimeout, OSError):  # The next call will do it.
-                sweep = functools.partial(attachment.keeper.sweep, arrived=rows)
-                attachment.keeper.change(sweep, _SWEEP_WAIT)
+                sweep = functools.partial(attachment.writer.sweep, arrived=rows)
+                attachment.writer.change(sweep, _SWEEP_WAIT)
         return arrays
 
     def _note_arrival(self, attachment: Attachment, token: str) -> int:
@@ -267,12 +341,40 @@ class SharedGopStore(StoreHandle):
         self._attached()
         self._hits = self._misses = self._puts = self._evictions = 0
 
+    def close(self) -> None:
+        """Detach this handle. The last one to go frees the store."""
+        self._closed, attachment, self._attachment = True, self._attachment, None
+        if attachment is not None:
+            attachment.close()
+
+    def cleanup(self) -> None:
+        """Remove the store, for every process. Arrays already read stay valid."""
+        attachment = self._attachment
+        try:
+            with contextlib.suppress(CacheError):  # It has gone already.
+                if attachment is None or attachment.closed:
+                    attachment = self._reattach()
+                with contextlib.closing(attachment):
+                    attachment.remove()
+        finally:
+            self.close()
+
+    def __enter__(self) -> Self:
+        self._attached()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._creator == os.getpid():
+            self.cleanup()
+        else:
+            self.close()
+
 
 def shared_by_readers(directory: os.PathLike[str]) -> SharedGopStore:
     """The store of the readers that were given none: whoever comes first makes it."""
     store_id, size = f"readers of {os.fspath(directory)}", max(default_grace() // 2, 1)
     attachment = Attachment(store_id, Limits(_READERS_CAPACITY, size, size), join=True)
-    store = SharedGopStore._around(attachment, store_id)
+    store = SharedGopStore._from_attachment(attachment, store_id)
     store._close_when_collected()
     return store
 

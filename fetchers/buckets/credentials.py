@@ -2,7 +2,7 @@
 
 One look-up at a time serves every request. It starts halfway through the credentials' life, and
 requests go on with the old ones meanwhile. After a look-up that failed or changed nothing there is
-a rest, so that a million refused requests do not each run a command or ask a metadata server.
+a back-off, so that a million refused requests do not each run a command or ask a metadata server.
 """
 
 from __future__ import annotations
@@ -17,19 +17,19 @@ from aiocache.fetchers.base import Refused
 from aiocache.fetchers.buckets.base import Found, Grant, Service
 
 #: Seconds that a look-up may take. It may be waiting for somebody to touch a security key.
-_LONGEST_LOOK = 120.0
-#: A rest is so many times as long as the look-up took, within a limit in seconds.
-_REST, _LONGEST_REST = 10, 30.0
+_LOOKUP_TIMEOUT = 120.0
+#: A back-off is so many times as long as the look-up took, within a limit in seconds.
+_BACKOFF, _LONGEST_BACKOFF = 10, 30.0
 #: Seconds between tries at a refresh, while the old credentials still work.
 _RETRY = 10.0
 
 
-class Keeper:
+class Credentials:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._looking: asyncio.Task[None] | None = None
+        self._lookup: asyncio.Task[None] | None = None
         self._failure = ""
-        self._rest_until = 0.0
+        self._back_off_until = 0.0
 
     async def current(self) -> Grant:
         grant, now = self._service.grant, time.time()
@@ -38,18 +38,18 @@ class Keeper:
                 grant.refresh_at = now + _RETRY
                 self._start(afresh=False)
             return grant
-        if not (self._failure and self._is_resting()):
-            await self._look(afresh=False)
+        if not (self._failure and self._is_backing_off()):
+            await self._look_up(afresh=False)
         if self._failure or self._service.grant is None:
             raise Refused(self._failure)
         return self._service.grant
 
     async def renew(self, refused: Grant) -> bool:
         """Whether there are now other credentials than those refused."""
-        if self._looking is not None:
-            await self._look(afresh=False)
-        if not self._is_replaced(refused) and not self._is_resting():
-            await self._look(afresh=True)
+        if self._lookup is not None:
+            await self._look_up(afresh=False)
+        if not self._is_replaced(refused) and not self._is_backing_off():
+            await self._look_up(afresh=True)
         if self._failure and not self._is_replaced(refused):
             raise Refused(self._failure)
         return self._is_replaced(refused)
@@ -58,29 +58,29 @@ class Keeper:
         grant = self._service.grant
         return grant is not None and bool(grant.secret != refused.secret)
 
-    def _is_resting(self) -> bool:
-        return time.monotonic() < self._rest_until
+    def _is_backing_off(self) -> bool:
+        return time.monotonic() < self._back_off_until
 
     def _start(self, afresh: bool) -> asyncio.Task[None]:
-        if self._looking is None:
-            self._looking = asyncio.create_task(self._run(afresh))
-        return self._looking
+        if self._lookup is None:
+            self._lookup = asyncio.create_task(self._run(afresh))
+        return self._lookup
 
-    async def _look(self, afresh: bool) -> None:
+    async def _look_up(self, afresh: bool) -> None:
         await asyncio.shield(self._start(afresh))
 
     async def _run(self, afresh: bool) -> None:
         began, in_vain = time.monotonic(), True
         try:
-            async with asyncio.timeout(_LONGEST_LOOK):
+            async with asyncio.timeout(_LOOKUP_TIMEOUT):
                 found = await in_thread(self._service.find_credentials, afresh)
             in_vain = not self._adopt(found) and afresh
             self._failure = ""
         except Exception as error:
             self._failure = self._explain(error)
         finally:
-            self._looking, now = None, time.monotonic()
-            self._rest_until = now + min(_LONGEST_REST, _REST * (now - began)) * in_vain
+            self._lookup, now = None, time.monotonic()
+            self._back_off_until = now + min(_LONGEST_BACKOFF, _BACKOFF * (now - began)) * in_vain
 
     def _adopt(self, found: Found) -> bool:
         """Whether they differ from the last."""
@@ -104,6 +104,6 @@ class Keeper:
         return f"The credentials for {service.name} cannot be loaded ({cause}). {service.login}"
 
     async def close(self) -> None:
-        if (looking := self._looking) is not None:
-            looking.cancel()
-            await asyncio.wait([looking])
+        if (lookup := self._lookup) is not None:
+            lookup.cancel()
+            await asyncio.wait([lookup])

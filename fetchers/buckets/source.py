@@ -12,7 +12,7 @@ from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, Refused, Request, refusal_of
 from aiocache.fetchers.buckets.base import Address, Fault, Grant, Page, Service
-from aiocache.fetchers.buckets.credentials import Keeper
+from aiocache.fetchers.buckets.credentials import Credentials
 from aiocache.fetchers.buckets.refusals import explain
 from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.body import HttpBody
@@ -33,7 +33,7 @@ class BucketSource:
     def __init__(self, service: Service, client: Client) -> None:
         self.service = service
         self.client = client
-        self.keeper = Keeper(service)
+        self.credentials = Credentials(service)
 
     async def open(self, request: Request) -> HttpBody:
         url, service = request.url, self.service
@@ -84,7 +84,7 @@ class BucketSource:
         raise refusal_of(call.url, "The listing was cut short each time. Check the network")
 
     async def close(self) -> None:
-        await self.keeper.close()
+        await self.credentials.close()
 
 
 class _Call:
@@ -146,7 +146,7 @@ class _Call:
             resends -= 1
 
     async def sign(self, url: str, headers: dict[str, str]) -> str:
-        self._grant = grant = await self._source.keeper.current()
+        self._grant = grant = await self._source.credentials.current()
         address, self._is_away = self._address, False
         if url is not address.url:  # A redirect within the origin.
             address = Address(urls.origin(url) + urls.wire_target(url), address.region)
@@ -176,7 +176,7 @@ class _Call:
             return True
         lacking = self._grant.secret is None and fault is Fault.DENIED
         if lacking or fault is Fault.STALE or status == 401:
-            return await source.keeper.renew(self._grant)
+            return await source.credentials.renew(self._grant)
         return False
 
     def _refusal(self, status: int, fault: Fault | None) -> Refused:

@@ -111,7 +111,7 @@ def test_revoked_credentials_are_renewed_once_for_all(process, scripted_s3, open
 
 
 def test_many_refusals_cause_few_look_ups(process, scripted_s3, open_cache, monkeypatch):
-    monkeypatch.setattr(credentials, "_REST", 1e6)
+    monkeypatch.setattr(credentials, "_BACKOFF", 1e6)
     process.give("wrong", minutes=600)
     scripted_s3.always["*"] = s3_error(403, "InvalidAccessKeyId")
     cache = open_cache()
@@ -122,7 +122,7 @@ def test_many_refusals_cause_few_look_ups(process, scripted_s3, open_cache, monk
 
 
 def test_a_failing_process_is_reported_and_then_tried_again(process, open_cache, monkeypatch):
-    monkeypatch.setattr(credentials, "_REST", 0)
+    monkeypatch.setattr(credentials, "_BACKOFF", 0)
     cache = open_cache()
     with pytest.raises(FetchError, match=r"credentials for S3 cannot be loaded.*No such file"):
         cache.get("s3://bucket/a")

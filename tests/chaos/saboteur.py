@@ -6,7 +6,7 @@ import os
 import random
 import shutil
 
-from aiocache.stores.queue_files import QUEUES
+from aiocache.stores.queues import QUEUES
 from tests.chaos.board import SUPERVISOR
 from tests.stores.helpers import flip
 from tests.support import own_folder

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiocache._core import runners
-from aiocache.stores import loans, tiers
+from aiocache.stores import queues, tiers
 from aiocache.stores.blobs import blob
 from aiocache.stores.ipc import membership, reaper
 from aiocache.stores.log import index, log, policy
@@ -131,7 +131,7 @@ def _break_the_budget():
 
 
 def _break_the_loans():
-    loans.Loans.of = lambda self, medium: 0
+    queues.Loans.of = lambda self, medium: 0
 
 
 def _break_the_wake_up():

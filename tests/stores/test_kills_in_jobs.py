@@ -14,7 +14,7 @@ from aiocache import EvictedError, SyncCache
 from aiocache.datasets import IndexedShardDataset
 from aiocache.stores import folder, session
 from aiocache.stores.ipc import control_block, membership
-from aiocache.video import SharedGopStore, _attachment, _catalog, _keeper, _log
+from aiocache.video import SharedGopStore, _attachment, _catalog, _log, _writer
 from tests.origin import Reply, content
 from tests.shards import plain, samples_of, shard_of
 from tests.stores.helpers import (
@@ -212,7 +212,7 @@ def test_a_gop_store_s_writer_killed_at_each_line(tmp_path, path):
 
             def work(step=step, refs=refs):
                 store.get_stats()
-                at_lines(_keeper, _catalog, _log)(step)
+                at_lines(_writer, _catalog, _log)(step)
                 if path == "put":
                     return put_gops(store, [5])
                 return [store.get_batch(each) for each in (refs[:2], refs[2:])]

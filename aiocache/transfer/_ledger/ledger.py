@@ -1,13 +1,16 @@
-"""A queue's decisions, the same for both back ends. No I/O.
+"""All that a queue knows and decides, the same for both back ends. No I/O.
 
-Every command checks all that can fail before it emits its first event, so a refused one changes
-nothing. The back end takes the emitted events from `outbox`.
+Commands change the ledger only by emitting events. Each checks all that can fail before its first
+event, so a refused one changes nothing. The back end takes the emitted events from `outbox`.
+
+An event is a list of JSON values, and never fails. The same events in the same order give the same
+state, which is how the processes of a machine agree. Events and dumps are stored formats.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +20,36 @@ from aiocache.transfer import _samplers
 from aiocache.transfer._codec import layout
 from aiocache.transfer._codec.layout import Piece, Run, parse
 from aiocache.transfer._ledger.partition import CONSUMED, FREE, LEASED, Numbers, Partition
-from aiocache.transfer._ledger.state import Claim, Custom, Event, Rows, Settings, State
+from aiocache.transfer._ledger.storage import Storage
 from aiocache.transfer._samplers import Ready
+
+Event = list[Any]
+#: Rows by partition, in stretches that keep a batch's order.
+Rows = list[tuple[str, list[int]]]
+#: For each row, its custom keys and values, both as JSON.
+Custom = list[dict[str, str]]
+
+
+class Settings(NamedTuple):
+    """What the creator of a queue chose."""
+
+    #: Random, so that metadata from another queue, or an earlier one of this name, is known.
+    origin: int
+    sampler: list[Any]
+    polling_mode: bool
+
+
+class Claim(NamedTuple):
+    """What one fetch took, and so what giving it back undoes."""
+
+    partition: str
+    task: str
+    rows: list[int]
+    #: The rank and the number under which the batch is remembered.
+    batch_key: tuple[int, int] | None
+    #: The lease's number and holder, or 0.
+    lease: int
+    owner: int
 
 
 class Request(NamedTuple):
@@ -28,7 +59,7 @@ class Request(NamedTuple):
     size: int
     #: Rows to a group.
     group: int = 1
-    turn: tuple[int, int] | None = None
+    batch_key: tuple[int, int] | None = None
     #: The member that wants a lease, or 0.
     owner: int = 0
 
@@ -49,14 +80,24 @@ class Status(NamedTuple):
     torch: bool
 
 
-class Ledger(State):
+class Ledger:
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
+        self.settings = settings
+        self.partitions: dict[str, Partition] = {}
+        self.storage = Storage()
+        self.leases: dict[int, Claim] = {}
+        self.next_row, self.next_lease = 0, 1
         self.outbox: list[Event] = []
 
     def emit(self, *event: Any) -> None:
         self.outbox.append(list(event))
         self.apply(self.outbox[-1])
+
+    def apply(self, event: Event) -> None:
+        getattr(self, f"_on_{event[0]}")(*event[1:])
+
+    def is_empty(self) -> bool:
+        return not any(partition.live for partition in self.partitions.values())
 
     def _slots(self, name: str, rows: Sequence[int]) -> tuple[Partition, Numbers]:
         partition = self.partitions.get(name) or Partition()
@@ -140,9 +181,9 @@ class Ledger(State):
         return ready
 
     def _repeat(self, request: Request) -> Batch | None:
-        if request.turn is None or not (partition := self.partitions.get(request.partition)):
+        if request.batch_key is None or not (partition := self.partitions.get(request.partition)):
             return None
-        rank, number = request.turn
+        rank, number = request.batch_key
         rows = partition.batches.get(request.task, {}).get(rank, {}).get(number, [])
         if rows and partition.find(rows)[1].all():
             return self._describe(*self._slots(request.partition, rows), request.fields)
@@ -156,10 +197,12 @@ class Ledger(State):
     def _take(self, request: Request, rows: list[int], consumed: list[int]) -> Batch:
         name, task, owner = request.partition, request.task, request.owner
         batch = self._describe(*self._slots(name, rows), request.fields)
-        claim = Claim(name, task, consumed, request.turn, self.next_lease if owner else 0, owner)
+        claim = Claim(
+            name, task, consumed, request.batch_key, self.next_lease if owner else 0, owner
+        )
         self.emit("mark", name, task, consumed, LEASED if owner else CONSUMED)
-        if request.turn is not None:
-            self.emit("remember", name, task, *request.turn, rows)
+        if request.batch_key is not None:
+            self.emit("remember", name, task, *request.batch_key, rows)
         if owner:
             self.emit("lease", claim)
         return batch._replace(claim=claim)
@@ -172,16 +215,16 @@ class Ledger(State):
             self.emit("unlease", claim.lease)
         if claim.partition in self.partitions:
             self.emit("mark", claim.partition, claim.task, claim.rows, CONSUMED if keep else FREE)
-            if claim.turn is not None and not keep:
-                self.emit("remember", claim.partition, claim.task, *claim.turn, [])
+            if claim.batch_key is not None and not keep:
+                self.emit("remember", claim.partition, claim.task, *claim.batch_key, [])
 
-    def bury(self, is_alive: Callable[[int], bool]) -> None:
+    def release_dead(self, is_alive: Callable[[int], bool]) -> None:
         """Take back the leases and the unfinished blocks of members that have gone."""
-        owners = {claim.owner for claim in self.leases.values()} | {*self.stock.reserved.values()}
+        owners = {claim.owner for claim in self.leases.values()} | {*self.storage.reserved.values()}
         if dead := {owner for owner in owners if not is_alive(owner)}:
             for claim in [claim for claim in self.leases.values() if claim.owner in dead]:
                 self.settle(claim, False)
-            for block in [block for block, who in self.stock.reserved.items() if who in dead]:
+            for block in [block for block, who in self.storage.reserved.items() if who in dead]:
                 self.emit("seal", block)
 
     def everything(self, name: str, fields: tuple[str, ...]) -> Batch:
@@ -194,7 +237,7 @@ class Ledger(State):
         for field in fields:
             ready &= (has := partition.has(field, slots))
             if has.any():
-                runs = self.stock.runs(partition.cells[field][slots[has]])
+                runs = self.storage.runs(partition.cells[field][slots[has]])
                 described[field] = runs[0].piece.layout, _shapes(runs, has)
         custom = [partition.custom.get(row, {}) for row in rows] if partition.custom else None
         return Batch(rows, described, ready, custom)
@@ -209,7 +252,7 @@ class Ledger(State):
                         f"Row {some[int(has.argmin())]} of partition {name!r} has no field"
                         f" {field!r} yet. Select the samples whose production_status is 1."
                     )
-                found[field] += self.stock.runs(partition.cells[field][slots])
+                found[field] += self.storage.runs(partition.cells[field][slots])
         for field, runs in found.items() if len(rows) > 1 else ():
             if len({parse(run.piece.layout).dtype for run in runs}) > 1:
                 raise ValueError(f"Field {field!r} has another dtype in each of these partitions.")
@@ -254,6 +297,101 @@ class Ledger(State):
         if not (partition := self.partitions.get(name)):
             return False
         return partition.consumed.get(task) == partition.live if partition.live else or_cleared
+
+    def _on_reserve(self, tier: int, size: int, owner: int) -> None:
+        self.storage.reserve(tier, size, owner)
+
+    def _on_seal(self, block: int) -> None:
+        self.storage.seal(block)
+
+    def _on_deleted(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self.storage.deleted(block)
+
+    def _on_put(self, rows: Rows | str, count: int, pieces: dict[str, list[Any]]) -> None:
+        """`rows` is the name of a partition if they are new."""
+        if isinstance(rows, str):
+            if rows not in self.partitions:
+                self.partitions[rows] = Partition()
+            places = [(self.partitions[rows], self.partitions[rows].add(self.next_row, count))]
+            self.next_row += count
+        else:
+            places = [(p := self.partitions[name], p.slots_left(some)) for name, some in rows]
+        for field, values in pieces.items():
+            piece = Piece(*values)
+            cells = self.storage.add(piece, count)
+            for partition, slots in places:
+                self.storage.release(partition.fill(field, slots, cells[: len(slots)]))
+                partition.layouts[field] = piece.layout
+                cells = cells[len(slots) :]
+        for partition, slots in places:
+            partition.changed(slots)
+
+    def _on_custom(self, name: str, rows: list[int], values: Custom, merge: bool) -> None:
+        custom = self.partitions[name].custom
+        for row, new in zip(rows, values, strict=True):
+            old = custom.pop(row, {})
+            if kept := (old | new if merge else new):
+                custom[row] = kept
+
+    def _on_mark(self, name: str, task: str, rows: list[int], state: int) -> None:
+        partition = self.partitions[name]
+        partition.mark(task, partition.slots_left(rows), state)
+
+    def _on_remember(self, name: str, task: str, rank: int, number: int, rows: list[int]) -> None:
+        batches = self.partitions[name].batches.setdefault(task, {}).setdefault(rank, {})
+        if rows:
+            batches[number] = list(rows)
+        else:
+            batches.pop(number, None)
+
+    def _on_lease(self, values: list[Any]) -> None:
+        self.leases[self.next_lease] = Claim(*values)
+        self.next_lease += 1
+
+    def _on_unlease(self, lease: int) -> None:
+        del self.leases[lease]
+
+    def _on_reset(self, name: str, task: str | None) -> None:
+        self.partitions[name].reset(task)
+        self._drop_leases(name, task)
+
+    def _on_clear(self, name: str, rows: list[int] | None) -> None:
+        partition = self.partitions[name]
+        slots = partition.all_slots() if rows is None else partition.slots_left(rows)
+        for cells in partition.remove(slots):
+            self.storage.release(cells)
+        if rows is None:
+            del self.partitions[name]
+            self._drop_leases(name, None)
+
+    def _drop_leases(self, name: str, task: str | None) -> None:
+        for lease, claim in list(self.leases.items()):
+            if claim.partition == name and task in (None, claim.task):
+                del self.leases[lease]
+
+    def dump(self) -> tuple[list[Any], list[bytes]]:
+        dumps = {name: partition.dump() for name, partition in self.partitions.items()}
+        partitions = {name: values for name, (values, _) in dumps.items()}
+        counters = [self.next_row, self.next_lease]
+        values = [
+            self.settings,
+            counters,
+            list(self.leases.values()),
+            self.storage.dump(),
+            partitions,
+        ]
+        return values, [column for _, columns in dumps.values() for column in columns]
+
+    @classmethod
+    def load(cls, values: list[Any], raw: Iterable[memoryview]) -> Self:
+        settings, counters, leases, storage, partitions = values
+        self, buffers = cls(Settings(*settings)), iter(raw)
+        self.next_row, self.next_lease = counters
+        self.leases = {claim.lease: claim for claim in map(Claim._make, leases)}
+        self.storage = Storage.load(storage)
+        self.partitions = {name: Partition.load(each, buffers) for name, each in partitions.items()}
+        return self
 
 
 def _shapes(runs: list[Run], has: NDArray[np.bool_]) -> list[list[int] | None] | None:

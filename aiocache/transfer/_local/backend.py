@@ -3,7 +3,7 @@
 Data is written before the event that lists it, so a row is never ready before it is whole. A small
 put goes into its tier's open block, under the lock. A large one reserves a block, fills it without
 the lock, then lists it; if its writer dies, the next process to look takes the block back. Any put
-that needs a larger loan is made like a large one, since the cache gives way outside the lock too.
+that needs a larger loan is made like a large one, since the cache evicts outside the lock too.
 """
 
 from __future__ import annotations
@@ -25,12 +25,11 @@ from aiocache.stores.log.media import SHM_FOLDER
 from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put, QueueFullError
 from aiocache.transfer._codec.layout import Run, aligned
-from aiocache.transfer._ledger.ledger import Ledger
-from aiocache.transfer._ledger.state import Rows, Settings
-from aiocache.transfer._ledger.stock import DISK, SHARED
+from aiocache.transfer._ledger.ledger import Ledger, Rows, Settings
+from aiocache.transfer._ledger.storage import DISK, SHARED
 from aiocache.transfer._local import lifetime
 from aiocache.transfer._local.blocks import BlockReader, is_full, name_of, write
-from aiocache.transfer._local.lifetime import HEAD, Home
+from aiocache.transfer._local.lifetime import HEAD, QueueFiles
 from aiocache.transfer._local.loan import Request
 
 T = TypeVar("T")
@@ -47,18 +46,18 @@ _READING = frozenset(
 class LocalBackend:
     def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         try:
-            self._home = home = Home(address.directory, lifetime.memory_name(address))
-            home.open(settings, create)
+            self._files = files = QueueFiles(address.directory, lifetime.memory_name(address))
+            files.open(settings, create)
         except OSError as error:
             raise CacheError(
                 f"The queue cannot be opened ({error}). It needs 2 MB in {SHM_FOLDER} (in Docker:"
                 f" --shm-size) and to write to {address.directory} (pass another as directory=)."
             ) from error
-        self._journal, self._locks = home.journal, home.membership.locks
-        self.settings, self.owner = self._journal.ledger.settings, home.membership.machine.token
+        self._journal, self._locks = files.journal, files.membership.locks
+        self.settings, self.owner = self._journal.ledger.settings, files.membership.machine.token
         self._locks.try_lock(_OWNERS + self.owner)
         # In the order of taking: this process's writers, all writers, this process's ledger.
-        self._turn, self._writers = Mutex(None), Mutex(self._locks, CLAIMS_LOCK)
+        self._own_writers, self._writers = Mutex(None), Mutex(self._locks, CLAIMS_LOCK)
         self._threads = Mutex(None)
         self._verified: set[tuple[int, ...]] = set()
         self._closed = False
@@ -85,7 +84,7 @@ class LocalBackend:
         def publish(ledger: Ledger) -> tuple[T, int]:
             head, journal.seen = journal.seen, 0
             try:
-                ledger.bury(self._is_alive)
+                ledger.release_dead(self._is_alive)
                 result = action(ledger)
             except (EvictedError, ValueError, OSError):
                 journal.commit(head)  # These come between events, so the ledger is whole.
@@ -93,12 +92,12 @@ class LocalBackend:
             journal.commit(head)
             return result, journal.seen
 
-        def in_turn() -> tuple[T, int]:
-            if self._closed or self._home.words[HEAD] != journal.seen:
+        def as_writer() -> tuple[T, int]:
+            if self._closed or self._files.words[HEAD] != journal.seen:
                 self._read(id)  # Others need not wait while we catch up.
             return self._locked(self._writers, lambda: self._read(publish))
 
-        return self._locked(self._turn, in_turn)
+        return self._locked(self._own_writers, as_writer)
 
     def _is_alive(self, owner: int) -> bool:
         return owner == self.owner or self._locks.held_by_others(_OWNERS + owner)
@@ -114,23 +113,23 @@ class LocalBackend:
     def _collect(self) -> bool:
         """Delete garbage, without the lock, and repay its room. A failure must not hide the call's
         own success."""
-        stock, (shared, disk) = self._journal.ledger.stock, self._home.loans
-        used = stock.used
-        if stock.garbage or shared.is_excessive(used[SHARED]) or disk.is_excessive(used[DISK]):
+        storage, (shared, disk) = self._journal.ledger.storage, self._files.loans
+        used = storage.used
+        if storage.garbage or shared.is_excessive(used[SHARED]) or disk.is_excessive(used[DISK]):
             with contextlib.suppress(CacheError, OSError):
                 self._delete_garbage()
                 return True
         return False
 
     def _delete_garbage(self) -> None:
-        found = self._read(lambda it: {b: it.stock.blocks[b][0] for b in it.stock.garbage})
+        found = self._read(lambda it: {b: it.storage.blocks[b].tier for b in it.storage.garbage})
         for block, tier in found.items():
-            self._home.media[tier].unlink(name_of(block))
+            self._files.media[tier].unlink(name_of(block))
 
         def forget(ledger: Ledger) -> None:
             if found:
                 ledger.emit("deleted", list(found))
-            for loan, used in zip(self._home.loans, ledger.stock.used, strict=True):
+            for loan, used in zip(self._files.loans, ledger.storage.used, strict=True):
                 loan.repay(used)
 
         self._change(forget)
@@ -138,7 +137,7 @@ class LocalBackend:
     def store(self, put: Put) -> tuple[int | None, int]:
         size = sum(aligned(column.size) for column in put.columns)
         self._check_size(size)
-        version = self._home.words[HEAD]
+        version = self._files.words[HEAD]
         for tier in (SHARED, DISK):
             try:
                 first = self._write(put, tier, size)
@@ -152,10 +151,10 @@ class LocalBackend:
                 self._collect()
             if first is not None:
                 break
-        return first, version or self._home.words[HEAD]
+        return first, version or self._files.words[HEAD]
 
     def _check_size(self, size: int) -> None:
-        shared, disk = self._home.loans
+        shared, disk = self._files.loans
         if size <= shared.limit() or size <= disk.limit():
             return
         shared.refresh()
@@ -175,58 +174,58 @@ class LocalBackend:
     def _append(self, put: Put, tier: int, size: int) -> int | None:
         def append(ledger: Ledger) -> int | None:
             _check(ledger, put)
-            stock, loan = ledger.stock, self._home.loans[tier]
+            storage, loan = ledger.storage, self._files.loans[tier]
             if (file := self._open_block(ledger, tier, size)) is None:
-                if (room := loan.room(stock.used[tier])) < size:
+                if (room := loan.room(storage.used[tier])) < size:
                     return None
                 usual = min(_OPEN_BLOCK, loan.budget // 16, room)
                 ledger.emit("reserve", tier, max(size, usual), 0)
-                file = self._create(tier, stock.open[tier])
-            number = stock.open[tier]
-            pieces = write(file, tier, number, stock.blocks[number][2], put.columns)
+                file = self._create(tier, storage.open[tier])
+            number = storage.open[tier]
+            pieces = write(file, tier, number, storage.blocks[number].filled, put.columns)
             return ledger.put(put.rows, put.length, put.custom, pieces)
 
         return self._change(append)[0]
 
     def _open_block(self, ledger: Ledger, tier: int, size: int) -> File | None:
         """None if it has no room, or has lost bytes: a write past those would make them zeros."""
-        if not (number := ledger.stock.open[tier]):
+        if not (number := ledger.storage.open[tier]):
             return None
-        _, capacity, filled, _ = ledger.stock.blocks[number]
-        if filled + size > capacity:
+        block = ledger.storage.blocks[number]
+        if block.filled + size > block.size:
             return None
         with contextlib.suppress(FileNotFoundError):
-            file = File(self._home.media[tier].open(name_of(number)))
-            if file.size() >= filled:
+            file = File(self._files.media[tier].open(name_of(number)))
+            if file.size() >= block.filled:
                 return file
         ledger.emit("seal", number)
         return None
 
     def _create(self, tier: int, block: int) -> File:
-        return File(self._home.media[tier].open(name_of(block), os.O_CREAT | os.O_TRUNC))
+        return File(self._files.media[tier].open(name_of(block), os.O_CREAT | os.O_TRUNC))
 
     def _fill(self, put: Put, tier: int, size: int) -> int | None:
-        block, loan = 0, self._home.loans[tier]
+        block, loan = 0, self._files.loans[tier]
 
         def reserve(ledger: Ledger) -> Request | None:
             nonlocal block
             _check(ledger, put)
-            stock, request = ledger.stock, None
-            used = stock.used[tier]
+            storage, request = ledger.storage, None
+            used = storage.used[tier]
             if loan.room(used) >= size or (request := loan.ask(used, size)):
-                block = stock.next_block
+                block = storage.next_block
                 ledger.emit("reserve", tier, size, self.owner)
-            elif (idle := stock.open[tier]) and not stock.blocks[idle][3]:
+            elif (idle := storage.open[tier]) and not storage.blocks[idle].pieces:
                 ledger.emit("seal", idle)  # An empty open block is not left in the way.
             return request
 
         def abandon(ledger: Ledger) -> None:
-            if ledger.stock.reserved.get(block) == self.owner:
+            if ledger.storage.reserved.get(block) == self.owner:
                 ledger.emit("seal", block)
 
         try:
             if request := self._change(reserve)[0]:
-                if not loan.press(request):
+                if not loan.make_room(request):
                     self._change(abandon)
                     return None
                 self._change(lambda _: loan.grant(request))
@@ -246,13 +245,13 @@ class LocalBackend:
     def _locate(
         self, rows: Rows, fields: list[str], ledger: Ledger
     ) -> tuple[Mapping[str, list[Run]], BlockReader]:
-        found, blocks = ledger.locate(rows, fields), ledger.stock.blocks
-        tiers = {r.piece.block: blocks[r.piece.block][0] for runs in found.values() for r in runs}
-        return found, BlockReader(self._home.media, tiers, self._verified)
+        found, blocks = ledger.locate(rows, fields), ledger.storage.blocks
+        tiers = {r.piece.block: blocks[r.piece.block].tier for runs in found.values() for r in runs}
+        return found, BlockReader(self._files.media, tiers, self._verified)
 
     def _pauses(self, version: int, seconds: float) -> Iterator[float]:
         deadline, pause = time.monotonic() + seconds, 0.00005
-        while self._home.words[HEAD] == version and not self._closed:
+        while self._files.words[HEAD] == version and not self._closed:
             if (left := deadline - time.monotonic()) <= 0:
                 return
             yield min(pause, left)
@@ -268,10 +267,13 @@ class LocalBackend:
 
     def close(self) -> None:
         self._closed = True
-        for mutex in (self._turn, self._threads):  # Leaving frees the lock, so calls finish first.
+        for mutex in (
+            self._own_writers,
+            self._threads,
+        ):  # Leaving frees the lock, so calls finish first.
             with contextlib.suppress(LockTimeout):
                 mutex.run(lambda: None, LOCK_WAIT, patient=True)
-        self._home.leave()
+        self._files.leave()
 
 
 def _check(ledger: Ledger, put: Put) -> None:

@@ -18,7 +18,7 @@ from aiocache.stores.log.media import Medium
 from aiocache.transfer._codec.arrays import Bytes
 from aiocache.transfer._codec.encode import Column
 from aiocache.transfer._codec.layout import Piece, aligned
-from aiocache.transfer._ledger.stock import DISK
+from aiocache.transfer._ledger.storage import DISK
 
 #: Fewer bytes are copied sooner than mapped, and a process may have only 65,530 mappings.
 LEAST_MAPPED = 64 * KIB

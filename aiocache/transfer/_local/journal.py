@@ -27,7 +27,7 @@ from aiocache.errors import CorruptDataError, FormatError
 from aiocache.stores.log.media import Medium
 from aiocache.transfer._codec.plain import to_json
 from aiocache.transfer._ledger.ledger import Ledger
-from aiocache.transfer._ledger.stock import DISK, SHARED
+from aiocache.transfer._ledger.storage import DISK, SHARED
 from aiocache.transfer._local.blocks import is_full, write_parts
 
 MAGIC = b"AIOQUEU1"
@@ -164,7 +164,7 @@ class Journal:
 
     def _is_wasteful(self, length: int) -> bool:
         """Whether the frames outweigh the dump, or the dump is mostly of what has been cleared."""
-        pieces = len(self.ledger.stock.pieces)
+        pieces = len(self.ledger.storage.pieces)
         self._most_pieces = max(self._most_pieces, pieces)
         shrunk = 4 * pieces + _FEW_PIECES < self._most_pieces
         return length - self._dumped > max(SLACK, self._dumped) or (length > SLACK and shrunk)

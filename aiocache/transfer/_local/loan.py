@@ -1,4 +1,4 @@
-"""A queue's loan from one of the folder's budgets. See `aiocache.stores.loans`.
+"""A queue's loan from one of the folder's budgets. See `aiocache.stores.queues`.
 
 Two words of the queue's control block save looking at the file. `asked` is never less than it, so
 the next call repays what a killed member asked for. `granted` is the part that the cache has left
@@ -27,7 +27,7 @@ WORDS = 3
 _ASKED, _GRANTED, _DEFAULT = range(WORDS)
 _LARGEST_STEP = 8 * MIB
 #: Seconds for which puts spill without asking again for shared memory that was refused.
-_RESPITE = 0.02
+_RETRY_AFTER = 0.02
 
 
 class Request(NamedTuple):
@@ -104,7 +104,7 @@ class Loan:
                 return Request(need, wanted, lent)
             self._record(used)
         elif not self._medium.durable:
-            self._refused = need, time.monotonic() + _RESPITE
+            self._refused = need, time.monotonic() + _RETRY_AFTER
         return None
 
     def _others(self, need: int) -> int | None:
@@ -119,16 +119,16 @@ class Loan:
         return max(0, others) if others + need <= self.limit() else None
 
     def _would_fit(self, size: int, lent: int) -> bool:
-        """Whether the cache can give way, and the medium itself has the room once it has."""
-        if not self._lender.could_give_way(self.budget, lent):
+        """Whether the cache can evict enough, and the medium itself has the room once it has."""
+        if not self._lender.could_make_room(self.budget, lent):
             return False
         short = size - self._free_space()
         return short <= 0 or short <= self._lender.used() + lent - self.budget
 
-    def press(self, request: Request) -> bool:
-        """Have the cache give way. Without the lock."""
+    def make_room(self, request: Request) -> bool:
+        """Have the cache evict. Without the lock."""
         began = time.monotonic()
-        if self._lender.give_way(self.budget, request.lent):
+        if self._lender.make_room(self.budget, request.lent):
             return True
         now = time.monotonic()  # Asking in vain is slow, and must not take most of the time.
         self._refused = request.need, now + 4 * (now - began)
@@ -154,7 +154,7 @@ class Loan:
         """Make the loan `size`, whatever the budget: the rows have nowhere else to go."""
         self.refresh()
         with contextlib.suppress(OSError):
-            self._lender.give_way(self.budget, self._record(size))
+            self._lender.make_room(self.budget, self._record(size))
 
     def announce(self) -> None:
         """Tell the cache that the loan has gone with the queue's files."""

@@ -17,12 +17,11 @@ import ray
 from aiocache.errors import EvictedError
 from aiocache.transfer._backend import Put
 from aiocache.transfer._codec.layout import Piece
-from aiocache.transfer._ledger.ledger import Ledger
-from aiocache.transfer._ledger.state import Rows, Settings
-from aiocache.transfer._ledger.stock import SHARED
+from aiocache.transfer._ledger.ledger import Ledger, Rows, Settings
+from aiocache.transfer._ledger.storage import SHARED
 
 
-class Keeper:
+class QueueActor:
     """Methods answer with a result or a refusal, and the version. Ray would wrap a raised error."""
 
     def __init__(self, settings: Settings, named: bool) -> None:
@@ -60,7 +59,7 @@ class Keeper:
         if owner in self._members:
             self._members.remove(owner)
             self._gone[owner].set()
-        self._ledger.bury(self._members.__contains__)
+        self._ledger.release_dead(self._members.__contains__)
         self._publish()
         self._ending = not self._members and (not self._named or self._ledger.is_empty())
         return self._ending
@@ -79,7 +78,7 @@ class Keeper:
             return None, self._version
         ledger, pieces = self._ledger, {}
         for column, stored in zip(put.columns, objects, strict=True):
-            block = ledger.stock.next_block
+            block = ledger.storage.next_block
             ledger.emit("reserve", SHARED, column.size, 1)
             self._objects[block] = stored
             pieces[column.name] = Piece(block, 0, column.size, 0, column.layout, column.shapes)
@@ -105,7 +104,7 @@ class Keeper:
 
     def _publish(self) -> int:
         ledger = self._ledger
-        if garbage := list(ledger.stock.garbage):
+        if garbage := list(ledger.storage.garbage):
             for block in garbage:
                 del self._objects[block]
             ledger.emit("deleted", garbage)

@@ -16,8 +16,8 @@ from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put
 from aiocache.transfer._codec.arrays import Bytes
 from aiocache.transfer._codec.layout import Piece, Run
-from aiocache.transfer._ledger.state import Rows, Settings
-from aiocache.transfer._ray.actor import Keeper
+from aiocache.transfer._ledger.ledger import Rows, Settings
+from aiocache.transfer._ray.actor import QueueActor
 
 NAMESPACE = "aiocache.transfer"
 #: Every member keeps a call open, and so does every waiting consumer.
@@ -52,7 +52,7 @@ class RayBackend:
 
     def _join(self, address: Address, settings: Settings, create: bool) -> tuple[Any, Settings]:
         node = ray.get_runtime_context().get_node_id()
-        keeper = ray.remote(Keeper).options(
+        actor_class = ray.remote(QueueActor).options(
             name=actor_name(address),
             namespace=NAMESPACE,
             lifetime="detached",
@@ -70,7 +70,7 @@ class RayBackend:
                 raise _backend.ended()
             try:
                 if create:
-                    actor = keeper.remote(settings, address.named)
+                    actor = actor_class.remote(settings, address.named)
                 else:
                     actor = ray.get_actor(actor_name(address), NAMESPACE)
                 self._held = actor.hold.remote(self.owner)

@@ -35,5 +35,5 @@ def set_budgets(directory, **budgets):
 
 def files(client, tier, kind=""):
     """The queue's files in shared memory (0) or on disk (1)."""
-    medium = client._backend()._home.media[tier]
+    medium = client._backend()._files.media[tier]
     return [Path(medium.path(name)) for name in sorted(medium.names()) if name.startswith(kind)]

@@ -12,7 +12,7 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import SyncCache
-from aiocache.stores import lender, loans
+from aiocache.stores import lender, queues
 from aiocache.stores.ipc import control_block, reaper
 from aiocache.stores.log import transaction
 from aiocache.transfer import _joining
@@ -38,7 +38,7 @@ TIERS = ["shared", "disk"]
 
 @pytest.fixture(autouse=True)
 def _count_often(monkeypatch):
-    monkeypatch.setattr(loans, "_REVIEW", 0.0)
+    monkeypatch.setattr(queues, "_REVIEW", 0.0)
 
 
 @pytest.fixture
@@ -299,9 +299,9 @@ def test_a_stopped_cache_writer_costs_one_wait(directory, open_cache, monkeypatc
     def stop_in_the_lock():
         transaction.write(tiers_of(cache).shared, lambda _: signal.raise_signal(signal.SIGSTOP))
 
-    answers, real = [], lender.Lender.give_way
+    answers, real = [], lender.Lender.make_room
     monkeypatch.setattr(
-        lender.Lender, "give_way", lambda *given: answers.append(real(*given)) or answers[-1]
+        lender.Lender, "make_room", lambda *given: answers.append(real(*given)) or answers[-1]
     )
     with Child(stop_in_the_lock) as child:
         assert child.wait() == "stopped"

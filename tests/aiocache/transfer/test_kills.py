@@ -13,7 +13,7 @@ from aiocache import CacheError, CacheWarning, SyncCache
 from aiocache._process.files import File
 from aiocache.stores.ipc import membership, reaper
 from aiocache.stores.log import media
-from aiocache.transfer._ledger.state import State
+from aiocache.transfer._ledger.ledger import Ledger
 from aiocache.transfer._local import backend, journal
 from tests.aiocache.transfer.support import everything, fetch, files, numbered, numbers, open_queue
 from tests.support import own_folder, python, until
@@ -51,7 +51,7 @@ def arm(step, strike, patch=setattr):
 
         patch(owner, name, guarded)
 
-    guard(File, "write"), guard(State, "apply"), guard(os, "replace"), guard(os, "sendfile")
+    guard(File, "write"), guard(Ledger, "apply"), guard(os, "replace"), guard(os, "sendfile")
     guard(media.SharedMedium, "unlink"), guard(media.FolderMedium, "unlink")
 
 
@@ -84,11 +84,11 @@ def audit(client):
         rest = everything(client, ["y", "z"])
         assert client.get_data(rest) in ({}, {"y": ["a", "b"], "z": [1, 2]})
     client.clear_partition("p")
-    stock = client._backend()._journal.ledger.stock
-    assert not stock.reserved and not stock.pieces and not stock.garbage
+    storage = client._backend()._journal.ledger.storage
+    assert not storage.reserved and not storage.pieces and not storage.garbage
     assert sum(path.stat().st_size > WIDE * 8 for path in files(client, 0, "block")) == 0
     assert len(files(client, 0, "journal")) <= 2
-    for loan, used in zip(client._backend()._home.loans, stock.used, strict=True):
+    for loan, used in zip(client._backend()._files.loans, storage.used, strict=True):
         assert used <= loan._lender.lent() <= used + 2 * loan._step
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from aiocache.transfer._codec.layout import Piece
 from aiocache.transfer._ledger import partition
-from aiocache.transfer._ledger.ledger import Batch, Ledger, Request
-from aiocache.transfer._ledger.state import Settings
+from aiocache.transfer._ledger.ledger import Batch, Ledger, Request, Settings
 
 
 def through_json(value):
@@ -29,7 +28,7 @@ class Model:
     def put(self):
         old = self.some() if self.chance.random() < 0.5 else []
         field, count = self.chance.choice("ab"), len(old) or self.chance.randint(1, 9)
-        block = self.ledger.stock.next_block
+        block = self.ledger.storage.next_block
         self.ledger.emit("reserve", 0, 64, 5)
         pieces = {field: Piece(block, 0, 64, 0, "dense numpy int8 0", None)}
         first = self.ledger.put([("p", old)] if old else "p", count, None, pieces)
@@ -68,7 +67,7 @@ class Model:
         found = [(run.piece.block, n) for run in runs for n in range(run.start, run.stop)]
         assert found == [self.cells[row]["a"] for row in rows]
         needed = {block for cells in self.cells.values() for block, _ in cells.values()}
-        assert set(self.ledger.stock.blocks) - self.ledger.stock.garbage == needed
+        assert set(self.ledger.storage.blocks) - self.ledger.storage.garbage == needed
         have = [("b" in cells) for cells in self.cells.values()]
         assert self.ledger.is_produced("p", ["b"]) == (bool(have) and all(have))
         if status := self.ledger.consumption("p", "t"):

@@ -12,7 +12,7 @@ import pytest
 import aiocache.transfer as tq
 from aiocache import SyncCache
 from aiocache._core import dedicated, seam
-from aiocache.stores import budgets, loans, queue_files
+from aiocache.stores import budgets, queues
 from aiocache.stores.ipc import control_block, reaper
 from aiocache.stores.ipc.locks import LockFile
 from tests.aiocache.transfer.support import (
@@ -91,8 +91,8 @@ def test_a_slow_sweep_spares_a_queue_that_starts_again(directory, monkeypatch):
     killed_with_rows()
 
     def sweep_slowly():
-        remove = queue_files.remove_folder
-        queue_files.remove_folder = lambda folder: (stop(), remove(folder))
+        remove = queues.remove_folder
+        queues.remove_folder = lambda folder: (stop(), remove(folder))
         SyncCache(directory).close()
 
     def start_again():
@@ -154,7 +154,7 @@ def test_a_process_without_descriptors_does_not_cancel_the_loans(directory, open
 
 
 def test_borrowing_and_counting_do_not_list_the_blocks(directory, open_cache, monkeypatch):
-    monkeypatch.setattr(loans, "_REVIEW", 0.0)
+    monkeypatch.setattr(queues, "_REVIEW", 0.0)
     cache, client = open_cache(shared=BUDGET), open_queue()
     listed = []
     for name in ("listdir", "scandir"):
@@ -223,7 +223,7 @@ def test_rows_that_cannot_be_parked_leave_the_disk_as_it_was(tmp_path):
 
 def test_a_loan_that_cannot_be_recorded_does_not_keep_rows_from_the_disk(directory):
     put_rows(client := open_queue(name="q"), MB)
-    loan = Path(client._backend()._home.path, "loan")
+    loan = Path(client._backend()._files.path, "loan")
     loan.unlink(missing_ok=True)
     loan.mkdir()
     tq.close()

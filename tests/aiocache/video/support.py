@@ -47,11 +47,11 @@ def audit(store):
         assert length(catalog.FREE_LIST) == (states == catalog.FREE).sum()
         assert length(catalog.SPARE_LIST) == (states == catalog.SPARE).sum()
         totals = list(words[catalog.LIVE_COUNT : catalog.FREE_LIST])
-        attachment.keeper._recount()
+        attachment.writer._recount()
         assert totals == list(words[catalog.LIVE_COUNT : catalog.FREE_LIST])
         assert totals[0] <= store.capacity
 
-    attachment.keeper.change(check, 10)
+    attachment.writer.change(check, 10)
 
 
 def assert_same(found, expected):

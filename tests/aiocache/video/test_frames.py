@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from aiocache import FormatError
-from aiocache.video import _skeleton
+from aiocache.video import _mp4
 from examples._footage import decode_all, write_video
 from tests.aiocache.video.support import assert_same
 
@@ -106,7 +106,7 @@ def test_a_clip_cut_from_a_longer_video(reader, open_gops, tmp_path, early):
 
 
 def test_a_variable_rate_with_sound_between_the_frames(reader, open_gops, tmp_path, monkeypatch):
-    monkeypatch.setattr(_skeleton, "MOST_PACKETS", 200)  # Sound's 64,000 samples are no packets.
+    monkeypatch.setattr(_mp4, "MOST_PACKETS", 200)  # Sound's 64,000 samples are no packets.
 
     def uneven(packets):
         for packet in packets:

@@ -12,7 +12,7 @@ import subprocess
 import pytest
 
 from aiocache import CacheError, EvictedError
-from aiocache.video import SharedGopStore, _handle
+from aiocache.video import SharedGopStore, _store
 from tests.aiocache.video.support import payload, store_files
 from tests.support import KB, MB, in_forks, python, run_python, until
 
@@ -282,7 +282,7 @@ def test_a_thousand_kills_wedge_nothing(store_id):
 
 
 def test_a_stopped_writer_holds_up_only_puts(create, monkeypatch):
-    monkeypatch.setattr(_handle, "_LOCK_WAIT", 0.1)
+    monkeypatch.setattr(_store, "_LOCK_WAIT", 0.1)
     store = create(1)
     evicted, ref = store.put("a", 0, 1, b"a"), store.put("b", 0, 1, b"b")
     if not (pid := os.fork()):

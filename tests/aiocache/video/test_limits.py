@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from aiocache import CacheWarning, FormatError
-from aiocache.video import VideoReader, _layout, _log, _skeleton
+from aiocache.video import VideoReader, _index, _log, _mp4
 from examples._footage import decode_all, write_video
 from tests.aiocache.video.support import assert_same
 from tests.origin import Reply
@@ -39,9 +39,9 @@ def test_a_small_file_that_claims_endless_frames_is_refused(reader, tmp_path, la
 )
 def test_the_limits_of_an_index(reader, clip, monkeypatch, limit, value, message):
     with monkeypatch.context() as patch, pytest.raises(FormatError, match=f"limit of.* {message}"):
-        patch.setattr(_skeleton, limit, value)
+        patch.setattr(_mp4, limit, value)
         reader.frame_count(clip)
-    monkeypatch.setattr(_skeleton, "MOST_PACKETS", 30)
+    monkeypatch.setattr(_mp4, "MOST_PACKETS", 30)
     assert reader.frame_count(clip) == 30
 
 
@@ -53,7 +53,7 @@ def test_a_gop_past_a_limit_is_refused_before_it_is_fetched(
     assert reader.frame_count(url) == 30
     with pytest.raises(ValueError, match=r"a\.mp4.*max_bytes=1,000.*frames\(\)"):
         reader.gop(url, 25)
-    monkeypatch.setattr(_layout, "LARGEST_GOP", 1000)
+    monkeypatch.setattr(_index, "LARGEST_GOP", 1000)
     with pytest.raises(FormatError, match="more keyframes"):
         reader.frames(url, [25])
     assert len(origin.log) == 1

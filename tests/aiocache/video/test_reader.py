@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from aiocache import CacheError, CorruptDataError, EvictedError, NotFoundError
-from aiocache.video import VideoReader, _ffmpeg, _layout
+from aiocache.video import VideoReader, _ffmpeg, _index
 from examples._footage import decode_all, write_video
 from tests.aiocache.video.support import assert_same, store_files
 from tests.origin import Reply
@@ -58,7 +58,7 @@ def test_indexing_and_demuxing_happen_once_per_machine(
         monkeypatch.setattr(owner, name, log_and_work)
 
     logged(_ffmpeg, "index")
-    logged(_layout.VideoIndex, "cut")
+    logged(_index.VideoIndex, "cut")
     origin.always["*"] = Reply(delay=0.01)
 
     def work(_):
@@ -75,7 +75,7 @@ def test_indexing_and_demuxing_happen_once_per_machine(
 
 def test_a_worker_killed_while_demuxing_is_taken_over(reader, url, expected):
     if not (pid := os.fork()):
-        _layout.VideoIndex.cut = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
+        _index.VideoIndex.cut = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
         try:
             reader.gop(url, 0)
         finally:
@@ -158,14 +158,14 @@ def test_an_old_index_never_meets_new_bytes(reader, origin, url, videos):
 def test_a_local_file_replaced_in_the_middle_of_a_call(reader, videos, tmp_path, monkeypatch):
     (path := tmp_path / "a.mp4").write_bytes(videos[0][0])
     reader.gop(path, 0)
-    cut = _layout.VideoIndex.cut
+    cut = _index.VideoIndex.cut
 
     def replace_then_cut(*arguments):
-        monkeypatch.setattr(_layout.VideoIndex, "cut", cut)
+        monkeypatch.setattr(_index.VideoIndex, "cut", cut)
         path.write_bytes(videos[1][0])
         return cut(*arguments)
 
-    monkeypatch.setattr(_layout.VideoIndex, "cut", replace_then_cut)
+    monkeypatch.setattr(_index.VideoIndex, "cut", replace_then_cut)
     assert_same(reader.frames(path, [30]), [videos[1][1][30]])
     assert_same(reader.frames(path.as_uri(), [0]), [videos[1][1][0]])
 
@@ -199,7 +199,7 @@ def test_bad_arguments(reader, origin, url, tmp_path):
 def test_a_cache_that_evicts_the_version_in_the_middle_of_a_read(
     open_cache, store, origin, url, videos, monkeypatch, version
 ):
-    cache, cut = open_cache(memory=200 * KB, shared=0, disk=0), _layout.VideoIndex.cut
+    cache, cut = open_cache(memory=200 * KB, shared=0, disk=0), _index.VideoIndex.cut
 
     def flood():
         for number in range(30):
@@ -212,7 +212,7 @@ def test_a_cache_that_evicts_the_version_in_the_middle_of_a_read(
         flood()
         return gop
 
-    monkeypatch.setattr(_layout.VideoIndex, "cut", cut_among_other_reads)
+    monkeypatch.setattr(_index.VideoIndex, "cut", cut_among_other_reads)
     found = VideoReader(cache=cache, store=store).frames(url, [30])
     assert_same(found, [videos[version][1][30]])
 

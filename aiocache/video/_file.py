@@ -23,7 +23,7 @@ class Replaced(CorruptDataError):
     """The file is no longer the version that was being read."""
 
 
-class Source:
+class VideoFile:
     def __init__(self, cache: SyncCache, url: Url) -> None:
         self._cache = cache
         self._target = target = seam.operations(cache).target(url)

@@ -35,25 +35,25 @@ from aiocache.video._catalog import (
     SIZE,
     SPARE,
     SPARE_LIST,
+    STAMP,
     STATE,
     WHERE,
     Catalog,
     GopRef,
 )
 from aiocache.video._log import DESCRIPTION, HEAD_SIZE, GopLog
-from aiocache.video._recency import Oldest
 
 T = TypeVar("T")
 
 
-class Keeper:
+class GopWriter:
     def __init__(self, log: GopLog, catalog: Catalog) -> None:
         self._log = log
         self._catalog = catalog
         self._words = catalog.words
-        self._oldest_live = Oldest(catalog, LIVE)
-        self._oldest_owed = Oldest(catalog, OWED)
-        self._turn = Mutex(None)
+        self._oldest_live = LruOrder(catalog, LIVE)
+        self._oldest_owed = LruOrder(catalog, OWED)
+        self._threads = Mutex(None)
         self._closed = False
 
     def change(self, action: Callable[[Writer], T], timeout: float) -> T | None:
@@ -76,13 +76,13 @@ class Keeper:
                 return None
             return transaction.write(self._log, run, timeout, patient=True)
 
-        return self._turn.run(write, timeout, patient=True)
+        return self._threads.run(write, timeout, patient=True)
 
     def close(self) -> None:
         """Closing the log frees its lock, so another thread's change must finish first."""
         self._closed = True
         with contextlib.suppress(LockTimeout):
-            self._turn.run(lambda: None, transaction.LOCK_WAIT, patient=True)
+            self._threads.run(lambda: None, transaction.LOCK_WAIT, patient=True)
         self._log.close()
 
     def put(
@@ -212,3 +212,37 @@ class Keeper:
         words[LIVE_COUNT], words[LIVE_BYTES] = int(live.sum()), int(sizes[live].sum())
         words[EVICTED_BYTES] = int(np.maximum(sizes[~live], LEAST_CHARGE).sum())
         words[RECORD_BYTES] = int((HEAD_SIZE - (-sizes // records.ALIGN) * records.ALIGN).sum())
+
+
+class LruOrder:
+    """Gives the least recently used row of one kind, in constant amortised time.
+
+    It sorts out the oldest rows now and then. Stamps only rise, so the first of them whose stamp is
+    still the same is the oldest of all. The list is private, and a kill leaves nothing to repair.
+    """
+
+    def __init__(self, catalog: Catalog, kind: int) -> None:
+        self._catalog = catalog
+        self._kind = kind
+        self._waiting: list[tuple[int, int]] = []
+
+    def take(self) -> int:
+        """0 if there is none. The caller holds the writers' lock."""
+        words, waiting = self._catalog.words, self._waiting
+        while waiting:
+            row, stamp = waiting.pop()
+            if words[row + STAMP] == stamp and min(words[row + STATE], LIVE) == self._kind:
+                return row
+        self._waiting = self._find_oldest()
+        return self._waiting.pop()[0] if self._waiting else 0
+
+    def _find_oldest(self) -> list[tuple[int, int]]:
+        table = self._catalog.table()
+        chosen = np.minimum(table[:, STATE], LIVE) == self._kind
+        rows, stamps = self._catalog.rows(chosen), table[chosen, STAMP]
+        count = max(256, len(table) // 16)
+        if count < len(rows):
+            oldest = np.argpartition(stamps, count)[:count]
+            rows, stamps = rows[oldest], stamps[oldest]
+        order = np.argsort(stamps)[::-1]
+        return list(zip(rows[order].tolist(), stamps[order].tolist(), strict=True))

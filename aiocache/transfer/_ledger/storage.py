@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,19 @@ _POSITION_BITS = 24
 MOST_ROWS = 1 << _POSITION_BITS
 
 
-class Stock:
+@dataclass(slots=True)
+class Block:
+    tier: int
+    size: int
+    #: Bytes written so far, and how many pieces are still held.
+    filled: int = 0
+    pieces: int = 0
+
+
+class Storage:
     def __init__(self) -> None:
         self.next_block = self.next_piece = 1
-        #: Tier, size, bytes filled and pieces held.
-        self.blocks: dict[int, list[int]] = {}
+        self.blocks: dict[int, Block] = {}
         self.pieces: dict[int, Piece] = {}
         #: How many cells point into each piece.
         self.cells: dict[int, int] = {}
@@ -39,7 +48,7 @@ class Stock:
     def reserve(self, tier: int, size: int, owner: int) -> None:
         """Without an owner, the block becomes the tier's open one."""
         block, self.next_block = self.next_block, self.next_block + 1
-        self.blocks[block] = [tier, size, 0, 0]
+        self.blocks[block] = Block(tier, size)
         self.used[tier] += size
         if owner:
             self.reserved[block] = owner
@@ -54,22 +63,22 @@ class Stock:
             self._check(block)
 
     def _check(self, block: int) -> None:
-        if not (self.blocks[block][3] or block in self.reserved or block in self.open):
+        if not (self.blocks[block].pieces or block in self.reserved or block in self.open):
             self.garbage.add(block)
 
     def deleted(self, block: int) -> None:
         if block in self.garbage:
             self.garbage.remove(block)
-            tier, size, _, _ = self.blocks.pop(block)
-            self.used[tier] -= size
+            gone = self.blocks.pop(block)
+            self.used[gone.tier] -= gone.size
 
     def add(self, piece: Piece, count: int) -> Numbers:
         """Returns a cell for each of its rows."""
         number, self.next_piece = self.next_piece, self.next_piece + 1
         self.pieces[number], self.cells[number] = piece, count
         block = self.blocks[piece.block]
-        block[2] = max(block[2], aligned(piece.offset + piece.size))
-        block[3] += 1
+        block.filled = max(block.filled, aligned(piece.offset + piece.size))
+        block.pieces += 1
         self.reserved.pop(piece.block, None)
         first = number << _POSITION_BITS
         return np.arange(first, first + count)
@@ -82,7 +91,7 @@ class Stock:
             if not self.cells[number]:
                 del self.cells[number]
                 block = self.pieces.pop(number).block
-                self.blocks[block][3] -= 1
+                self.blocks[block].pieces -= 1
                 self._check(block)
 
     def runs(self, cells: Numbers) -> list[Run]:
@@ -97,17 +106,17 @@ class Stock:
         return runs
 
     def dump(self) -> list[Any]:
-        tables = (self.blocks, self.pieces, self.cells, self.reserved)
+        blocks = {n: [b.tier, b.size, b.filled, b.pieces] for n, b in self.blocks.items()}
+        tables = (blocks, self.pieces, self.cells, self.reserved)
         counters = [self.next_block, self.next_piece, self.open, self.used, sorted(self.garbage)]
         return [counters, *([list(table), list(table.values())] for table in tables)]
 
     @classmethod
-    def load(cls, values: list[Any]) -> Stock:
+    def load(cls, values: list[Any]) -> Storage:
         self = cls()
         (self.next_block, self.next_piece, self.open, self.used, garbage), *tables = values
-        self.blocks, pieces, self.cells, self.reserved = (
-            dict(zip(*t, strict=True)) for t in tables
-        )
+        blocks, pieces, self.cells, self.reserved = (dict(zip(*t, strict=True)) for t in tables)
+        self.blocks = {number: Block(*block) for number, block in blocks.items()}
         self.pieces = {number: Piece(*piece) for number, piece in pieces.items()}
         self.garbage = set(garbage)
         return self

@@ -1,4 +1,6 @@
-"""The room that a folder's transfer queues have borrowed from one of its budgets.
+"""What a cache knows of transfer queues: their files, and the room they have borrowed.
+
+It needs the names of their files to count their loans, and to free what dead queues have left.
 
 A *loan* is a small file among a queue's blocks, in shared memory or on disk. It is raised before
 they grow and goes when they go, so the files are the truth, whoever is killed and when. The one on
@@ -14,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import struct
 import time
 from typing import NamedTuple
@@ -21,19 +24,70 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest as xxh3
 
 from aiocache._process.files import File
-from aiocache.stores import queue_files
 from aiocache.stores.ipc import control_block, membership
 from aiocache.stores.ipc.control_block import Words
 from aiocache.stores.ipc.locks import LockFile
-from aiocache.stores.log.media import Medium
-from aiocache.stores.queue_files import LOAN, LOCK, NAMED, SITES, Queue
+from aiocache.stores.log.media import FolderMedium, Medium, SharedMedium
 
+QUEUES, LOCK, LOAN = "queues", "lock", "loan"
+CONTENTS = re.compile(r"(block|journal)-[0-9a-f]+|ledger|ledger-draft")
+#: Each member of a queue locks one of this many bytes of `LOCK`.
+SITES = 1 << 60
+#: Starts the name of a named queue's shared memory, so that `leftovers` passes it over.
+NAMED = "queue-"
+_FOLDER = re.compile(r"named-([0-9a-f]{32})|unnamed-([0-9a-f]{16})")
 _BODY, _CHECKSUM = struct.Struct("<Q8s"), struct.Struct("<Q")
 #: What a file that is missing, or is no loan, gives. Other errors tell nothing of the loan.
 _NO_LOAN = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ESPIPE)
 #: Seconds between a cache's own counts.
 _REVIEW = 1.0
 _TRIES, _DAY = 8, 86400
+
+
+class Queue(NamedTuple):
+    #: That of its shared memory, on this machine.
+    name: str
+    shared: Medium
+    folder: Medium
+
+
+def memory_name(machine_name: str, digest: str, *, named: bool) -> str:
+    return f"{NAMED}{machine_name}-{digest[:32]}" if named else digest[:16]
+
+
+def folder_name(memory: str) -> str:
+    return f"named-{memory[-32:]}" if memory.startswith(NAMED) else f"unnamed-{memory}"
+
+
+def _list_queues(path: str, machine_name: str) -> list[Queue]:
+    """Those in the user's part of a cache folder. A list of /dev/shm would find the open ones too,
+    but takes longer with every block."""
+    try:
+        names = os.listdir(f"{path}/{QUEUES}")
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [
+        Queue(name, SharedMedium(name), FolderMedium(f"{path}/{QUEUES}/{match[0]}", lambda: None))
+        for match in filter(None, map(_FOLDER.fullmatch, names))
+        for name in [memory_name(machine_name, match[1] or match[2], named=bool(match[1]))]
+    ]
+
+
+def contents(medium: Medium) -> list[str]:
+    return list(filter(CONTENTS.fullmatch, medium.names()))
+
+
+def remove_folder(folder: Medium) -> None:
+    for name in contents(folder):
+        folder.unlink(name)
+    remove_bare_folder(folder)
+
+
+def remove_bare_folder(folder: Medium) -> None:
+    for name in (LOAN, LOCK):
+        folder.unlink(name)
+    with contextlib.suppress(OSError):
+        os.rmdir(folder.path(""))
 
 
 class _Loan(NamedTuple):
@@ -53,7 +107,7 @@ class Loans:
         self._due = 0.0
 
     def _queues(self) -> list[Queue]:
-        return queue_files.queues(self._path, self._machine_name)
+        return _list_queues(self._path, self._machine_name)
 
     def of(self, medium: Medium) -> int:
         return _read(medium, self._name).size
@@ -121,9 +175,9 @@ def _remove_if_ended(queue: Queue) -> None:
         if (
             boot == control_block.boot().encode() and in_use is False
         ) or time.time() - changed > _DAY:
-            queue_files.remove_folder(folder)
-        elif not boot and not queue_files.contents(folder):
-            queue_files.remove_bare_folder(folder)
+            remove_folder(folder)
+        elif not boot and not contents(folder):
+            remove_bare_folder(folder)
 
     # Under its join lock, since a child of the dead job may start a queue of the same name.
     membership.abandoned(queue.name, remove=True, finish=remove)
