@@ -25,8 +25,8 @@ def profile(directory: str, out: str | None, as_json: bool) -> None:
     """
     from aiocache.profile import _build, _summary  # They load numpy.
 
-    facts, findings, paths = _build.build(directory, Path(out or directory))
+    metrics, findings, paths = _build.build(directory, Path(out or directory))
     written = "\n".join(f"{role.capitalize() + ':':<10}{path}" for role, path in paths.items())
-    fields = {"ok": True, **_summary.as_fields(facts, findings)}
+    fields = {"ok": True, **_summary.as_fields(metrics, findings)}
     fields["files"] = {role: str(path) for role, path in paths.items()}
-    _output.result(as_json, fields, f"{_summary.as_text(facts, findings)}\n\n{written}")
+    _output.result(as_json, fields, f"{_summary.as_text(metrics, findings)}\n\n{written}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aiocache.errors import CacheError, FormatError
-from aiocache.profile import _advice, _blame, _facts, _load, _perfetto, _report, _slices
+from aiocache.profile import _attribution, _load, _metrics, _perfetto, _report, _summary
 
 _VERSION = 1
 FILES = {
@@ -20,43 +20,43 @@ FILES = {
 
 
 class Profile(NamedTuple):
-    facts: _facts.Facts
-    findings: list[_advice.Finding]
+    metrics: _metrics.Metrics
+    findings: list[_summary.Finding]
     paths: dict[str, Path]
 
 
 def build(directory: str, out: Path) -> Profile:
-    streams = _slices.find_streams(directory)
+    traces = _load.find_traces(directory)
     _refuse_newer(out / FILES["database"])
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".aiocache-profile-", dir=out) as scratch:
         try:
-            facts, findings = _write(streams, Path(scratch))
+            metrics, findings = _write(traces, Path(scratch))
         except sqlite3.OperationalError as error:
             raise CacheError(
                 f"SQLite could not write the profile: {error}. It needs room in {out} and in"
                 " SQLITE_TMPDIR or /var/tmp, each a few times the trace's size."
             ) from error
         paths = {role: Path(scratch, name).replace(out / name) for role, name in FILES.items()}
-    return Profile(facts, findings, paths)
+    return Profile(metrics, findings, paths)
 
 
 def _write(
-    streams: list[_slices.Stream], folder: Path
-) -> tuple[_facts.Facts, list[_advice.Finding]]:
+    traces: list[_load.ProcessTrace], folder: Path
+) -> tuple[_metrics.Metrics, list[_summary.Finding]]:
     with contextlib.closing(sqlite3.connect(folder / FILES["database"])) as database:
         database.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
             f" PRAGMA user_version = {_VERSION};"
         )
-        _load.load(streams, database)
-        _blame.blame(database)
-        facts = _facts.gather(database)
-        findings = _advice.findings(database, facts)
-        (folder / FILES["report"]).write_text(_report.render(database, facts, findings), "utf-8")
-        _perfetto.write(database, facts.seconds, folder / FILES["perfetto"])
+        _load.load(traces, database)
+        _attribution.attribute(database)
+        metrics = _metrics.gather(database)
+        findings = _summary.findings(database, metrics)
+        (folder / FILES["report"]).write_text(_report.render(database, metrics, findings), "utf-8")
+        _perfetto.write(database, metrics.seconds, folder / FILES["perfetto"])
         database.commit()
-    return facts, findings
+    return metrics, findings
 
 
 def _refuse_newer(path: Path) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aiocache.profile._series import Values
-from aiocache.profile._words import duration
+from aiocache.profile._metrics import Values
+from aiocache.profile._summary import duration
 
 Format = Callable[[float], str]
 
@@ -114,7 +114,7 @@ def stacked(title: str, edges: Values, layers: Mapping[str, Values], label: Form
     return frame.svg(title)
 
 
-class Lane(NamedTuple):
+class Track(NamedTuple):
     name: str
     began: float
     ended: float
@@ -123,23 +123,23 @@ class Lane(NamedTuple):
     is_open: bool
 
 
-def timeline(title: str, edges: Values, lanes: Sequence[Lane]) -> str:
-    height, left = _TOP + _ROW * len(lanes) + _BOTTOM, 220
+def timeline(title: str, edges: Values, tracks: Sequence[Track]) -> str:
+    height, left = _TOP + _ROW * len(tracks) + _BOTTOM, 220
     frame = Frame(time_axis(edges[-1]), None, width=1080, height=height, left=left)
-    for number, lane in enumerate(lanes):
+    for number, track in enumerate(tracks):
         floor, start, stop = (
             _TOP + _ROW * (number + 1) - 3,
-            frame.x(lane.began),
-            frame.x(lane.ended),
+            frame.x(track.began),
+            frame.x(track.ended),
         )
-        waited = sum(float(shares.sum()) for shares in lane.waits.values()) * float(edges[1])
-        frame.add(f'<g class="lane"><title>{escape(lane.name)}: waited {duration(waited)}</title>')
-        short = lane.name if len(lane.name) <= 32 else f"{lane.name[:12]}…{lane.name[-19:]}"
+        waited = sum(float(shares.sum()) for shares in track.waits.values()) * float(edges[1])
+        frame.add(f'<g class="lane"><title>{escape(track.name)}: waited {duration(waited)}</title>')
+        short = track.name if len(track.name) <= 32 else f"{track.name[:12]}…{track.name[-19:]}"
         frame.text(left - 8, floor - 5, short, "end")
         size = f'width="{max(1, stop - start):.1f}" height="18"'
         frame.add(f'<rect class="alive" x="{start:.1f}" y="{floor - 18}" {size}/>')
-        frame.stack(edges, lane.waits, _above(floor))
-        if lane.is_open:
+        frame.stack(edges, track.waits, _above(floor))
+        if track.is_open:
             frame.text(stop + 4, floor - 5, "✕", "start")
         frame.add("</g>")
     return frame.svg(title)

@@ -1,24 +1,42 @@
-"""From a trace's records to the tables of schema.sql, a batch at a time."""
+"""From a trace's slice files to the tables of schema.sql, a batch of records at a time."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import importlib.resources
 import itertools
 import json
+import os
 import sqlite3
 import struct
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiocache import _trace
-from aiocache.profile import _slices
-from aiocache.profile._requests import Request
-from aiocache.profile._slices import Records
-from aiocache.records import DamageError
+from aiocache.errors import FormatError
+from aiocache.fetchers import urls
+from aiocache.records import DamageError, read_records
+
+Records = NDArray[Any]
+
+DTYPE = np.dtype(
+    [
+        ("magic", "<u2"),
+        ("kind", "u1"),
+        ("detail", "u1"),
+        ("id", "<u4"),
+        ("time", "<i8"),
+        ("key", "<i8"),
+        ("value", "<i8"),
+    ]
+)
+#: Of bytes or nanoseconds. Anything more is damage, and would overflow the sums.
+_LARGEST_VALUE = 1 << 46
 
 TIERS = ("memory", "shared", "disk")
 _DOWNLOADS, _OUTCOMES = ("whole", "range", "renewal"), ("done", "failed", "cancelled")
@@ -29,17 +47,141 @@ _TEXT = struct.Struct("<3q")
 Handler = Callable[[int, int, float, int, int], None]
 
 
-def load(streams: list[_slices.Stream], database: sqlite3.Connection) -> None:
+class ProcessTrace(NamedTuple):
+    """One process's slices, and their beginning on two clocks, in nanoseconds."""
+
+    wall: int
+    monotonic: int
+    pid: int
+    slices: list[str]
+
+
+def find_traces(directory: str) -> list[ProcessTrace]:
+    """In the order in which they began."""
+    traces = collections.defaultdict(list)
+    for name in sorted(os.listdir(directory)):
+        if match := _trace.SLICE_NAME.fullmatch(name):
+            path = os.path.join(directory, name)
+            if int(match[1]) != _trace.VERSION:
+                raise FormatError(
+                    f"this trace has format {match[1]}, and this aiocache reads format"
+                    f" {_trace.VERSION}. Use the aiocache that wrote it.",
+                    file=path,
+                )
+            traces[match[2]].append(path)
+    found = sorted(filter(None, map(_with_clock, traces.values())))
+    if any(trace.pid for trace in found):
+        return found
+    raise FormatError(
+        f"there is no trace here. Run the job with AIOCACHE_TRACE={directory} first.",
+        file=directory,
+    )
+
+
+def events(
+    slices: list[str], on_damage: Callable[[DamageError], object], batch_size: int = 65536
+) -> Iterator[Records]:
+    magic = _trace.MAGIC.to_bytes(2, "little")
+    for batch in read_records(
+        slices, DTYPE, magic=magic, check=_is_valid, on_damage=on_damage, batch_size=batch_size
+    ):
+        if len(written := batch[batch["kind"] != _trace.BLANK]):
+            yield written
+
+
+def _is_valid(batch: Records) -> NDArray[np.bool_]:
+    kind, value = batch["kind"], batch["value"]
+    any_value = np.isin(kind, (_trace.CLOCK, _trace.CACHE, _trace.URL))
+    plausible = any_value | ((value >= 0) & (value < _LARGEST_VALUE))
+    valid: NDArray[np.bool_] = (kind <= _trace.AHEAD) & (batch["detail"] <= 2) & plausible
+    return valid
+
+
+def _with_clock(slices: list[str]) -> ProcessTrace | None:
+    """None for a process that was killed before its first event. The pid is 0 if it is lost."""
+    lost = None
+    for batch in events(slices, lambda _: None, 1024):
+        for clock in batch[batch["kind"] == _trace.CLOCK]:
+            return ProcessTrace(int(clock["value"]), int(clock["time"]), int(clock["id"]), slices)
+        lost = ProcessTrace(0, 0, 0, slices)
+    return lost
+
+
+@dataclasses.dataclass(slots=True)
+class _RequestState:
+    id: int
+    handle: int
+    cache: int
+    key: int
+    url: str
+    is_range: int
+    began: float
+    sent: float | None = None
+    replied: float | None = None
+    size: int = 0
+    retries: int = 0
+    throttled: int = 0
+    #: Seconds of failed attempts and the pauses after them: to errors, and to throttling.
+    lost: list[float] = dataclasses.field(default_factory=lambda: [0.0, 0.0])
+    #: Since when time is being lost, and whether to throttling.
+    losing_since: float | None = None
+    was_throttled: bool = False
+
+    def send(self, time: float) -> None:
+        """A redirect is sent too, and is part of the latency."""
+        if self.replied is None and (self.sent is None or self.losing_since is not None):
+            self.sent = time
+        self._settle(time)
+
+    def fail(self, time: float, *, throttled: bool) -> None:
+        if self.losing_since is None:
+            unanswered = self.replied is None and self.sent is not None
+            self.losing_since = self.sent if unanswered else time
+        self.was_throttled |= throttled
+        self.throttled += throttled
+
+    def _settle(self, time: float) -> None:
+        if self.losing_since is not None:
+            self.lost[self.was_throttled] += time - self.losing_since
+        self.losing_since, self.was_throttled = None, False
+
+    def reply(self, time: float) -> None:
+        if self.sent is None:  # Files and commands have no gate to wait at.
+            self.sent = self.began
+        self.replied = time
+        self._settle(time)
+
+    def row(self, process: int, ended: float, outcome: str) -> tuple[Any, ...]:
+        if outcome == "failed" and self.replied is None:  # A last attempt is followed by no retry.
+            self.sent = self.began if self.sent is None else self.sent
+            self.fail(ended, throttled=False)
+        if self.losing_since is not None and self.replied is None:
+            self.sent = None
+        self._settle(ended)
+        return (
+            self.id, process, self.handle, self.cache, self.key, host_of(self.url), self.url,
+            self.is_range, self.began, self.sent, self.replied, ended, self.size, self.retries,
+            self.throttled, *self.lost, outcome,
+        )  # fmt: skip
+
+
+def host_of(url: str) -> str:
+    if url.startswith(urls.PIPE):
+        return urls.PIPE
+    return urls.split(url)[0].replace("***@", "") or "local files"
+
+
+def load(traces: list[ProcessTrace], database: sqlite3.Connection) -> None:
     database.executescript(
         importlib.resources.files(__package__).joinpath("schema.sql").read_text()
     )
     tables = _Tables(database)
-    for lost in (each.slices[0] for each in streams if not each.pid):
+    for lost in (each.slices[0] for each in traces if not each.pid):
         message = f"{lost}: this process's clock record is lost, so its events cannot be placed."
         tables.rows["damage"].append((message.encode(errors="replace").decode(), None))
-    streams = [each for each in streams if each.pid]
-    began = streams[0].wall
-    for number, (wall, monotonic, pid, slices) in enumerate(streams, 1):
+    traces = [each for each in traces if each.pid]
+    began = traces[0].wall
+    for number, (wall, monotonic, pid, slices) in enumerate(traces, 1):
         _Process(tables, number, pid, monotonic - (wall - began)).read(slices)
     database.execute(
         "INSERT INTO trace SELECT ?, max(ended), ? FROM processes", (began / 1e9, tables.events)
@@ -79,7 +221,7 @@ class _Process:
         self._handles: dict[int, tuple[int, int]] = {}
         self._attached: set[int] = set()
         self._waits: dict[int, tuple[int, float, str]] = {}
-        self._requests: dict[int, Request] = {}
+        self._requests: dict[int, _RequestState] = {}
         #: By size, the latest request for a range. Its download is counted right after it.
         self._ranges: dict[int, int] = {}
         self._handlers: dict[int, Handler] = {
@@ -95,7 +237,7 @@ class _Process:
         }
 
     def read(self, slices: list[str]) -> None:
-        for batch in _slices.events(slices, self._damaged):
+        for batch in events(slices, self._damaged):
             self._tables.events += len(batch)
             is_hit = batch["kind"] == _trace.HIT
             self._read_each(batch[~is_hit])
@@ -186,7 +328,7 @@ class _Process:
 
     def _request(self, is_range: int, id: int, time: float, key: int, handle: int) -> None:
         number, url = next(self._tables.request_ids), self._text(id)
-        self._requests[id] = Request(number, *self._handle(handle), key, url, is_range, time)
+        self._requests[id] = _RequestState(number, *self._handle(handle), key, url, is_range, time)
 
     def _advance(self, kind: int, detail: int, id: int, time: float, size: int) -> None:
         request = self._requests[id]

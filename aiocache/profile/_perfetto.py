@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aiocache.profile._causes import CAUSES
-from aiocache.profile._series import Series, process_names
+from aiocache.profile._metrics import CAUSES, Series, process_names
 
 Event = dict[str, Any]
 

@@ -111,8 +111,8 @@ def _replay(
         sizes = sorted({budget, *(round(working_set * part) for part in _FRACTIONS)})
         step = max(1, min(count * thrift // _READS, objects // _LEAST_OBJECTS))
         rates = _rates(database, cache, step, sizes, working_set)
-    facts = objects, working_set, repeats, int(repeat_bytes)
-    return Replay(cache, machine, name, tier, budget, *facts, hit_rate, sizes, rates)
+    metrics = objects, working_set, repeats, int(repeat_bytes)
+    return Replay(cache, machine, name, tier, budget, *metrics, hit_rate, sizes, rates)
 
 
 def _settings(database: sqlite3.Connection, cache: int) -> tuple[str, str, str, int]:

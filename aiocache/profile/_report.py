@@ -13,32 +13,36 @@ from html import escape
 import numpy as np
 
 from aiocache._sizes import format_size
-from aiocache.profile import _charts, _facts, _summary
-from aiocache.profile._advice import Finding
-from aiocache.profile._causes import CAUSES
-from aiocache.profile._charts import Axis, Frame, Lane, legend
-from aiocache.profile._facts import Facts
-from aiocache.profile._hosts import MOST_HOSTS, Host
+from aiocache.profile import _charts, _metrics, _summary
+from aiocache.profile._charts import Axis, Frame, Track, legend
+from aiocache.profile._metrics import (
+    CAUSES,
+    MAX_HOSTS,
+    Host,
+    Metrics,
+    Series,
+    Values,
+    accrued,
+    process_names,
+)
 from aiocache.profile._replay import POLICIES, Replay
-from aiocache.profile._series import Series, Values, process_names
-from aiocache.profile._spans import accrued
-from aiocache.profile._words import counted, duration, percent
+from aiocache.profile._summary import Finding, counted, duration, percent
 
-_STEPS, _LANE_STEPS = 60, 400
-_MOST_LOOPS, _MOST_LANES, _MOST_CACHES, _SLOWEST = 16, 48, 4, 10
+_STEPS, _TRACK_STEPS = 60, 400
+_MAX_LOOPS, _MAX_TRACKS, _MAX_CACHES, _SLOWEST = 16, 48, 4, 10
 
 
-def render(database: sqlite3.Connection, facts: Facts, findings: list[Finding]) -> str:
+def render(database: sqlite3.Connection, metrics: Metrics, findings: list[Finding]) -> str:
     style = importlib.resources.files(__package__).joinpath("report.css").read_text()
-    series = Series(database, facts.seconds, _STEPS)
-    began = datetime.datetime.fromtimestamp(facts.began, datetime.UTC)
+    series = Series(database, metrics.seconds, _STEPS)
+    began = datetime.datetime.fromtimestamp(metrics.began, datetime.UTC)
     sections = [
-        _waiting(facts, findings),
+        _waiting(metrics, findings),
         _throughput(series),
-        _tiers(series, facts),
-        _timeline(database, facts),
-        *map(_replay, facts.caches[:_MOST_CACHES]),
-        _hosts(facts.hosts),
+        _tiers(series, metrics),
+        _timeline(database, metrics),
+        *map(_replay, metrics.caches[:_MAX_CACHES]),
+        _hosts(metrics.hosts),
         _slowest(database),
     ]
     return (
@@ -48,7 +52,7 @@ def render(database: sqlite3.Connection, facts: Facts, findings: list[Finding]) 
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>aiocache profile</title><style>{style}</style></head><body>\n"
         f"<header><h1>aiocache profile</h1><p>{began:%Y-%m-%d %H:%M} UTC."
-        f" {_summary.overview(facts)}.</p></header>\n"
+        f" {_summary.overview(metrics)}.</p></header>\n"
         f"<main>{''.join(sections)}</main></body></html>\n"
     )
 
@@ -71,8 +75,8 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return f'<div class="scroll">{table}</div>'
 
 
-def _waiting(facts: Facts, findings: list[Finding]) -> str:
-    waiting = facts.waiting
+def _waiting(metrics: Metrics, findings: list[Finding]) -> str:
+    waiting = metrics.waiting
     shown = {c: s for c, s in waiting.causes.items() if s >= waiting.seconds / 100}
     bars = "".join(
         f'<i class="{cause}" style="width:{seconds / waiting.out_of:.2%}"></i>'
@@ -87,11 +91,11 @@ def _waiting(facts: Facts, findings: list[Finding]) -> str:
     )
     return _section(
         "waiting",
-        f"{_summary.headline(facts)} {_summary.verdict(facts, findings)}",
+        f"{_summary.headline(metrics)} {_summary.verdict(metrics, findings)}",
         f'<div class="bar">{bars}</div>',
         legend({**keys, "alive": "not waiting"}),
         f'<div class="cards">{cards}</div>',
-        *map(_note, _summary.notes(facts)),
+        *map(_note, _summary.notes(metrics)),
         wide=True,
     )
 
@@ -104,58 +108,58 @@ def _throughput(series: Series) -> str:
     return _section("throughput", title, chart, legend({name: name for name in lines}), note)
 
 
-def _tiers(series: Series, facts: Facts) -> str:
-    title, total = "Reads by tier", max(1, sum(facts.reads.values()))
+def _tiers(series: Series, metrics: Metrics) -> str:
+    title, total = "Reads by tier", max(1, sum(metrics.reads.values()))
     chart = _charts.stacked(title, series.edges, series.reads(), lambda rate: f"{rate:,.10g}/s")
-    keys = {tier: f"{tier} {n:,} ({percent(n / total)})" for tier, n in facts.reads.items()}
+    keys = {tier: f"{tier} {n:,} ({percent(n / total)})" for tier, n in metrics.reads.items()}
     moves = [
         f" {verb}: {', '.join(f'{tier} {n:,}' for tier, n in counts.items() if n)}."
-        for verb, counts in (("Evicted from", facts.evicted), ("Spilled to", facts.spilled))
+        for verb, counts in (("Evicted from", metrics.evicted), ("Spilled to", metrics.spilled))
         if any(counts.values())
     ]
     note = _note(f"What was fetched ahead in time is a hit.{''.join(moves)}")
     return _section("tiers", title, chart, legend(keys), note)
 
 
-def _timeline(database: sqlite3.Connection, facts: Facts) -> str:
-    edges = np.linspace(0, max(facts.seconds, 1e-3), _LANE_STEPS + 1)
-    readers = _facts.readers(database)
+def _timeline(database: sqlite3.Connection, metrics: Metrics) -> str:
+    edges = np.linspace(0, max(metrics.seconds, 1e-3), _TRACK_STEPS + 1)
+    readers = _metrics.readers(database)
     waited = dict(database.execute("SELECT process, sum(seconds) FROM blame GROUP BY process"))
-    shown = sorted(sorted(readers, key=lambda each: -waited.get(each.process, 0))[:_MOST_LANES])
-    lanes = list(itertools.islice(_loop_lanes(database, edges), _MOST_LOOPS))
-    lanes += _reader_lanes(database, shown, edges)
-    seen = {cause for lane in lanes for cause, shares in lane.waits.items() if shares.any()}
+    shown = sorted(sorted(readers, key=lambda each: -waited.get(each.process, 0))[:_MAX_TRACKS])
+    tracks = list(itertools.islice(_loop_tracks(database, edges), _MAX_LOOPS))
+    tracks += _reader_tracks(database, shown, edges)
+    seen = {cause for track in tracks for cause, shares in track.waits.items() if shares.any()}
     keys = {name: label for name, label in {"loop": "loop waits", **CAUSES}.items() if name in seen}
     note = "The height is the share of each moment spent waiting."
-    if any(lane.is_open for lane in lanes):
+    if any(track.is_open for track in tracks):
         note += " ✕ marks a process that was killed or is still running."
     if len(shown) < len(readers):
         note += f" These are the {len(shown)} of {len(readers):,} that waited longest."
     title = "Timeline per worker"
-    chart = f'<div class="scroll">{_charts.timeline(title, edges, lanes)}</div>'
+    chart = f'<div class="scroll">{_charts.timeline(title, edges, tracks)}</div>'
     keys["alive"] = "not waiting"
     return _section("timeline", title, chart, legend(keys), _note(note), wide=True)
 
 
-def _loop_lanes(database: sqlite3.Connection, edges: Values) -> Iterator[Lane]:
+def _loop_tracks(database: sqlite3.Connection, edges: Values) -> Iterator[Track]:
     for process, name in list(process_names(database).items()):
-        if len(waits := _facts.loop_waits(database, process)):
+        if len(waits := _metrics.loop_waits(database, process)):
             waited = accrued(waits, waits[:, 1] - waits[:, 0], edges)
             shares = {"loop": np.diff(waited) / edges[1]}
-            yield Lane(f"loop in {name}", waits[0, 0], waits[-1, 1], shares, False)
+            yield Track(f"loop in {name}", waits[0, 0], waits[-1, 1], shares, False)
 
 
-def _reader_lanes(
-    database: sqlite3.Connection, readers: list[_facts.Reader], edges: Values
-) -> Iterator[Lane]:
+def _reader_tracks(
+    database: sqlite3.Connection, readers: list[_metrics.ReaderThread], edges: Values
+) -> Iterator[Track]:
     names = process_names(database)
     endings = dict(database.execute("SELECT id, ending FROM processes"))
     threads = collections.Counter(reader.process for reader in readers)
     for process, thread, began, ended in readers:
-        shares = np.diff(_facts.blamed_until(database, process, thread, edges), axis=0) / edges[1]
+        shares = np.diff(_metrics.blamed_until(database, process, thread, edges), axis=0) / edges[1]
         name = names[process] + (f" thread {thread}" if threads[process] > 1 else "")
         waits = dict(zip(CAUSES, shares.T, strict=True))
-        yield Lane(name, began, ended, waits, endings[process] == "open")
+        yield Track(name, began, ended, waits, endings[process] == "open")
 
 
 def _replay(cache: Replay) -> str:
@@ -214,7 +218,7 @@ def _hosts(hosts: list[Host]) -> str:
     table = _table((*heads, "Retries", "Throttled", "Failed"), rows)
     note = _note(
         "From sending a request to its reply's headers, with connecting and redirects. Speed and"
-        f" requests in flight are per machine, while it had any out. Up to {MOST_HOSTS} hosts."
+        f" requests in flight are per machine, while it had any out. Up to {MAX_HOSTS} hosts."
     )
     parts = (table, note) if hosts else (_note("No request was made."),)
     return _section("hosts", "Latency per host", *parts, wide=True)

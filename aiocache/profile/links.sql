@@ -1,4 +1,4 @@
--- What follows from the events of all processes together. Temporary tables serve _blame.py.
+-- What follows from the events of all processes together. Temporary tables serve _attribution.py.
 CREATE INDEX downloads_by_key ON downloads (cache, key, time);
 CREATE INDEX requests_by_key ON requests (cache, key, ended);
 CREATE INDEX requests_by_process ON requests (process, began);

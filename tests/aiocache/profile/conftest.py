@@ -20,7 +20,7 @@ def trace(tmp_path, monkeypatch):
 
 class Profiled:
     def __init__(self, folder):
-        self.facts, self.findings, self.paths = _build.build(str(folder), folder)
+        self.metrics, self.findings, self.paths = _build.build(str(folder), folder)
         self.main = self.findings[0] if self.findings else None
 
     def rows(self, query):

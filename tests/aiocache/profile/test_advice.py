@@ -26,7 +26,7 @@ def _warm(origins, tmp_path):
 
 
 def blames(profile, cause, setting):
-    causes = profile.facts.waiting.causes
+    causes = profile.metrics.waiting.causes
     rivals = sum(s for name, s in causes.items() if name not in (cause, "disk", "other"))
     assert causes.get(cause, 0) > rivals, causes
     [finding] = (each for each in profile.findings if each.cause == cause)
@@ -43,7 +43,7 @@ def test_latency_behind_a_limit(profiled, open_cache, origin, limit):
         cache.get(url)
     finding = blames(profile := profiled(), "latency", limit)
     assert f"({limit}=...) above 2" in finding.advice
-    assert profile.facts.waiting.share > 0.5 and profile.facts.hosts[0].latency[0] >= 0.25
+    assert profile.metrics.waiting.share > 0.5 and profile.metrics.hosts[0].latency[0] >= 0.25
 
 
 def test_a_limit_that_no_process_reaches_is_not_blamed(profiled, open_cache, origin):
@@ -58,7 +58,7 @@ def test_latency_names_the_slow_host(profiled, open_cache, origins):
     slow.always["*"] = Reply(delay=1.5)
     open_cache().get_many([*quick.add_many(20, KB), *slow.add_many(2, KB)])
     finding = blames(profile := profiled(), "latency", "prefetch")
-    assert slow.base in finding.evidence and profile.facts.hosts[0].name == slow.base
+    assert slow.base in finding.evidence and profile.metrics.hosts[0].name == slow.base
 
 
 def test_latency_of_awaited_reads_counts_once(profiled, directory, origin):
@@ -70,7 +70,7 @@ def test_latency_of_awaited_reads_counts_once(profiled, directory, origin):
 
     asyncio.run(main())
     blames(profile := profiled(), "latency", "prefetch")
-    assert 1.5 <= profile.facts.waiting.seconds <= profile.facts.seconds
+    assert 1.5 <= profile.metrics.waiting.seconds <= profile.metrics.seconds
 
 
 def test_bandwidth(profiled, open_cache, origin):
@@ -86,7 +86,7 @@ def test_bandwidth_while_streaming_shards(profiled, open_cache, origin, read):
     url = origin.add("/0.tar", shard, Reply(pace=(100 * KB, 0.1)))
     assert sum(1 for _ in read([url], cache=open_cache())) == 20
     blames(profile := profiled(), "bandwidth", "prefetch")
-    assert profile.facts.waiting.share > 0.5
+    assert profile.metrics.waiting.share > 0.5
 
 
 def test_waiting_for_another_process_has_that_download_s_cause(profiled, open_cache, origin):
@@ -141,7 +141,7 @@ def test_a_cache_too_small_and_the_size_that_cures_it(profiled, origin, tmp_path
     with SyncCache(tmp_path / "small", memory=0, shared=0, disk=MB) as cache:
         epochs(cache, urls, 5)
     finding = blames(profile := profiled(), "cache", "disk")
-    assert profile.facts.caches[0].repeat_downloads == len(origin.log) - 60
+    assert profile.metrics.caches[0].repeat_downloads == len(origin.log) - 60
     assert 'policy="epoch"' in finding.advice
 
     monkeypatch.setenv("AIOCACHE_TRACE", str(tmp_path / "after"))
@@ -150,7 +150,7 @@ def test_a_cache_too_small_and_the_size_that_cures_it(profiled, origin, tmp_path
     with SyncCache(tmp_path / "large", memory=0, shared=0, disk=size) as cache:
         epochs(cache, urls, 5)
     assert len(origin.log) == 60
-    assert "cache" not in profiled(tmp_path / "after").facts.waiting.causes
+    assert "cache" not in profiled(tmp_path / "after").metrics.waiting.causes
 
 
 def test_an_invalidated_object_is_no_sign_of_a_small_cache(profiled, open_cache, origin):
@@ -158,7 +158,7 @@ def test_an_invalidated_object_is_no_sign_of_a_small_cache(profiled, open_cache,
     for _ in range(3):
         cache.get(url)
         cache.invalidate(url)
-    assert "cache" not in profiled().facts.waiting.causes
+    assert "cache" not in profiled().metrics.waiting.causes
 
 
 def train(cache, urls, step, *, look_ahead):
@@ -176,12 +176,12 @@ def test_no_look_ahead_and_its_cure(profiled, origin, tmp_path, monkeypatch):
     with SyncCache(tmp_path / "first") as cache:
         train(cache, urls, 0.02, look_ahead=False)
     finding = blames(before := profiled(), "lookahead", "Lookahead")
-    assert before.facts.waiting.who == "loop" and before.facts.waiting.share > 0.3
+    assert before.metrics.waiting.who == "loop" and before.metrics.waiting.share > 0.3
 
     monkeypatch.setenv("AIOCACHE_TRACE", str(tmp_path / "after"))
     with SyncCache(tmp_path / "second") as cache:
         train(cache, urls, 0.02, look_ahead=True)
-    after = profiled(tmp_path / "after").facts.waiting.causes
+    after = profiled(tmp_path / "after").metrics.waiting.causes
     assert after.get("lookahead", 0) < finding.seconds / 3
 
 
@@ -217,8 +217,8 @@ def test_a_healthy_run_gets_no_advice(profiled, open_cache, origin):
         cache.get(url)
         time.sleep(0.02)
     profile = profiled()
-    assert (profile.findings, profile.facts.waiting.seconds) == ([], 0)
-    assert profile.facts.waiting.out_of > 0.3 and profile.facts.downloads == 20
+    assert (profile.findings, profile.metrics.waiting.seconds) == ([], 0)
+    assert profile.metrics.waiting.out_of > 0.3 and profile.metrics.downloads == 20
 
 
 @pytest.mark.parametrize("read", ["stream", ShardDataset, iter_samples])

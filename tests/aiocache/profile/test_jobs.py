@@ -26,20 +26,22 @@ def test_machines_keep_their_own_caches_and_causes(profiled, origins, directory)
     broken = failing.add("/a", b"abc", Reply(status=500, delay=0.3))
     run_python(JOB, directory, "one", 0, *shared)
     run_python(JOB, directory, "two", 10**6, *shared, broken)
-    facts = (profile := profiled()).facts
-    assert facts.seconds < 120 and facts.runs == 1
-    assert [(c.machine, c.objects, c.hit_rate) for c in facts.caches] == [
+    metrics = (profile := profiled()).metrics
+    assert metrics.seconds < 120 and metrics.runs == 1
+    assert [(c.machine, c.objects, c.hit_rate) for c in metrics.caches] == [
         ("two", 3, None),
         ("one", 2, None),
     ]
     [(errors,)] = profile.rows("SELECT sum(seconds) FROM blame WHERE cause = 'errors'")
-    assert facts.waiting.how_many == 2 and facts.waiting.causes["errors"] == pytest.approx(errors)
+    assert metrics.waiting.how_many == 2 and metrics.waiting.causes["errors"] == pytest.approx(
+        errors
+    )
     assert "loop in two Main" in profile.paths["report"].read_text()
 
 
 def test_runs_that_share_a_folder_are_pointed_out(profiled, origin, directory):
     url = origin.add("/a", b"abc")
     run_python(JOB, directory, "one", 0, url)
-    assert not any("runs" in note for note in _summary.notes(profiled().facts))
+    assert not any("runs" in note for note in _summary.notes(profiled().metrics))
     run_python(JOB, directory, "one", 0, url)
-    assert "holds 2 runs" in _summary.notes(profiled().facts)[0]
+    assert "holds 2 runs" in _summary.notes(profiled().metrics)[0]

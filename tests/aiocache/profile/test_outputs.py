@@ -89,7 +89,7 @@ def test_the_report_in_a_browser(job, profiled, origin, page):
 
     assert "The loop waited for data" in page.inner_text("#waiting h2")
     assert profile.main.advice in page.inner_text("#waiting")
-    assert f"source {profile.facts.reads['source']} " in page.inner_text("#tiers")
+    assert f"source {profile.metrics.reads['source']} " in page.inner_text("#tiers")
     assert page.inner_text("#hosts td") == origin.base
     assert "1.0 MB (this run)" in page.inner_text("#replay-1")
     assert page.locator("#timeline .lane").count() == 4
@@ -122,7 +122,7 @@ def test_the_perfetto_trace(job, profiled, monkeypatch):
     assert begun.keys() == ended.keys()
     assert all(0 <= begun[id]["ts"] <= ended[id]["ts"] for id in begun)
     requests = [event["args"] for event in events["b"] if event["cat"] == "request"]
-    assert sum(each["bytes"] for each in requests) == profile.facts.downloaded_bytes
+    assert sum(each["bytes"] for each in requests) == profile.metrics.downloaded_bytes
     assert any(MARKUP in each["url"] for each in requests)
     assert [event["name"] for event in events["i"]] == ["throttled"]
     assert {event["pid"] for event in events["M"]} == {e["pid"] for e in events["X"] + events["C"]}

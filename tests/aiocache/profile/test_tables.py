@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import aiocache.profile
 from aiocache import FormatError, NotFoundError, SyncCache, _trace
-from aiocache.profile import _causes, _replay, _slices, _summary, watch
+from aiocache.profile import _attribution, _load, _replay, _summary, watch
 from tests.origin import Reply, content
 from tests.support import KB, MB, python, run_python
 
 
 def test_the_public_face():
     assert aiocache.profile.__all__ == ["watch"]
-    assert _slices.DTYPE.itemsize == _trace.RECORD.size == 32
+    assert _load.DTYPE.itemsize == _trace.RECORD.size == 32
     assert run_python("import sys, aiocache.profile; print('numpy' in sys.modules)") == "False\n"
     batches = iter([1, 2])
     assert watch(batches) is batches
@@ -33,15 +33,18 @@ def test_counts_agree_with_the_cache_s_own(profiled, open_cache, origin):
         cache.view(url)
     cache._handle.tiers._housekeeper.finish(hurry=False)  # Or it would go on evicting.
     stats, profile = cache.stats(), profiled()
-    facts, tiers = (
-        profile.facts,
+    metrics, tiers = (
+        profile.metrics,
         {name: getattr(stats, name) for name in ("memory", "shared", "disk")},
     )
-    assert facts.reads == {**{t: s.hits for t, s in tiers.items()}, "source": stats.downloads}
-    assert facts.evicted == {tier: each.evictions for tier, each in tiers.items()}
-    assert min(facts.reads.values()) and min(facts.evicted.values())
-    assert (facts.downloads, facts.downloaded_bytes) == (stats.downloads, stats.downloaded_bytes)
-    assert facts.hosts[0][:5] == (origin.base, stats.downloads, stats.downloaded_bytes, 1, 1)
+    assert metrics.reads == {**{t: s.hits for t, s in tiers.items()}, "source": stats.downloads}
+    assert metrics.evicted == {tier: each.evictions for tier, each in tiers.items()}
+    assert min(metrics.reads.values()) and min(metrics.evicted.values())
+    assert (metrics.downloads, metrics.downloaded_bytes) == (
+        stats.downloads,
+        stats.downloaded_bytes,
+    )
+    assert metrics.hosts[0][:5] == (origin.base, stats.downloads, stats.downloaded_bytes, 1, 1)
     assert profile.rows("SELECT count(*) >= 60 FROM moves WHERE kind = 'write'") == [(1,)]
 
 
@@ -52,7 +55,7 @@ def test_spills(profiled, open_cache, origin):
         key = bytes([number]) * 15 + b"\0"
         tiers.remember(tiers.entry(key, bytes(40 * KB)), tiers.version(key))
     cache.close()
-    assert profiled().facts.spilled == {"memory": 0, "shared": 2, "disk": 0}
+    assert profiled().metrics.spilled == {"memory": 0, "shared": 2, "disk": 0}
 
 
 def test_ranges_large_objects_failures_and_renewals(profiled, open_cache, origin):
@@ -92,7 +95,7 @@ def test_a_worker_killed_while_it_waits(profiled, origin, open_cache, directory)
     assert profile.rows("SELECT url, outcome FROM requests") == [(done, "done"), (stuck, "open")]
     assert profile.rows(f"SELECT ending FROM processes WHERE pid = {worker.pid}") == [("open",)]
     assert profile.rows("SELECT count(*) FROM waits WHERE kind = 'source'") == [(2,)]
-    assert profile.facts.endings == {"closed": 1, "open": 1}
+    assert profile.metrics.endings == {"closed": 1, "open": 1}
 
 
 @pytest.mark.parametrize("policy", _replay.POLICIES)
@@ -109,7 +112,7 @@ def test_the_replay_predicts_a_real_cache(profiled, origin, tmp_path, policy):
         return 1 - (len(origin.log) - 200) / 600
 
     first = run("first", disk=10 * MB, policy="lru" if policy == "epoch" else "epoch")
-    [replay] = profiled().facts.caches
+    [replay] = profiled().metrics.caches
     assert replay.hit_rate == pytest.approx(first) and replay.working_set == 200 * 64 * KB
     predicted = replay.rates[policy][replay.sizes.index(half := 100 * 64 * KB)]
     assert run("second", disk=half, policy=policy) == pytest.approx(predicted, abs=0.05)
@@ -121,9 +124,9 @@ def test_a_sampled_replay_agrees_with_a_whole_one(profiled, open_cache, monkeypa
     for _ in range(3):
         for key in chance.sample(keys, len(keys)):
             _trace.emit(_trace.HIT, _trace.DISK, handle, key, 100_000)
-    whole = profiled().facts.caches[0].rates
+    whole = profiled().metrics.caches[0].rates
     monkeypatch.setattr(_replay, "_READS", 6000)
-    sampled = profiled().facts.caches[0].rates
+    sampled = profiled().metrics.caches[0].rates
     assert sampled != whole
     assert sampled == {name: pytest.approx(rates, abs=0.03) for name, rates in whole.items()}
 
@@ -132,7 +135,7 @@ def test_a_sampled_replay_agrees_with_a_whole_one(profiled, open_cache, monkeypa
     st.lists(st.floats(0, 1e4).map(lambda x: round(x, 9)), min_size=7, max_size=7), st.booleans()
 )
 def test_a_request_s_shares_make_a_whole(seconds, held_back):
-    shares = _causes.shares(_causes.Life(*seconds, held_back))
+    shares = _attribution.shares(_attribution.RequestTiming(*seconds, held_back))
     assert min(shares) >= 0 and sum(shares) == pytest.approx(1)
 
 
@@ -146,17 +149,17 @@ def busy_trace(open_cache, origin, trace):
 
 def test_damage_is_reported_and_the_rest_is_read(profiled, open_cache, origin, trace):
     first, second, third, *_ = busy_trace(open_cache, origin, trace)
-    whole = profiled().facts
+    whole = profiled().metrics
     assert whole.damage == [] and sum(whole.reads.values()) == 9000
     with first.open("r+b") as file:
         file.seek(2001)
         file.write(b"\xff" * 500)
     third.unlink()
     second.write_bytes(second.read_bytes()[:-10])
-    facts = profiled().facts
-    assert f"{first}, offset" in facts.damage[0] and len(facts.damage) == 3
-    assert 0 < sum(facts.reads.values()) < 9000 and facts.seconds == whole.seconds
-    assert any(note.startswith("Left out: ") for note in _summary.notes(facts))
+    metrics = profiled().metrics
+    assert f"{first}, offset" in metrics.damage[0] and len(metrics.damage) == 3
+    assert 0 < sum(metrics.reads.values()) < 9000 and metrics.seconds == whole.seconds
+    assert any(note.startswith("Left out: ") for note in _summary.notes(metrics))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -170,15 +173,15 @@ def test_flipped_bytes_never_crash_it(profiled, open_cache, origin, trace, seed)
     for _ in range(150):
         raw[chance.randrange(32, 15_000)] = chance.randrange(256)
     path.write_bytes(raw)
-    facts = profiled().facts
-    assert facts.downloads > 15 and facts.damage
+    metrics = profiled().metrics
+    assert metrics.downloads > 15 and metrics.damage
 
 
 def test_a_process_without_its_clock_is_reported(profiled, open_cache, trace):
     open_cache().close()
     [path] = trace.iterdir()
     (trace / "aiocache-trace-v1.1-ab.slice_0").write_bytes(path.read_bytes()[32:])
-    [message] = profiled().facts.damage
+    [message] = profiled().metrics.damage
     assert "1-ab.slice_0: this process's clock record is lost" in message
 
 

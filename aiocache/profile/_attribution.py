@@ -2,7 +2,7 @@
 
 Each moment of a wait goes to the oldest request that the process then needed, whichever process
 made it; or failing that, as in a `prefetch`, to the oldest of its own. It is split as that
-request's life was. Its stage at the moment would mislead: the oldest of many is about to end.
+request's own time was. Its stage at the moment would mislead: the oldest of many is about to end.
 """
 
 from __future__ import annotations
@@ -16,8 +16,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from aiocache.profile._causes import Life, Shares, shares
-from aiocache.profile._hosts import held_by_rate
+from aiocache.profile._metrics import held_by_rate
 
 #: Seconds after a refusal in which a queue for that host is put down to it.
 _THROTTLED_FOR = 30.0
@@ -43,6 +42,56 @@ SELECT since, is_spare, began, ended, id, s.*, id IN repeats FROM (
 """
 
 
+class RequestTiming(NamedTuple):
+    """A request's stages, and what went on around it. All in seconds."""
+
+    #: From when it was first asked for, by a hint or a read, until its first attempt.
+    queued: float
+    first_byte: float
+    body: float
+    lost_to_errors: float
+    lost_to_throttling: float
+    #: How long its process had been at work when it was asked for.
+    notice: float
+    #: How long its host had stood idle before the requests that it is among.
+    idle: float
+    #: Whether a limit on requests was in force: the host's own, or `rate=`.
+    held_back: bool
+
+
+class Shares(NamedTuple):
+    latency: float
+    bandwidth: float
+    throttling: float
+    lookahead: float
+    errors: float
+
+
+def shares(timing: RequestTiming) -> Shares:
+    """The parts of a wait for this request. They add up to 1.
+
+    Asking sooner would have hidden the round trip only if there was a sooner, and no queue to wait
+    in; and the body only as far as the link was idle. A queue is the fault of what drains it.
+    """
+    service, lost = (
+        timing.first_byte + timing.body,
+        timing.lost_to_errors + timing.lost_to_throttling,
+    )
+    latency, bandwidth, lookahead = timing.first_byte, timing.body, 0.0
+    throttling, errors = timing.lost_to_throttling, timing.lost_to_errors
+    if timing.held_back:
+        throttling += timing.queued
+    elif timing.queued > (service + lost) / 2:
+        stretch = 1 + timing.queued / service if service else 1
+        latency, bandwidth = latency * stretch, bandwidth * stretch
+    if timing.queued <= service / 2 and timing.notice > service:
+        hidden = min(timing.body, timing.idle)
+        latency, bandwidth, lookahead = 0.0, bandwidth - hidden, latency + hidden
+    parts = latency, bandwidth, throttling, lookahead, errors
+    total = sum(parts)
+    return Shares(*(part / total for part in parts)) if total > 0 else Shares(1, 0, 0, 0, 0)
+
+
 class _Candidate(NamedTuple):
     """In the order of their claim to the blame."""
 
@@ -53,10 +102,10 @@ class _Candidate(NamedTuple):
     causes: list[tuple[str, float]]
 
 
-_Piece = tuple[float, float, _Candidate | None]
+_Interval = tuple[float, float, _Candidate | None]
 
 
-def blame(database: sqlite3.Connection) -> None:
+def attribute(database: sqlite3.Connection) -> None:
     database.executescript(importlib.resources.files(__package__).joinpath("links.sql").read_text())
     columns = ", ".join(f"{name} REAL" for name in Shares._fields)
     database.execute(f"CREATE TEMP TABLE shares (request INTEGER PRIMARY KEY, {columns})")
@@ -67,7 +116,7 @@ def blame(database: sqlite3.Connection) -> None:
             " ORDER BY began",
             (process,),
         )
-        rows = _sweep(process, waits, _Timeline(_culprits(_candidates(database, process))))
+        rows = _sweep(process, waits, _Timeline(_intervals(_candidates(database, process))))
         database.executemany("INSERT INTO blame VALUES (?,?,?,?,?,?,?)", rows)
     database.execute("CREATE INDEX blame_by_thread ON blame (process, thread, began)")
 
@@ -91,7 +140,7 @@ def _all_shares(database: sqlite3.Connection) -> Iterator[tuple[Any, ...]]:
             first_asked.setdefault(row["process"], asked), first_hits.get(row["process"], asked)
         )
         held_back = host in rated or asked < throttled.get(host, -math.inf) + _THROTTLED_FOR
-        yield row["id"], *shares(Life(*_stages(row), asked - start, idle, held_back))
+        yield row["id"], *shares(RequestTiming(*_stages(row), asked - start, idle, held_back))
 
 
 def _stages(row: sqlite3.Row) -> tuple[float, float, float, float, float]:
@@ -122,14 +171,14 @@ def _sweep(process: int, waits: Iterable[Any], timeline: _Timeline) -> Iterator[
         if kind == "disk":
             yield process, thread, began, ended, "disk", ended - began, None
             continue
-        for start, stop, culprit in timeline.within(began, ended):
-            request, causes = (culprit.id, culprit.causes) if culprit else (None, [("other", 1.0)])
+        for start, stop, blamed in timeline.within(began, ended):
+            request, causes = (blamed.id, blamed.causes) if blamed else (None, [("other", 1.0)])
             for cause, share in causes:
                 yield process, thread, start, stop, cause, share * (stop - start), request
 
 
-def _culprits(candidates: Iterator[tuple[float, _Candidate]]) -> Iterator[_Piece]:
-    """All time, in pieces that each have one request to blame or none."""
+def _intervals(candidates: Iterator[tuple[float, _Candidate]]) -> Iterator[_Interval]:
+    """All time, in intervals that each have one request to blame or none."""
     active: list[_Candidate] = []
     now = -math.inf
     for since, candidate in itertools.chain(candidates, [(math.inf, None)]):
@@ -144,10 +193,10 @@ def _culprits(candidates: Iterator[tuple[float, _Candidate]]) -> Iterator[_Piece
 
 
 class _Timeline:
-    """It holds only the pieces that a wait may still ask for."""
+    """It holds only the intervals that a wait may still ask for."""
 
-    def __init__(self, pieces: Iterator[_Piece]) -> None:
-        runs = itertools.groupby(pieces, key=lambda piece: piece[2] and piece[2].id)
+    def __init__(self, intervals: Iterator[_Interval]) -> None:
+        runs = itertools.groupby(intervals, key=lambda interval: interval[2] and interval[2].id)
         self._coming = (_joined(list(run)) for _, run in runs)
         self._held = collections.deque([next(self._coming)])
 
@@ -157,12 +206,12 @@ class _Timeline:
             if not self._held:
                 self._held.append(next(self._coming))
 
-    def within(self, began: float, ended: float) -> list[_Piece]:
+    def within(self, began: float, ended: float) -> list[_Interval]:
         while self._held[-1][1] < ended:
             self._held.append(next(self._coming))
-        latest = itertools.takewhile(lambda piece: piece[1] > began, reversed(self._held))
+        latest = itertools.takewhile(lambda interval: interval[1] > began, reversed(self._held))
         return [(max(a, began), min(b, ended), who) for a, b, who in latest if a < ended][::-1]
 
 
-def _joined(pieces: list[_Piece]) -> _Piece:
-    return pieces[0][0], pieces[-1][1], pieces[0][2]
+def _joined(intervals: list[_Interval]) -> _Interval:
+    return intervals[0][0], intervals[-1][1], intervals[0][2]
