@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocache.records._slices import Series
+from aiocache.records._slices import JoinedSlices
 
 Check = Callable[[NDArray[Any]], Any]
 Offsets = NDArray[np.intp]
@@ -39,7 +39,7 @@ _SHORTEST = 3
 _NEAR = 16
 
 
-class Layout(NamedTuple):
+class RecordFormat(NamedTuple):
     dtype: np.dtype[Any]
     magic: bytes
     check: Check | None
@@ -82,18 +82,18 @@ class Chain(NamedTuple):
 class Aligner:
     """`aged` says that the head may have been cut, so that offset 0 is no likelier than another."""
 
-    def __init__(self, series: Series, layout: Layout, block: int, *, aged: bool) -> None:
-        self._series, self._layout, self._aged = series, layout, aged
-        self._size = layout.dtype.itemsize
+    def __init__(self, series: JoinedSlices, fmt: RecordFormat, block: int, *, aged: bool) -> None:
+        self._series, self._format, self._aged = series, fmt, aged
+        self._size = fmt.dtype.itemsize
         self._block = block * self._size
         self._ended: list[Chain] = []
         self._growing: dict[int, Chain] = {}  # By where each stops for now.
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """The stretches that are whole records, in order."""
-        base, beyond = 0, self._size + len(self._layout.magic)
+        base, beyond = 0, self._size + len(self._format.magic)
         while data := self._series.read(base, base + self._block + beyond):
-            found = self._layout.candidates(data, self._block) + base
+            found = self._format.candidates(data, self._block) + base
             base += self._block
             self._extend(found, base)
             yield from self._judge(self._take_settled())
@@ -150,7 +150,7 @@ class Aligner:
         return start, stop
 
     def _has_false_magic(self, start: int, count: int) -> bool:
-        found = self._layout.find_magic(self._series.read(start, start + count))
+        found = self._format.find_magic(self._series.read(start, start + count))
         return len(found) > count // self._size
 
 

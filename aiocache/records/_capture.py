@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiocache.records import _capture_db
-from aiocache.records._capture_rows import Rows
+from aiocache.records._capture_db import Rows
 from aiocache.records._reader import DamageError, read_records
 
 _SLICE = re.compile(r"(aging|unaging)\.compact\.capture_stream_info\.slice_[0-9]{1,18}")
@@ -50,7 +50,7 @@ class CaptureReport:
     damage: tuple[DamageError, ...] = ()
 
 
-class _Reading:
+class _Columns:
     """One stream's records by column, and its damage."""
 
     def __init__(self, slices: list[Path], check: Callable[[NDArray[Any]], Any]) -> None:
@@ -111,7 +111,7 @@ def capture_streams(
         damaged=sum(reading.damaged for reading in readings),
         damage=tuple(error for reading in readings for error in reading.damage)[:_MOST_LISTED],
     )
-    for text in _concerns(report):
+    for text in _warnings(report):
         warnings.warn(text, stacklevel=2)
     return report
 
@@ -136,13 +136,13 @@ def _is_typical(records: NDArray[Any]) -> Any:
     return _is_possible(records) & ~records["unused"].any(axis=1)
 
 
-def _read(slices: list[Path]) -> _Reading:
+def _read(slices: list[Path]) -> _Columns:
     """A thread id or a timestamp can hold the magic in every record, which after damage leaves two
     alignments. Zeros in the unused bytes tell them apart, but the format does not promise those."""
-    reading = _Reading(slices, _is_possible)
+    reading = _Columns(slices, _is_possible)
     if reading.lost < 4 * _RECORD.itemsize:
         return reading
-    return max(reading, _Reading(slices, _is_typical), key=lambda each: each.count)
+    return max(reading, _Columns(slices, _is_typical), key=lambda each: each.count)
 
 
 def _distinct_in_order(
@@ -163,7 +163,7 @@ def _models(ids: NDArray[Any]) -> set[int]:
     return set(np.flatnonzero(np.bincount(ids.view("<u2")[2::4])).tolist())
 
 
-def _concerns(report: CaptureReport) -> list[str]:
+def _warnings(report: CaptureReport) -> list[str]:
     found = [str(error) for error in report.damage[:_MOST_WARNED]]
     if report.damaged > _MOST_WARNED:
         found.append(f"There is damage in {report.damaged:,} places in all.")

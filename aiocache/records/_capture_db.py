@@ -2,12 +2,12 @@
 
 Invariants:
 
-- Each database has a table of ours, its *ledger*, that lists the rows we added. A run removes
-  those rows, adds the new ones and rewrites the ledger, for both files in one transaction.
-- A ledger lies in the file that it describes, so each file is consistent alone. That matters in
+- Each database has a table of ours, its *undo log*, that lists the rows we added. A run removes
+  those rows, adds the new ones and rewrites the log, for both files in one transaction.
+- An undo log lies in the file that it describes, so each file is consistent alone. That matters in
   WAL mode, where SQLite commits one file after the other.
 - Rows are recognised by their values. VACUUM renumbers rowids, and deleted ones are reused.
-- A copy can equal a row of the table's owner, its *twin*. The ledger counts those, so that they
+- A copy can equal a row of the table's owner, its *twin*. The undo log counts those, so that they
   are not taken for copies after the owner has written the table anew.
 """
 
@@ -17,20 +17,24 @@ import contextlib
 import functools
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from aiocache.errors import CacheError, FormatError
-from aiocache.records._capture_rows import Rows, unpack
+
+#: Rows handled at a time.
+_PART = 50_000
 
 STREAMS_FILE, MC2_FILE = "stream_info.db", "mc2_comm_info.db"
 _VERSION = 1
 #: Seconds to wait for another program's lock.
-_PATIENCE = 20.0
+_BUSY_TIMEOUT = 20.0
 #: Rows in one INSERT. Old SQLite takes only 999 values.
-_AT_ONCE = 250
+_ROWS_PER_INSERT = 250
 
 _INTEGERS = ("device_id", "model_id", "original_stream_id", "stream_id", "batch_id")
 #: Where the first four lie in a row's ids.
@@ -41,12 +45,59 @@ _MC2_STREAM = "aicpu_kfc_stream_id"
 _MC2_COLUMNS = f"group_name, rank_size, rank_id, usr_rank_id, {_MC2_STREAM}, comm_stream_ids"
 
 
+class Rows(NamedTuple):
+    """Rows of CaptureStreamInfo, by column. `ids` is four u16 read as one: model stream, original
+    stream, model and device."""
+
+    ids: NDArray[Any]
+    timestamps: NDArray[Any]
+
+    def tables(self) -> Iterator[NDArray[np.int64]]:
+        """Parts of the table, with three columns: ids, batch id and timestamp."""
+        fields = self.ids.view("<u2").reshape(-1, 4)
+        seen: dict[int, int] = {}
+        for start in range(0, len(fields), _PART):
+            part = slice(start, start + _PART)
+            batches = _count_within(fields[part, 3], fields[part, 0], seen)
+            yield np.column_stack([self.ids[part].view("<i8"), batches, self.timestamps[part]])
+
+    def stream_pairs(self) -> set[tuple[int, int]]:
+        """Each original stream with each model stream that is mapped from it."""
+        return {divmod(pair, 1 << 16) for pair in np.unique(self.ids.view("<u4")[::2]).tolist()}
+
+    def pack(self) -> Iterator[bytes]:
+        for start in range(0, len(self.ids), _PART):
+            yield b"".join(column[start : start + _PART].data for column in self)
+
+
+def unpack(packed: Iterable[bytes]) -> Rows:
+    parts = (np.frombuffer(each, "<i8").reshape(2, -1) for each in packed)
+    ids, timestamps = np.concatenate([np.empty((2, 0), "<i8"), *parts], axis=1)
+    return Rows(ids.view("<u8"), timestamps)
+
+
+def _count_within(
+    devices: NDArray[Any], streams: NDArray[Any], seen: dict[int, int]
+) -> NDArray[np.int64]:
+    """For each row, how many before it have the same device and stream. `seen` has the counts of
+    earlier parts, and is brought up to date."""
+    order = np.lexsort((streams, devices))  # On 16-bit keys this is a radix sort.
+    keys = (devices.astype(np.uint32) << 16 | streams)[order]
+    firsts = np.r_[0, np.flatnonzero(np.diff(keys)) + 1]
+    sizes, groups = np.diff(np.r_[firsts, len(order)]), keys[firsts].tolist()
+    before = [seen.get(key, 0) for key in groups]
+    seen.update(zip(groups, (sizes + before).tolist(), strict=True))
+    counts = np.empty(len(order), np.int64)
+    counts[order] = np.arange(len(order)) - np.repeat(firsts - before, sizes)
+    return counts
+
+
 def store(folder: Path, source: bytes, rows: Rows) -> int:
     """Replace the rows that came from `source`. Returns the number of Mc2 copies."""
     streams, mc2 = folder / STREAMS_FILE, folder / MC2_FILE
     folder.mkdir(parents=True, exist_ok=True)
     with _explained(streams):
-        db = sqlite3.connect(streams, _PATIENCE, isolation_level=None)
+        db = sqlite3.connect(streams, _BUSY_TIMEOUT, isolation_level=None)
     with contextlib.closing(db):  # Closing rolls back what was not committed.
         db.text_factory = functools.partial(bytes.decode, errors="surrogateescape")
         with _explained(streams):
@@ -80,25 +131,25 @@ def _explained(file: object) -> Iterator[None]:
         ) from error
 
 
-def _check_version(db: sqlite3.Connection, ledger: str, file: Path) -> None:
-    if (found := db.execute(f"SELECT max(version) FROM {ledger}").fetchone()[0]) is not None:
+def _check_version(db: sqlite3.Connection, undo_log: str, file: Path) -> None:
+    if (found := db.execute(f"SELECT max(version) FROM {undo_log}").fetchone()[0]) is not None:
         if found != _VERSION:
             raise FormatError(
-                f"Its table {ledger.partition('.')[2]} has version {found}, and this aiocache knows"
-                f" {_VERSION}. Upgrade aiocache. No table was changed.",
+                f"Its table {undo_log.partition('.')[2]} has version {found}, and this aiocache"
+                f" knows {_VERSION}. Upgrade aiocache. No table was changed.",
                 file=str(file),
             )
 
 
 def _replace_streams(db: sqlite3.Connection, file: Path, source: bytes, rows: Rows) -> None:
-    ledger, table = "main.AiocacheCaptureRows", "main.CaptureStreamInfo"
+    undo_log, table = "main.AiocacheCaptureRows", "main.CaptureStreamInfo"
     db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({_DECLARED})")
     db.execute(
-        f"CREATE TABLE IF NOT EXISTS {ledger}"
+        f"CREATE TABLE IF NOT EXISTS {undo_log}"
         " (version INTEGER, source BLOB, first_row INTEGER, packed BLOB)"
     )
-    _check_version(db, ledger, file)
-    noted = f"FROM {ledger} WHERE source = ?"
+    _check_version(db, undo_log, file)
+    noted = f"FROM {undo_log} WHERE source = ?"
     if (first := db.execute(f"SELECT min(first_row) {noted}", [source]).fetchone()[0]) is not None:
         parts = db.execute(f"SELECT packed {noted} ORDER BY rowid", [source])
         _remove(db, unpack(packed for (packed,) in parts), first)
@@ -106,7 +157,7 @@ def _replace_streams(db: sqlite3.Connection, file: Path, source: bytes, rows: Ro
     (first,) = db.execute(f"SELECT coalesce(max(rowid), 0) + 1 FROM {table}").fetchone()
     _insert(db, table, rows)
     entries = ((_VERSION, source, first, packed) for packed in rows.pack())
-    db.executemany(f"INSERT INTO {ledger} VALUES (?, ?, ?, ?)", entries)
+    db.executemany(f"INSERT INTO {undo_log} VALUES (?, ?, ?, ?)", entries)
 
 
 def _insert(db: sqlite3.Connection, table: str, rows: Rows) -> None:
@@ -120,9 +171,9 @@ def _insert(db: sqlite3.Connection, table: str, rows: Rows) -> None:
         return f"{head} FROM (VALUES {values})"
 
     for part in rows.tables():
-        whole = len(part) - len(part) % _AT_ONCE
-        groups = part[:whole].reshape(-1, _AT_ONCE * part.shape[1])
-        db.executemany(statement(_AT_ONCE), map(np.ndarray.tolist, groups))
+        whole = len(part) - len(part) % _ROWS_PER_INSERT
+        groups = part[:whole].reshape(-1, _ROWS_PER_INSERT * part.shape[1])
+        db.executemany(statement(_ROWS_PER_INSERT), map(np.ndarray.tolist, groups))
         db.executemany(statement(1), part[whole:].tolist())
 
 
@@ -172,13 +223,13 @@ def _attach_mc2(db: sqlite3.Connection, file: Path) -> bool:
 
 
 def _replace_copies(db: sqlite3.Connection, file: Path, mapped: dict[int, list[int]]) -> int:
-    ledger = "mc2.AiocacheMc2Copies"
+    undo_log = "mc2.AiocacheMc2Copies"
     db.execute(
-        f"CREATE TABLE IF NOT EXISTS {ledger}"
+        f"CREATE TABLE IF NOT EXISTS {undo_log}"
         f" (version INTEGER, row INTEGER, twins INTEGER, {_MC2_COLUMNS})"
     )
-    _check_version(db, ledger, file)
-    _remove_copies(db, ledger)
+    _check_version(db, undo_log, file)
+    _remove_copies(db, undo_log)
     copy = _copying_statement(db)
     originals = db.execute(
         f"SELECT rowid, CAST({_MC2_STREAM} AS INTEGER) FROM mc2.Mc2CommInfo"
@@ -190,7 +241,7 @@ def _replace_copies(db: sqlite3.Connection, file: Path, mapped: dict[int, list[i
         for stream in mapped.get(original, ())
     }
     note = (
-        f"INSERT INTO {ledger} SELECT ?, rowid, ?, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"
+        f"INSERT INTO {undo_log} SELECT ?, rowid, ?, {_MC2_COLUMNS} FROM mc2.Mc2CommInfo"
         " WHERE rowid = ?"
     )
     for rows in _equal_rows(db).values():
@@ -206,18 +257,18 @@ def _equal_rows(db: sqlite3.Connection) -> dict[tuple[object, ...], list[int]]:
     return rows_with
 
 
-def _remove_copies(db: sqlite3.Connection, ledger: str) -> None:
+def _remove_copies(db: sqlite3.Connection, undo_log: str) -> None:
     """Of rows with equal values, ours have the noted rowids, or are the latest beyond the twins."""
     rows_with = _equal_rows(db)
     noted_for: dict[tuple[tuple[object, ...], int], set[int]] = defaultdict(set)
-    for row, twins, *values in db.execute(f"SELECT row, twins, {_MC2_COLUMNS} FROM {ledger}"):
+    for row, twins, *values in db.execute(f"SELECT row, twins, {_MC2_COLUMNS} FROM {undo_log}"):
         noted_for[tuple(values), twins].add(row)
     for (key, twins), noted in noted_for.items():
         ranked = sorted(((row in noted, row) for row in rows_with[key]), reverse=True)
         count = max(len(noted.intersection(rows_with[key])), min(len(noted), len(ranked) - twins))
         ours = [[row] for _, row in ranked[:count]]
         db.executemany("DELETE FROM mc2.Mc2CommInfo WHERE rowid = ?", ours)
-    db.execute(f"DELETE FROM {ledger}")
+    db.execute(f"DELETE FROM {undo_log}")
 
 
 def _copying_statement(db: sqlite3.Connection) -> str:

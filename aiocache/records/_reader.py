@@ -16,8 +16,8 @@ from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import FormatError
 from aiocache.fetchers.urls import redact
-from aiocache.records._alignment import Aligner, Check, Layout
-from aiocache.records._slices import Opener, Series, Slice, in_order
+from aiocache.records._alignment import Aligner, Check, RecordFormat
+from aiocache.records._slices import JoinedSlices, Opener, Slice, in_order
 
 Kind = Literal["head", "tail", "gap", "stretch"]
 
@@ -65,16 +65,16 @@ def read_records(
         batch_size: The most records in one array.
         cache: For URLs. By default, the default cache.
     """
-    layout = _checked_layout(np.dtype(dtype), magic, check)
+    fmt = _checked_format(np.dtype(dtype), magic, check)
     if operator.index(batch_size) < 1:
         raise ValueError(f"batch_size={batch_size} must be at least 1.")
     if on_damage is not None and not callable(on_damage):
         raise TypeError(f"on_damage={on_damage!r} must be a function of the error, or None.")
-    found = _read(in_order(each_url(slices)), layout, padded, batch_size, cache)
-    return _sound(found, on_damage)
+    found = _read(in_order(each_url(slices)), fmt, padded, batch_size, cache)
+    return _undamaged(found, on_damage)
 
 
-def _checked_layout(dtype: np.dtype[Any], magic: bytes, check: Check | None) -> Layout:
+def _checked_format(dtype: np.dtype[Any], magic: bytes, check: Check | None) -> RecordFormat:
     if dtype.names is None or dtype.hasobject:
         raise TypeError(f"dtype must be structured and hold no Python objects, unlike {dtype}.")
     if not isinstance(magic, bytes):
@@ -83,13 +83,13 @@ def _checked_layout(dtype: np.dtype[Any], magic: bytes, check: Check | None) -> 
         raise ValueError(
             f"magic must be 1 to {dtype.itemsize} bytes, the size of a record, and not all zeros."
         )
-    return Layout(dtype, magic, check)
+    return RecordFormat(dtype, magic, check)
 
 
 Found = Generator[NDArray[Any] | DamageError, None, None]
 
 
-def _sound(
+def _undamaged(
     found: Found, on_damage: Callable[[DamageError], object] | None
 ) -> Generator[NDArray[Any], None, None]:
     with contextlib.closing(found):
@@ -104,18 +104,18 @@ def _sound(
 
 
 def _read(
-    slices: list[Slice], layout: Layout, padded: bool, batch_size: int, cache: SyncCache | None
+    slices: list[Slice], fmt: RecordFormat, padded: bool, batch_size: int, cache: SyncCache | None
 ) -> Found:
-    size, previous = layout.dtype.itemsize, None
+    size, previous = fmt.dtype.itemsize, None
     with contextlib.closing(Opener(cache)) as opener:
         for run in _unbroken(slices, padded):
             first = run[0].number
             if previous is not None and first is not None and first > previous + 1:
                 yield _gap(previous + 1, first - 1, run[0].url)
-            series = Series(opener, run, size if padded else None)
+            series = JoinedSlices(opener, run, size if padded else None)
             aged = bool(first) and not padded
-            spans = Aligner(series, layout, max(64, _BLOCK // size), aged=aged).spans()
-            yield from _read_series(series, spans, layout, batch_size, padded or first == 0)
+            spans = Aligner(series, fmt, max(64, _BLOCK // size), aged=aged).spans()
+            yield from _read_series(series, spans, fmt, batch_size, padded or first == 0)
             previous = run[-1].number
 
 
@@ -131,32 +131,32 @@ def _unbroken(slices: list[Slice], padded: bool) -> list[list[Slice]]:
 
 
 def _read_series(
-    series: Series,
+    series: JoinedSlices,
     spans: Iterator[tuple[int, int]],
-    layout: Layout,
+    fmt: RecordFormat,
     batch_size: int,
     head_is_due: bool,
 ) -> Found:
-    size, position = layout.dtype.itemsize, 0
+    size, position = fmt.dtype.itemsize, 0
     for start, stop in spans:
         if start > position and (start >= size or head_is_due):
             yield _damage(series, position, start, "head" if start < size else "stretch")
         for offset in range(start, stop, batch_size * size):
-            yield _load(series, layout, offset, min(stop, offset + batch_size * size))
+            yield _load(series, fmt, offset, min(stop, offset + batch_size * size))
         position = stop
     if left := series.measured - position:
         yield _damage(series, position, series.measured, "tail" if left < size else "stretch")
 
 
-def _load(series: Series, layout: Layout, start: int, stop: int) -> NDArray[Any]:
-    data, size = series.read(start, stop), layout.dtype.itemsize
+def _load(series: JoinedSlices, fmt: RecordFormat, start: int, stop: int) -> NDArray[Any]:
+    data, size = series.read(start, stop), fmt.dtype.itemsize
     octets = np.frombuffer(data, np.uint8)
-    if any((octets[offset::size] != value).any() for offset, value in enumerate(layout.magic)):
+    if any((octets[offset::size] != value).any() for offset, value in enumerate(fmt.magic)):
         raise series.changed(start)
-    return np.frombuffer(data, layout.dtype)
+    return np.frombuffer(data, fmt.dtype)
 
 
-def _damage(series: Series, start: int, stop: int, kind: Kind) -> DamageError:
+def _damage(series: JoinedSlices, start: int, stop: int, kind: Kind) -> DamageError:
     size = stop - start
     count = f"{size:,} byte{'s' * (size != 1)}"
     message = {

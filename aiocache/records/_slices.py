@@ -84,7 +84,7 @@ class Opener:
             self._cache.close()
 
 
-class Series:
+class JoinedSlices:
     """Slices joined end to end. Each is measured once, when a read first reaches it.
 
     With `padded_to`, a record's size, the zeros after a slice's last record are left out.

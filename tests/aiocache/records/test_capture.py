@@ -346,7 +346,7 @@ def test_a_failure_in_the_second_file_undoes_the_first(profile, before_rerun):
 
 
 def test_a_locked_database(profile, before_rerun, monkeypatch):
-    monkeypatch.setattr(_capture_db, "_PATIENCE", 0.01)
+    monkeypatch.setattr(_capture_db, "_BUSY_TIMEOUT", 0.01)
     with closing(sqlite3.connect(profile.out / "mc2_comm_info.db")) as other:
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(CacheError, match=r"locked.*Close the program"):
