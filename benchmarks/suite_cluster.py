@@ -63,21 +63,19 @@ def _empty(scratch: Path) -> None:
 
 def _run(urls: list[str], resource: str, placement: str = "replicate") -> dict[str, float]:
     """`cluster.prefetch`, taken apart so that its start is timed by itself."""
-    from aiocache.cluster._dispatch import Dispatcher
-    from aiocache.cluster._members import Members
-    from aiocache.cluster._prefetch import _batches
-    from aiocache.cluster._recipe import Recipe
+    from aiocache.cluster._cache_spec import CacheSpec
+    from aiocache.cluster._driver import AgentPool, Dispatcher, _batches
 
-    recipe, began = Recipe({"directory": "~/cache"}), time.perf_counter()
+    spec, began = CacheSpec({"directory": "~/cache"}), time.perf_counter()
     with (
-        contextlib.closing(Members(recipe, placement, False, resource)) as members,
-        contextlib.closing(Dispatcher(members, recipe.keys(), print)) as dispatcher,
-        _watching_memory(members.agents) as peak,
+        contextlib.closing(AgentPool(spec, placement, False, resource)) as pool,
+        contextlib.closing(Dispatcher(pool, spec.keys(), print)) as dispatcher,
+        _watching_memory(pool.agents) as peak,
     ):
         start, cpu = time.perf_counter() - began, time.process_time()
         seconds = harness.timed(lambda: dispatcher.run(_batches(iter(urls))))
-        cpu, tally = time.process_time() - cpu, dispatcher.tally()
-    assert tally.downloaded + tally.copied >= len(urls) and not tally.failed + tally.not_kept
+        cpu, totals = time.process_time() - cpu, dispatcher.totals()
+    assert totals.downloaded + totals.copied >= len(urls) and not totals.failed + totals.not_kept
     return {"start": start, "seconds": seconds, "cpu": cpu, "memory": peak[0]}
 
 

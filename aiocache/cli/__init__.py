@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import pkgutil
 import sys
 import warnings
 from typing import NoReturn
@@ -10,32 +11,37 @@ from typing import NoReturn
 import click
 
 from aiocache import __version__
-from aiocache.cli import _capture, _doctor, _index, _output, _profile, _signals, _upkeep
-from aiocache.cli._prefetch import command
+from aiocache.cli import _output, _signals
 from aiocache.errors import CacheError
 
 __all__ = ["main"]
 
+_COMMANDS = {
+    "prefetch": "_prefetch.command:prefetch",
+    "index": "_index:index",
+    "stats": "_maintenance:stats",
+    "verify": "_maintenance:verify",
+    "clear": "_maintenance:clear",
+    "doctor": "_doctor:doctor",
+    "profile": "_profile:profile",
+    "capture-streams": "_capture:capture_streams",
+}
 
-@click.group(
-    commands=[
-        command.prefetch,
-        _index.index,
-        _upkeep.stats,
-        _upkeep.verify,
-        _upkeep.clear,
-        _doctor.doctor,
-        _profile.profile,
-        _capture.capture_streams,
-    ],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(__version__, message="aiocache-loader %(version)s")
 def _aiocache() -> None:
     """Fill, inspect and empty a cache of training data."""
 
 
+def _load_commands() -> None:
+    """Only the one that is being run. The help, and the reply to a misspelling, need them all."""
+    for name in _COMMANDS.keys() & sys.argv[1:2] or _COMMANDS:
+        _aiocache.add_command(pkgutil.resolve_name(f"{__name__}.{_COMMANDS[name]}"))
+
+
 def main() -> NoReturn:
+    _load_commands()
     gc.freeze()  # Modules are never garbage, and walking them slows every collection and the exit.
     warnings.showwarning = _output.show_warning
     try:

@@ -1,4 +1,4 @@
-"""What the driver and the nodes' agents tell each other. A node is its position in the roster."""
+"""What the driver and the agents tell each other. A node is its position in `ClusterInfo`."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from aiocache._core.dedicated import Room
 from aiocache.cluster._placement import Identity
 
 #: A URL, and the SHA-256 that its object must have if one is given.
-Wanted = tuple[str, str | None]
+Item = tuple[str, str | None]
 Failure = tuple[str, str | None, Exception]
 
 
-class Hello(NamedTuple):
+class NodeInfo(NamedTuple):
     identity: Identity
     room: Room
     is_empty: bool
 
 
-class Roster(NamedTuple):
+class ClusterInfo(NamedTuple):
     agents: list[Any]
     names: list[str]
     labels: list[str]
@@ -31,7 +31,7 @@ class Roster(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Totals:
     downloaded: int = 0
     downloaded_bytes: int = 0
     already_cached: int = 0
@@ -41,35 +41,25 @@ class Tally:
     copied: int = 0
     copied_bytes: int = 0
 
-    def add(self, other: Tally) -> None:
+    def add(self, other: Totals) -> None:
         for name, count in vars(other).items():
             setattr(self, name, getattr(self, name) + count)
 
 
 @dataclass
-class Outcome:
+class BatchResult:
     """Of one batch."""
 
-    tally: Tally = field(default_factory=Tally)
+    totals: Totals = field(default_factory=Totals)
     failures: list[Failure] = field(default_factory=list)
     #: Those that did not fail.
-    done: list[Wanted] = field(default_factory=list)
+    done: list[Item] = field(default_factory=list)
     #: The sum of their sizes.
     size: int = 0
     unreachable: set[int] = field(default_factory=set)
 
 
-class Taken(NamedTuple):
-    """Of one node's copying from another."""
-
-    copied: int
-    copied_bytes: int
-    #: What the source did not give.
-    absent: list[Wanted]
-    source_is_gone: bool
-
-
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     #: Bytes that have come from the origin for batches that have not ended.
     arriving: int
     warnings: list[str]

@@ -1,21 +1,30 @@
-"""`prefetch`: its flags, and the sources that they name."""
+"""`prefetch`: its flags, and one run from the inputs that they name to its report."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import shlex
+import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from aiocache._formats import braces, text
+from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
-from aiocache.cli import _options, _output
-from aiocache.cli._prefetch import inputs, run
-from aiocache.cli._prefetch.workers import Check, Crew, OnFailure, OnThisMachine
-from aiocache.cli._url_lists.layout import FORMATS, Layout, shown
+from aiocache.cli import _options, _output, _progress, _signals
+from aiocache.cli._output import plural
+from aiocache.cli._prefetch import inputs
+from aiocache.cli._prefetch.backends import Backend, Check, LocalBackend, OnFailure
+from aiocache.cli._prefetch.failures import Failures
+from aiocache.cli._prefetch.inputs import InputReader
+from aiocache.cli._progress import Counts
+from aiocache.cli._url_lists.base import FORMATS, ListOptions, shown
+from aiocache.errors import CacheError
 
 _DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -122,44 +131,43 @@ def prefetch(**flags: Any) -> int:
     arguments = _options.cache_arguments(flags)
     _refuse_bad_sources(flags, patterns, lists)
     _refuse_mixed_flags(flags)
-    layout = Layout(**{field.name: flags[field.name] for field in dataclasses.fields(Layout)})
-    with _prepared(flags, arguments) as (cache, crew):
+    options = ListOptions(
+        **{field.name: flags[field.name] for field in dataclasses.fields(ListOptions)}
+    )
+    with _prepared(flags, arguments) as (cache, start):
         sources = [
             *(
                 (inputs.of_shards if flags["tar"] else inputs.of_pattern)(p, cache)
                 for p in patterns
             ),
             *(
-                inputs.of_list(name, layout, _uncached(cache, arguments), _output.remark)
+                inputs.of_list(name, options, _uncached(cache, arguments), _output.remark)
                 for name in lists
             ),
-            *(inputs.of_labels(name, cache, flags["data_dir"], layout) for name in flags["labels"]),
+            *(
+                inputs.of_labels(name, cache, flags["data_dir"], options)
+                for name in flags["labels"]
+            ),
         ]
-        job = run.Job(
-            sources=sources,
-            inputs=[*lists, *flags["labels"]],
-            failures=flags["failures"],
-            crew=crew,
-            log_interval=None if flags["quiet"] else flags["log_interval"],
-        )
-        return run.run(job, flags["as_json"])
+        failures = Failures(flags["failures"], [*lists, *flags["labels"]])
+        return _run(start, InputReader(sources), failures, flags)
 
 
 @contextlib.contextmanager
 def _prepared(
     flags: dict[str, Any], arguments: dict[str, Any]
-) -> Iterator[tuple[SyncCache, Callable[[OnFailure], Crew]]]:
-    """The cache through which label files and manifests are read, and who will do the fetching."""
+) -> Iterator[tuple[SyncCache, Callable[[OnFailure], Backend]]]:
+    """The cache through which label files and manifests are read, and what starts the backend."""
     if flags["ray"] is None:
         check = _shard_check() if flags["tar"] else None
         with SyncCache(**arguments) as cache:
-            yield cache, functools.partial(OnThisMachine, cache, flags["processes"], check)
+            yield cache, functools.partial(LocalBackend, cache, flags["processes"], check)
     else:
-        from aiocache.cli._prefetch import nodes  # It loads Ray.
+        from aiocache.cli._prefetch import on_ray  # It loads Ray.
 
-        recipe = nodes.Recipe(arguments)
-        with recipe.passing() as cache:
-            yield cache, functools.partial(nodes.Nodes, flags, recipe)
+        spec = on_ray.CacheSpec(arguments)
+        with spec.temporary_cache() as cache:
+            yield cache, functools.partial(on_ray.RayBackend, flags, spec)
 
 
 def _shard_check() -> Check:
@@ -201,3 +209,99 @@ def _refuse_bad_sources(flags: dict[str, Any], patterns: list[str], lists: list[
                 f"{shown(pattern)} is not a URL. If it is a list of URLs, put --from before it."
                 " To copy local files into the cache, add --cache-local."
             )
+
+
+def _run(
+    start: Callable[[OnFailure], Backend],
+    reader: InputReader,
+    failures: Failures,
+    flags: dict[str, Any],
+) -> int:
+    began = time.monotonic()
+    ending: BaseException | None = None
+    complete = False
+    try:
+        with contextlib.closing(start(failures.add)) as backend, contextlib.closing(reader):
+            progress = _showing_progress(backend, reader, flags["log_interval"])
+            try:
+                with contextlib.nullcontext() if flags["quiet"] else progress:
+                    backend.run(reader.batches())
+            except (_signals.Stopped, CacheError) as error:
+                ending = error
+        ending = ending or reader.error
+        complete = ending is None
+    finally:
+        failures.close(complete=complete)
+    if not isinstance(ending, _signals.Stopped | CacheError | OSError | ValueError | None):
+        raise ending
+    return _report(backend, failures, ending, time.monotonic() - began, flags["as_json"])
+
+
+def _showing_progress(
+    backend: Backend, reader: InputReader, interval: float
+) -> contextlib.AbstractContextManager[None]:
+    tier, budget = backend.room.tier, backend.room.describe()
+    estimating, warned = threading.Event(), threading.Event()
+
+    def look() -> tuple[Counts, int | None]:
+        counts = backend.counts()
+        if not estimating.is_set():
+            estimating.set()
+            reader.estimate()
+        if not warned.is_set() and backend.is_overfull():
+            warned.set()
+            _output.remark(
+                f"warning: more has been downloaded than the {tier} budget of"
+                f" {budget} holds. To keep it all, start again with a larger --{tier}."
+            )
+        return counts, reader.total()
+
+    return _progress.showing(look, interval)
+
+
+def _report(
+    backend: Backend,
+    failures: Failures,
+    ending: BaseException | None,
+    seconds: float,
+    as_json: bool,
+) -> int:
+    counts, summary = backend.counts(), backend.summary()
+    ok = ending is None and summary.ok and not counts.failed and not counts.not_kept
+    fields: dict[str, Any] = {"ok": ok, "total": counts.done, **counts._asdict()}
+    del fields["arriving"]
+    fields.update(seconds=round(seconds, 3), **summary.fields, failures=failures.first)
+    lines = [_totals_line(counts, seconds), *summary.lines]
+    if failures.not_fitting:
+        lines.append(_does_not_fit(failures.not_fitting, backend))
+    if failures.count and failures.kept_in and ending is None:
+        lines.append(f"To try those again: --from {shlex.quote(failures.kept_in)}")
+    status = 0 if ok else _output.INCOMPLETE
+    if isinstance(ending, _signals.Stopped):
+        status, fields["error"] = ending.status, "Stopped. Run it again to fetch the rest."
+        lines.append(fields["error"])
+    elif ending is not None:
+        status, fields["error"] = _output.UNUSABLE, _output.explain(ending)
+        _output.remark(f"error: {fields['error']}")
+    if as_json and failures.not_fitting:
+        _output.remark(_does_not_fit(failures.not_fitting, backend))
+    if as_json or counts.done or status != _output.UNUSABLE:
+        _output.result(as_json, fields, "\n".join(lines))
+    return status
+
+
+def _totals_line(counts: Counts, seconds: float) -> str:
+    size = counts.downloaded_bytes
+    flow = f" ({format_size(size)}, {format_size(size / seconds)}/s)" if size else ""
+    return (
+        f"{plural(counts.done, 'object')} in {seconds:.1f} s: {counts.downloaded:,} downloaded"
+        f"{flow}, {counts.already_cached:,} already cached, {counts.failed:,} failed."
+    )
+
+
+def _does_not_fit(count: int, backend: Backend) -> str:
+    tier, budget = backend.room.tier, backend.room.describe()
+    return (
+        f"The set does not fit: {plural(count, 'object')} could not be kept. The {tier} budget is"
+        f" {budget}. Raise it with --{tier}, or free some space."
+    )

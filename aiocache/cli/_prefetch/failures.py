@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TextIO
 from aiocache._core.download.large import NotKept
 from aiocache._formats import text
 from aiocache.cli import _output
-from aiocache.cli._url_lists.layout import FAILURE_FORMAT, FAILURE_MARK
+from aiocache.cli._url_lists.base import FAILURE_FORMAT, FAILURE_MARK
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 
@@ -51,8 +51,8 @@ class Failures:
         self.first: list[dict[str, Any]] = []
         self.count = self.not_fitting = 0
         self._lock = threading.Lock()
-        self._trouble: OSError | None = None
-        self._draft: str | None = None
+        self._write_error: OSError | None = None
+        self._temporary: str | None = None
         self._file = None if path is None else self._open(path, inputs)
 
     def _open(self, path: str, inputs: Iterable[str]) -> TextIO:
@@ -61,7 +61,7 @@ class Failures:
         _refuse_a_list(path, inputs)
         folder, name = os.path.split(os.path.realpath(path))
         try:
-            descriptor, self._draft = tempfile.mkstemp(".partial", f"{name[:100]}.", folder)
+            descriptor, self._temporary = tempfile.mkstemp(".partial", f"{name[:100]}.", folder)
         except OSError as error:
             raise OSError(error.errno, error.strerror, f"--failures {path}") from None
         return open(descriptor, "w")
@@ -79,12 +79,12 @@ class Failures:
             _output.remark(f"failed: {failure.error}" if number <= _SHOWN else f"{more}.")
 
     def _write(self, failure: Failure) -> None:
-        if self._file is not None and self._trouble is None:
+        if self._file is not None and self._write_error is None:
             line = json.dumps({**failure._asdict(), FAILURE_MARK: FAILURE_FORMAT})
             try:
                 self._file.write(_FORMULA.sub(lambda m: f"\\u{ord(m[0]):04x}", line) + "\n")
             except OSError as error:
-                self._trouble = error
+                self._write_error = error
 
     def close(self, *, complete: bool) -> None:
         """The failures of a run that was cut short never replace those of a whole one."""
@@ -95,20 +95,22 @@ class Failures:
         try:
             file.close()
         except OSError as error:
-            self._trouble = error
-        if self._draft is not None:
-            self._settle(self._draft, self.path, complete)
-        if self._trouble is not None:
-            raise OSError(self._trouble.errno, self._trouble.strerror, f"--failures {self.path}")
+            self._write_error = error
+        if self._temporary is not None:
+            self._move_into_place(self._temporary, self.path, complete)
+        if self._write_error is not None:
+            raise OSError(
+                self._write_error.errno, self._write_error.strerror, f"--failures {self.path}"
+            )
 
-    def _settle(self, draft: str, path: str, complete: bool) -> None:
-        if self._trouble is not None or not (complete or self.count):
-            os.unlink(draft)
+    def _move_into_place(self, temporary: str, path: str, complete: bool) -> None:
+        if self._write_error is not None or not (complete or self.count):
+            os.unlink(temporary)
         elif complete:
-            os.replace(draft, os.path.realpath(path))
+            os.replace(temporary, os.path.realpath(path))
             self.kept_in = path
         else:
-            _output.remark(f"The run did not finish. Its failures so far are in {draft}.")
+            _output.remark(f"The run did not finish. Its failures so far are in {temporary}.")
 
 
 def _is_special(path: str) -> bool:

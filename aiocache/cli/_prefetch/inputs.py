@@ -14,8 +14,8 @@ from aiocache._core.runners import drive
 from aiocache._formats import braces
 from aiocache._sync import SyncCache
 from aiocache.cli._url_lists import entries
+from aiocache.cli._url_lists.base import ListOptions, Note
 from aiocache.cli._url_lists.entries import Entry
-from aiocache.cli._url_lists.layout import Layout, Note
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 from aiocache.fetchers.globs import is_pattern
@@ -23,23 +23,23 @@ from aiocache.fetchers.globs import is_pattern
 _BATCH, _AHEAD = 128, 1024
 
 
-class Source(NamedTuple):
+class Input(NamedTuple):
     read: Callable[[], Iterable[Entry]]
     #: About how many entries there are, or None. It is only for the ETA, and may take a while.
-    measure: Callable[[], int | None]
+    estimate: Callable[[], int | None]
 
 
-def of_pattern(pattern: str, cache: SyncCache) -> Source:
+def of_pattern(pattern: str, cache: SyncCache) -> Input:
     count = braces.count(pattern)
     if not urls.is_literal(next(braces.expand(pattern))):
-        return Source(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
+        return Input(lambda: ((url, None) for url in braces.expand(pattern)), lambda: count)
     listed: dict[str, list[str]] = {}
     listing = threading.Lock()
 
     def matches(name: str) -> list[str]:
         if not is_pattern(name):
             return [name]
-        with listing:  # `read` and `measure` run side by side, and share each listing.
+        with listing:  # `read` and `estimate` run side by side, and share each listing.
             if name not in listed:
                 listed[name] = drive(listings.matches(seam.operations(cache), name))
             return listed[name]
@@ -47,38 +47,38 @@ def of_pattern(pattern: str, cache: SyncCache) -> Source:
     def read() -> Iterator[Entry]:
         return ((url, None) for name in braces.expand(pattern) for url in matches(name))
 
-    def measure() -> int | None:
+    def estimate() -> int | None:
         if not is_pattern(pattern):
             return count
         with contextlib.suppress(CacheError):  # `read` reports it.
             return sum(len(matches(name)) for name in braces.expand(pattern))
         return None
 
-    return Source(read, measure)
+    return Input(read, estimate)
 
 
-def of_shards(spec: str, cache: SyncCache) -> Source:
+def of_shards(spec: str, cache: SyncCache) -> Input:
     from aiocache.datasets._shards.tools import shard_urls  # It loads numpy.
 
-    def measure() -> int | None:
+    def estimate() -> int | None:
         with contextlib.suppress(CacheError, ValueError):  # `read` reports it.
             return sum(1 for _ in shard_urls(cache, spec))
         return None
 
-    return Source(lambda: ((url, None) for url in shard_urls(cache, spec)), measure)
+    return Input(lambda: ((url, None) for url in shard_urls(cache, spec)), estimate)
 
 
-def of_list(name: str, layout: Layout, remote: Callable[[], SyncCache], note: Note) -> Source:
+def of_list(name: str, options: ListOptions, remote: Callable[[], SyncCache], note: Note) -> Input:
     shown = "standard input" if name == "-" else urls.redact(name)
 
     def read() -> Iterator[Entry]:
         with _opened(name, remote) as stream:
-            yield from entries.read(stream, shown, layout, note, remote=is_remote(name))
+            yield from entries.read(stream, shown, options, note, remote=is_remote(name))
 
-    return Source(read, functools.partial(count_lines, name, layout))
+    return Input(read, functools.partial(count_lines, name, options))
 
 
-def of_labels(name: str, cache: SyncCache, data_dir: str | None, layout: Layout) -> Source:
+def of_labels(name: str, cache: SyncCache, data_dir: str | None, options: ListOptions) -> Input:
     def read() -> Iterator[Entry]:
         from aiocache.datasets._labels.reader import named_urls  # It loads numpy.
 
@@ -86,13 +86,13 @@ def of_labels(name: str, cache: SyncCache, data_dir: str | None, layout: Layout)
             name,
             cache,
             data_dir=data_dir,
-            delimiter=layout.delimiter or "\t",
-            encoding=layout.encoding,
+            delimiter=options.delimiter or "\t",
+            encoding=options.encoding,
             option="--encoding",
         )
         return ((url, None) for url in named)
 
-    return Source(read, functools.partial(count_lines, name, layout))
+    return Input(read, functools.partial(count_lines, name, options))
 
 
 def is_remote(name: str) -> bool:
@@ -107,11 +107,11 @@ def check_readable(name: str) -> None:
             open(path, "rb").close()
 
 
-def count_lines(name: str, layout: Layout) -> int | None:
+def count_lines(name: str, options: ListOptions) -> int | None:
     if name == "-" or is_remote(name) or not os.path.isfile(path := urls.local_path(name)):
         return None
     with contextlib.suppress(CacheError, OSError), open(path, "rb") as file:
-        return entries.rough_length(file, name, layout)
+        return entries.rough_length(file, name, options)
     return None
 
 
@@ -126,33 +126,33 @@ def _opened(name: str, remote: Callable[[], SyncCache]) -> Iterator[BinaryIO]:
         yield stream
 
 
-class Feed:
+class InputReader:
     """Reads in a thread of its own, so that what a slow pipe has given is fetched meanwhile.
 
     A list that turns out bad ends the batches and sets `error`: what came before it still counts.
     """
 
-    def __init__(self, sources: list[Source]) -> None:
+    def __init__(self, sources: list[Input]) -> None:
         self.error: Exception | None = None
         self._sources = sources
         self._waiting: list[Entry] = []
         self._changed = threading.Condition()
         self._read = 0
-        self._estimate: int | None = None
+        self._estimated: int | None = None
         self._exhausted = self._closed = False
         self._reader = threading.Thread(target=self._fill, name="aiocache-lists", daemon=True)
 
     def total(self) -> int | None:
         if self._exhausted:
             return self._read
-        return None if self._estimate is None else max(self._estimate, self._read)
+        return None if self._estimated is None else max(self._estimated, self._read)
 
-    def measure(self) -> None:
+    def estimate(self) -> None:
         """Start to estimate the total."""
 
         def add_up() -> None:
-            counts = [source.measure() for source in self._sources]
-            self._estimate = None if None in counts else sum(filter(None, counts))
+            counts = [source.estimate() for source in self._sources]
+            self._estimated = None if None in counts else sum(filter(None, counts))
 
         if not self._exhausted:
             threading.Thread(target=add_up, name="aiocache-count", daemon=True).start()
@@ -175,7 +175,7 @@ class Feed:
         try:
             for source in self._sources:
                 for entry in source.read():
-                    if not self._give(entry):
+                    if not self._put(entry):
                         return
         except Exception as error:
             self.error = error
@@ -183,7 +183,7 @@ class Feed:
             self._exhausted = True
             self._changed.notify()
 
-    def _give(self, entry: Entry) -> bool:
+    def _put(self, entry: Entry) -> bool:
         with self._changed:
             self._read += 1
             self._waiting.append(entry)

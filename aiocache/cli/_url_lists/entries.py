@@ -17,7 +17,15 @@ from typing import BinaryIO, cast
 
 from aiocache._formats import text
 from aiocache.cli._url_lists import records, tables
-from aiocache.cli._url_lists.layout import COMMENT, URL_START, Layout, Note, Row, place_of, shown
+from aiocache.cli._url_lists.base import (
+    COMMENT,
+    URL_START,
+    ListOptions,
+    Note,
+    Row,
+    column_index,
+    shown,
+)
 from aiocache.cli._url_lists.tables import EXTENSION, Line
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
@@ -34,11 +42,11 @@ _URL_INSIDE = re.compile(r"(?i)[\s,;|\"](https?|s3|gs|az|hf)://")
 
 
 def read(
-    stream: BinaryIO, file: str, layout: Layout, note: Note, *, remote: bool = False
+    stream: BinaryIO, file: str, options: ListOptions, note: Note, *, remote: bool = False
 ) -> Iterator[Entry]:
     """A `remote` list is someone else's, so it may name neither local files nor commands."""
     number = empty = first_empty = 0
-    for number, given, digest in _rows(stream, file, layout, note):
+    for number, given, digest in _rows(stream, file, options, note):
         url = _as_url(given, file, number)
         if not url:
             empty, first_empty = empty + 1, first_empty or number
@@ -57,13 +65,13 @@ def read(
         note(f"{file}: skipped {empty:,} with no URL, the first of them on line {first_empty}.")
 
 
-def rough_length(stream: BinaryIO, file: str, layout: Layout) -> int:
+def rough_length(stream: BinaryIO, file: str, options: ListOptions) -> int:
     """About how many entries a seekable list has, in a fraction of the time that `read` takes."""
     is_parquet = stream.read(4) == records.PARQUET_MAGIC
     stream.seek(0)
     if is_parquet:
         return records.parquet_length(stream, file)
-    return sum(block.count(b"\n") for block in text.utf8_blocks(stream, file, layout.encoding))
+    return sum(block.count(b"\n") for block in text.utf8_blocks(stream, file, options.encoding))
 
 
 def _as_url(value: object, file: str, number: int) -> str:
@@ -91,44 +99,44 @@ def _as_digest(value: object, file: str, number: int) -> str | None:
     )
 
 
-def _rows(stream: BinaryIO, file: str, layout: Layout, note: Note) -> Iterator[Row]:
+def _rows(stream: BinaryIO, file: str, options: ListOptions, note: Note) -> Iterator[Row]:
     head = text.read_head(stream)
     rejoined = cast(BinaryIO, io.BufferedReader(text.Rejoined(head, stream)))
-    if layout.format != "parquet" and not head.startswith(records.PARQUET_MAGIC + b"\x15"):
-        lines = text.lines(rejoined, file, layout.encoding, option="--encoding")
-        yield from _text_rows(enumerate(lines, 1), file, layout, note)
+    if options.format != "parquet" and not head.startswith(records.PARQUET_MAGIC + b"\x15"):
+        lines = text.lines(rejoined, file, options.encoding, option="--encoding")
+        yield from _text_rows(enumerate(lines, 1), file, options, note)
     elif stream.seekable():
-        yield from records.parquet_rows(stream, layout, file)
+        yield from records.parquet_rows(stream, options, file)
     else:  # Parquet has its table of contents at the end.
         with tempfile.TemporaryFile() as spool:
             shutil.copyfileobj(rejoined, spool)
-            yield from records.parquet_rows(spool, layout, file)
+            yield from records.parquet_rows(spool, options, file)
 
 
-def _text_rows(lines: Iterator[Line], file: str, layout: Layout, note: Note) -> Iterator[Row]:
+def _text_rows(lines: Iterator[Line], file: str, options: ListOptions, note: Note) -> Iterator[Row]:
     sample = _sample(lines)
     lines = itertools.chain(sample, lines)
     starts = [line.lstrip() for _, line in sample if line.strip() and not line.startswith(COMMENT)]
     if not starts:
-        return _plain_rows(lines, file, layout)
-    if layout.format == "auto" and re.match(r"(?i)<(!doctype|html|\?xml|head|body)", starts[0]):
+        return _plain_rows(lines, file, options)
+    if options.format == "auto" and re.match(r"(?i)<(!doctype|html|\?xml|head|body)", starts[0]):
         raise FormatError(
             f"This is a web page, not a list: it starts {shown(starts[0])}. Use the link to the"
             " raw file.",
             file=file,
         )
     is_json = re.match(r'\{\s*("|$)|\[\s*(["{]|$)', starts[0])
-    if layout.format == "jsonl" or (layout.format == "auto" and is_json):
-        return records.json_rows(lines, layout, file)
-    shape = tables.shape_of(sample, layout, file)
-    if _is_table(shape, layout, starts[-1]):
-        if shape.start > 1 and not shape.header:
-            _note_title(sample, shape.start, file, note)
-        return tables.rows(lines, shape, layout, file)
-    start = _first_entry(sample, shape)
-    if not tables.is_named(shape.names, layout):
+    if options.format == "jsonl" or (options.format == "auto" and is_json):
+        return records.json_rows(lines, options, file)
+    dialect = tables.sniff(sample, options, file)
+    if _is_table(dialect, options, starts[-1]):
+        if dialect.start > 1 and not dialect.header:
+            _note_title(sample, dialect.start, file, note)
+        return tables.rows(lines, dialect, options, file)
+    start = _first_entry(sample, dialect)
+    if not tables.is_named(dialect.names, options):
         _note_title(sample, start, file, note)
-    return _plain_rows((line for line in lines if line[0] >= start), file, layout)
+    return _plain_rows((line for line in lines if line[0] >= start), file, options)
 
 
 def _sample(lines: Iterator[Line]) -> list[Line]:
@@ -149,28 +157,35 @@ def _has_url(line: str) -> bool:
     return any(URL_START.match(cell) for cell in re.split(r'[\t,;|"]\s*', line.strip()))
 
 
-def _is_table(shape: tables.Shape, layout: Layout, last: str) -> bool:
-    if layout.format == "lines":
+def _is_table(dialect: tables.Dialect, options: ListOptions, last: str) -> bool:
+    if options.format == "lines":
         return False
-    wide = len(shape.names) > 1
-    if layout.format != "auto" or layout.column or layout.sha256_column or layout.delimiter:
-        return wide or not shape.header or bool(layout.sha256_column) or _misnamed(shape, layout)
+    wide = len(dialect.names) > 1
+    if options.format != "auto" or options.column or options.sha256_column or options.delimiter:
+        return (
+            wide or not dialect.header or bool(options.sha256_column) or _misnamed(dialect, options)
+        )
     quoted = last.startswith('"')
     url_first = URL_START.match(last) is not None
-    told_apart = shape.delimiter == "\t" or quoted or (bool(shape.holding_urls) and not url_first)
-    return wide and (shape.header > 0 or told_apart)
+    told_apart = (
+        dialect.delimiter == "\t" or quoted or (bool(dialect.holding_urls) and not url_first)
+    )
+    return wide and (dialect.header > 0 or told_apart)
 
 
-def _misnamed(shape: tables.Shape, layout: Layout) -> bool:
-    return layout.column not in (None, "1") and place_of(layout.column or "", shape.names) is None
+def _misnamed(dialect: tables.Dialect, options: ListOptions) -> bool:
+    return (
+        options.column not in (None, "1")
+        and column_index(options.column or "", dialect.names) is None
+    )
 
 
-def _first_entry(sample: list[Line], shape: tables.Shape) -> int:
+def _first_entry(sample: list[Line], dialect: tables.Dialect) -> int:
     """Above the first URL, a line that does not look like a path is a title or a header."""
     has_url = URL_START.match(tables.unquote(sample[-1][1])) is not None
     for number, line in sample:
         line = tables.unquote(line)
-        if not line or line.startswith(COMMENT) or number <= shape.header * (not has_url):
+        if not line or line.startswith(COMMENT) or number <= dialect.header * (not has_url):
             continue
         like_path = re.search(rf"^[^\s/]*+/\S*+$|^[.~]*/|{EXTENSION}$", line) or os.path.exists(
             line
@@ -186,9 +201,9 @@ def _note_title(sample: list[Line], start: int, file: str, note: Note) -> None:
             note(f"{file}, line {number}: skipped {shown(line)} as a title.")
 
 
-def _plain_rows(lines: Iterable[Line], file: str, layout: Layout) -> Iterator[Row]:
+def _plain_rows(lines: Iterable[Line], file: str, options: ListOptions) -> Iterator[Row]:
     """Commas and spaces are legal in URLs, so only the first entry is doubted for having one."""
-    doubt = layout.format != "lines"
+    doubt = options.format != "lines"
     for number, line in lines:
         line = tables.unquote(line)
         if (

@@ -8,12 +8,12 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from aiocache.cli._url_lists.layout import (
+from aiocache.cli._url_lists.base import (
     COMMENT,
     FAILURE_FORMAT,
     FAILURE_MARK,
     URL_START,
-    Layout,
+    ListOptions,
     Row,
     find_columns,
     shown,
@@ -25,7 +25,7 @@ PARQUET_MAGIC = b"PAR1"
 _PARQUET_BATCH = 4096
 
 
-def json_rows(lines: Iterable[tuple[int, str]], layout: Layout, file: str) -> Iterator[Row]:
+def json_rows(lines: Iterable[tuple[int, str]], options: ListOptions, file: str) -> Iterator[Row]:
     keys: tuple[str, str | None] | None = None
     for number, line in lines:
         if not line.strip() or line.startswith(COMMENT):
@@ -35,11 +35,11 @@ def json_rows(lines: Iterable[tuple[int, str]], layout: Layout, file: str) -> It
             yield number, record, None
         elif FAILURE_MARK in record:  # Its columns are fixed, whatever those of its source were.
             _check_failure_format(record[FAILURE_MARK], file, number)
-            ignored = layout.sha256_column == ""
+            ignored = options.sha256_column == ""
             yield number, record.get("url"), None if ignored else record.get("sha256")
         else:
             if keys is None or keys[0] not in record:
-                keys = _keys(record, layout, keys, file, number)
+                keys = _keys(record, options, keys, file, number)
             yield number, record[keys[0]], record.get(keys[1])
 
 
@@ -62,7 +62,7 @@ def _parse(line: str, file: str, number: int) -> str | dict[Any, Any]:
 
 def _keys(
     record: dict[str, Any],
-    layout: Layout,
+    options: ListOptions,
     before: tuple[str, str | None] | None,
     file: str,
     number: int,
@@ -71,8 +71,8 @@ def _keys(
         message = f"This object has no {shown(before[0])}, as those above do. Add it, even as null."
         raise FormatError(message, file=file, line=number)
     names = list(record)
-    url_at, digest_at = find_columns(layout, names, _holding_urls(record), file, number)
-    usual = "sha256" if layout.sha256_column is None else None  # Later objects may have one.
+    url_at, digest_at = find_columns(options, names, _holding_urls(record), file, number)
+    usual = "sha256" if options.sha256_column is None else None  # Later objects may have one.
     return names[url_at], usual if digest_at is None else names[digest_at]
 
 
@@ -91,15 +91,15 @@ def _check_failure_format(version: object, file: str, number: int) -> None:
         )
 
 
-def parquet_rows(stream: BinaryIO, layout: Layout, file: str) -> Iterator[Row]:
+def parquet_rows(stream: BinaryIO, options: ListOptions, file: str) -> Iterator[Row]:
     """Reads only the columns that it needs, a batch at a time."""
     with _parquet(stream, file) as table:
         names = table.schema_arrow.names
         holding: list[int] = []
-        if layout.column is None and "url" not in names:
+        if options.column is None and "url" not in names:
             first = next(table.iter_batches(1, use_threads=False), None)
             holding = _holding_urls(first.to_pylist()[0]) if first else []
-        places = find_columns(layout, names, holding, file, None)
+        places = find_columns(options, names, holding, file, None)
         wanted = [names[place] for place in places if place is not None]
         numbers = itertools.count(1)
         for batch in table.iter_batches(_PARQUET_BATCH, columns=wanted, use_threads=False):

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from aiocache._formats.text import LONGEST_LINE
-from aiocache.cli._url_lists.layout import (
+from aiocache.cli._url_lists.base import (
     COMMENT,
     URL_START,
-    Layout,
+    ListOptions,
     Row,
+    column_index,
     find_columns,
-    place_of,
     shown,
-    usual_url_place,
+    usual_url_column,
 )
 from aiocache.errors import FormatError
 
@@ -35,7 +35,7 @@ _ENDS_AS_FILE = re.compile(rf"{EXTENSION}$")
 _RUNS_ON = re.compile(rf"{EXTENSION} |\s[0-9a-fA-F]{{64}}\b")
 
 
-class Shape(NamedTuple):
+class Dialect(NamedTuple):
     delimiter: str
     #: Line number of the header, or 0 if there is none and the names are empty.
     header: int
@@ -45,11 +45,11 @@ class Shape(NamedTuple):
     holding_urls: list[int]
 
 
-def shape_of(sample: list[Line], layout: Layout, file: str) -> Shape:
+def sniff(sample: list[Line], options: ListOptions, file: str) -> Dialect:
     """The reading of `sample` that makes most sense as a table. It may have a single column."""
-    given = layout.delimiter or ("\t" if layout.format == "tsv" else None)
-    shapes = [_shape(sample, delimiter, layout) for delimiter in given or DELIMITERS]
-    best = max(filter(None, shapes), key=lambda shape: _merit(shape, layout), default=None)
+    given = options.delimiter or ("\t" if options.format == "tsv" else None)
+    shapes = [_dialect(sample, delimiter, options) for delimiter in given or DELIMITERS]
+    best = max(filter(None, shapes), key=lambda dialect: _score(dialect, options), default=None)
     if best is None or (None in shapes and len(best.names) == 1):
         raise FormatError(
             f"The list starts with a line of over {MOST_COLUMNS:,} columns. Put one entry on each"
@@ -59,19 +59,25 @@ def shape_of(sample: list[Line], layout: Layout, file: str) -> Shape:
     return best
 
 
-def _merit(shape: Shape, layout: Layout) -> tuple[bool, ...]:
-    wide = len(shape.names) > 1
-    named = is_named(shape.names, layout)
-    return named and wide, named, wide and bool(shape.holding_urls), wide and shape.header > 0, wide
+def _score(dialect: Dialect, options: ListOptions) -> tuple[bool, ...]:
+    wide = len(dialect.names) > 1
+    named = is_named(dialect.names, options)
+    return (
+        named and wide,
+        named,
+        wide and bool(dialect.holding_urls),
+        wide and dialect.header > 0,
+        wide,
+    )
 
 
-def is_named(cells: list[str], layout: Layout) -> bool:
-    if layout.column is None or layout.column.isdecimal():
-        return usual_url_place(cells) is not None
-    return place_of(layout.column, cells) is not None
+def is_named(cells: list[str], options: ListOptions) -> bool:
+    if options.column is None or options.column.isdecimal():
+        return usual_url_column(cells) is not None
+    return column_index(options.column, cells) is not None
 
 
-def _shape(sample: list[Line], delimiter: str, layout: Layout) -> Shape | None:
+def _dialect(sample: list[Line], delimiter: str, options: ListOptions) -> Dialect | None:
     """None if there would be too many columns."""
     rows = []
     for number, line in sample:
@@ -80,21 +86,23 @@ def _shape(sample: list[Line], delimiter: str, layout: Layout) -> Shape | None:
         rows += [(number, cells)] if any(cells) else []
     rows = rows or [(1, [""])]
     first = next((n for n, (_, cells) in enumerate(rows) if any(map(URL_START.match, cells))), None)
-    header = _header_among(rows[:first], None if first is None else len(rows[first][1]), layout)
+    header = _header_among(rows[:first], None if first is None else len(rows[first][1]), options)
     data = rows[first or 0 :] if header is None else rows[header + 1 :]
     holding = {n for _, cells in data for n, cell in enumerate(cells) if URL_START.match(cell)}
     if header is None:
         number, cells = data[0]
-        return Shape(delimiter, 0, [""] * len(cells), number, sorted(holding))
+        return Dialect(delimiter, 0, [""] * len(cells), number, sorted(holding))
     number, names = rows[header]
-    return Shape(delimiter, number, names, number + 1, sorted(n for n in holding if n < len(names)))
+    return Dialect(
+        delimiter, number, names, number + 1, sorted(n for n in holding if n < len(names))
+    )
 
 
 def _header_among(
-    rows: list[tuple[int, list[str]]], width: int | None, layout: Layout
+    rows: list[tuple[int, list[str]]], width: int | None, options: ListOptions
 ) -> int | None:
     """`rows` are those above the first URL, whose row has `width` cells. Titles may come first."""
-    named = [n for n, (_, cells) in enumerate(rows) if is_named(cells, layout)]
+    named = [n for n, (_, cells) in enumerate(rows) if is_named(cells, options)]
     if width is None:  # Without a URL to go by, a label such as "link" must not make a header.
         named = [n for n in named if not any(map(_ENDS_AS_FILE.search, rows[n][1]))]
     if named:
@@ -118,19 +126,21 @@ def unquote(cell: str) -> str:
     return cell[1:-1].replace('""', '"').strip() if quoted else cell
 
 
-def rows(lines: Iterable[Line], shape: Shape, layout: Layout, file: str) -> Iterator[Row]:
+def rows(lines: Iterable[Line], dialect: Dialect, options: ListOptions, file: str) -> Iterator[Row]:
     url_at, digest_at = find_columns(
-        layout, shape.names, shape.holding_urls, file, shape.header or shape.start
+        options, dialect.names, dialect.holding_urls, file, dialect.header or dialect.start
     )
-    width, needed = len(shape.names), max(url_at, digest_at or 0) + 1
-    for number, cells in _records((each for each in lines if each[0] >= shape.start), shape, file):
+    width, needed = len(dialect.names), max(url_at, digest_at or 0) + 1
+    for number, cells in _records(
+        (each for each in lines if each[0] >= dialect.start), dialect, file
+    ):
         if len(cells) != width:
             if not "".join(cells).strip() or _is_comment(cells, url_at):
                 continue
-            _check_uneven(cells, shape, url_at, file, number)
+            _check_uneven(cells, dialect, url_at, file, number)
             cells += [""] * (needed - len(cells))
         url = unquote(cells[url_at])
-        repeated_header = shape.header and url == shape.names[url_at]
+        repeated_header = dialect.header and url == dialect.names[url_at]
         if not repeated_header and (url or "".join(cells).strip()):
             yield number, url, None if digest_at is None else unquote(cells[digest_at])
 
@@ -141,35 +151,35 @@ def _is_comment(cells: list[str], url_at: int) -> bool:
     return cells[0].startswith(COMMENT) and not has_url
 
 
-def _check_uneven(cells: list[str], shape: Shape, url_at: int, file: str, number: int) -> None:
+def _check_uneven(cells: list[str], dialect: Dialect, url_at: int, file: str, number: int) -> None:
     """Programs leave out empty last cells, and labels hold stray delimiters. Neither matters
     unless it may have moved or cut the URL."""
     url = unquote(cells[url_at]) if url_at < len(cells) else ""
-    delimiter = DELIMITERS.get(shape.delimiter, repr(shape.delimiter))
-    width = len(shape.names)
+    delimiter = DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))
+    width = len(dialect.names)
     if len(cells) < width:
         moved = not URL_START.match(url) and any("://" in cell for cell in cells)
         if not moved and not _RUNS_ON.search(url) and not (URL_START.match(url) and " " in url):
             return
         advice = f"Put a {delimiter} between the columns."
     else:
-        in_place = URL_START.match(url) or url_at not in shape.holding_urls
-        whole = shape.delimiter == "\t" or _ENDS_AS_FILE.search(url)
+        in_place = URL_START.match(url) or url_at not in dialect.holding_urls
+        whole = dialect.delimiter == "\t" or _ENDS_AS_FILE.search(url)
         if (in_place and whole) or not "".join(cells[width:]).strip():
             return
         advice = f"Put double quotes around a cell that holds a {delimiter}."
     raise FormatError(
         f"Expected {width} columns separated by a {delimiter}, but found {len(cells)} in"
-        f" {shown(shape.delimiter.join(cells))}. {advice}",
+        f" {shown(dialect.delimiter.join(cells))}. {advice}",
         file=file,
         line=number,
     )
 
 
-def _records(lines: Iterator[Line], shape: Shape, file: str) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterator[Line], dialect: Dialect, file: str) -> Iterator[tuple[int, list[str]]]:
     """Most TSV files do not quote, and a caption may well start with a quote mark. So in them a
     line that splits like a row is one, whatever quotes it has."""
-    delimiter = shape.delimiter
+    delimiter = dialect.delimiter
     csv.field_size_limit(LONGEST_LINE)
     put_back: list[Line] = []
 
@@ -181,43 +191,43 @@ def _records(lines: Iterator[Line], shape: Shape, file: str) -> Iterator[tuple[i
         cells = line.split(delimiter)
         if '"' not in line:
             yield number, cells
-        elif delimiter == "\t" and _is_row(cells, shape):
+        elif delimiter == "\t" and _is_row(cells, dialect):
             yield number, cells
             if cells[-1].startswith('"') and cells[-1].count('"') % 2:
-                put_back += reversed(_skip_rest_of_cell(coming(), shape))
+                put_back += reversed(_skip_rest_of_cell(coming(), dialect))
         else:
-            yield number, _quoted_record(line, coming(), shape, file, number)
+            yield number, _quoted_record(line, coming(), dialect, file, number)
 
 
-def _skip_rest_of_cell(lines: Iterator[Line], shape: Shape) -> list[Line]:
+def _skip_rest_of_cell(lines: Iterator[Line], dialect: Dialect) -> list[Line]:
     """If the quote is not closed before the next sure row, it was text: returns the lines read."""
     read, size = [], 0
     for number, line in lines:
         read.append((number, line))
         size += len(line) + _LINE_COST
-        if size > LONGEST_LINE or _is_sure_row(line, shape):
+        if size > LONGEST_LINE or _is_sure_row(line, dialect):
             break
         if line.count('"') % 2:
             return [] if line.rstrip().endswith('"') else read
     return read
 
 
-def _is_row(cells: list[str], shape: Shape) -> bool:
-    if len(cells) != len(shape.names):
+def _is_row(cells: list[str], dialect: Dialect) -> bool:
+    if len(cells) != len(dialect.names):
         return False
-    held = [unquote(cells[place]) for place in shape.holding_urls]
+    held = [unquote(cells[place]) for place in dialect.holding_urls]
     return not any(held) or any(map(URL_START.match, held))
 
 
-def _is_sure_row(line: str, shape: Shape) -> bool:
-    cells = line.split(shape.delimiter)
-    if not shape.holding_urls:
-        return len(cells) == len(shape.names)
-    return any(URL_START.match(unquote(cells[n])) for n in shape.holding_urls if n < len(cells))
+def _is_sure_row(line: str, dialect: Dialect) -> bool:
+    cells = line.split(dialect.delimiter)
+    if not dialect.holding_urls:
+        return len(cells) == len(dialect.names)
+    return any(URL_START.match(unquote(cells[n])) for n in dialect.holding_urls if n < len(cells))
 
 
 def _quoted_record(
-    line: str, more: Iterator[Line], shape: Shape, file: str, number: int
+    line: str, more: Iterator[Line], dialect: Dialect, file: str, number: int
 ) -> list[str]:
     size = 0
 
@@ -226,17 +236,17 @@ def _quoted_record(
         yield f"{line}\n"
         for _, following in more:
             size += len(following) + 1
-            swallowed = shape.delimiter == "\t" and shape.holding_urls and '"' not in following
-            if size > LONGEST_LINE or (swallowed and _is_sure_row(following, shape)):
+            swallowed = dialect.delimiter == "\t" and dialect.holding_urls and '"' not in following
+            if size > LONGEST_LINE or (swallowed and _is_sure_row(following, dialect)):
                 return
             yield f"{following}\n"
 
     try:
         return next(
-            csv.reader(continued(), delimiter=shape.delimiter, skipinitialspace=True, strict=True)
+            csv.reader(continued(), delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
         )
     except csv.Error as error:
         if not size and "end of data" not in str(error):  # Text after a closing quote.
-            return _split(line, shape.delimiter)
+            return _split(line, dialect.delimiter)
         message = 'A quote opens on this line and is not closed. Write a quote in a cell as "".'
         raise FormatError(message, file=file, line=number) from None

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from aiocache import SyncCache
-from aiocache.cli import _doctor, _upkeep
+from aiocache.cli import _doctor, _maintenance
 from aiocache.cli._progress import Counts, Meter
 from tests.support import KB, own_folder
 
@@ -48,7 +48,9 @@ def test_watch_follows_a_job_and_leaves_it_the_budgets(command, origin, open_cac
 
 
 @pytest.mark.parametrize("name", ["verify", "clear"])
-def test_a_job_that_starts_during_upkeep_sets_the_budgets(name, open_cache, directory, monkeypatch):
+def test_a_job_that_starts_during_maintenance_sets_the_budgets(
+    name, open_cache, directory, monkeypatch
+):
     SyncCache(directory, shared="8MB", disk="1GB").close()
     work, jobs = getattr(SyncCache, name), []
 
@@ -57,7 +59,7 @@ def test_a_job_that_starts_during_upkeep_sets_the_budgets(name, open_cache, dire
         return work(cache)
 
     monkeypatch.setattr(SyncCache, name, start_a_job_first)
-    getattr(_upkeep, name).main(["--dir", str(directory)], standalone_mode=False)
+    getattr(_maintenance, name).main(["--dir", str(directory)], standalone_mode=False)
     stats = jobs[0].stats()
     assert (stats.shared.budget, stats.disk.budget) == (9e6, 2e9)
 

@@ -7,12 +7,12 @@ import pytest
 
 from aiocache import SyncCache
 from aiocache.cluster import _copies
-from aiocache.cluster._copies import PIECE, LargeCopy, Spoilt
+from aiocache.cluster._copies import CHUNK_SIZE, BadChunk, LargeCopy
 from aiocache.stores.blobs.placement import NoRoom
 from tests.origin import Reply, content
 from tests.support import KB, MB
 
-LARGE = 2 * PIECE + 5
+LARGE = 2 * CHUNK_SIZE + 5
 
 
 class Side:
@@ -20,25 +20,25 @@ class Side:
         self.cache, self.tiers = cache, cache._handle.attach()
         self.target = cache._operations.target(url, digest)
 
-    def held(self):
-        return _copies.survey(self.tiers, [self.target])[0]
+    def info(self):
+        return _copies.stat(self.tiers, [self.target])[0]
 
-    def piece(self, start=0):
-        return _copies.read_piece(self.tiers, self.target.key, start)
+    def chunk(self, start=0):
+        return _copies.read_chunk(self.tiers, self.target.key, start)
 
-    def store(self, piece):
-        return _copies.store_whole(self.tiers, [(self.target, piece)])[0]
+    def store(self, chunk):
+        return _copies.store_whole(self.tiers, [(self.target, chunk)])[0]
 
     def begin(self, source):
-        return LargeCopy(self.tiers, self.target, source.held())
+        return LargeCopy(self.tiers, self.target, source.info())
 
     def copy_from(self, source):
-        if source.held().size <= PIECE:
-            assert self.store(source.piece())
+        if source.info().size <= CHUNK_SIZE:
+            assert self.store(source.chunk())
             return
         copy = self.begin(source)
         for start in copy.starts:
-            copy.write(start, source.piece(start))
+            copy.write(start, source.chunk(start))
         copy.finish()
 
 
@@ -80,30 +80,30 @@ def test_only_the_same_version_is_renewed(source, cache, origin, monkeypatch):
     ours, now = Side(cache, origin.add("/a", b"one")), time.time
     cache.prefetch([ours.target.url])
     monkeypatch.setattr(time, "time", lambda: now() + 1000)
-    _copies.renew(ours.tiers, ours.target.key, source(b"two").held())
-    assert ours.held().age >= 1000
-    _copies.renew(ours.tiers, ours.target.key, source(b"one").held())
-    assert ours.held().age < 500
+    _copies.renew(ours.tiers, ours.target.key, source(b"two").info())
+    assert ours.info().age >= 1000
+    _copies.renew(ours.tiers, ours.target.key, source(b"one").info())
+    assert ours.info().age < 500
 
 
-def test_a_piece_that_changed_on_its_way_is_refused(source, cache):
+def test_a_chunk_that_changed_on_its_way_is_refused(source, cache):
     theirs = source(b"small")
     ours = Side(cache, theirs.target.url)
-    assert ours.store(theirs.piece()._replace(data=b"smell")) is None
+    assert ours.store(theirs.chunk()._replace(data=b"smell")) is None
     theirs = source(content(LARGE))
-    assert ours.store(theirs.piece()) is None
-    with pytest.raises(Spoilt):
-        ours.begin(theirs).write(0, theirs.piece()._replace(data=bytes(PIECE)))
-    assert ours.held() is None
+    assert ours.store(theirs.chunk()) is None
+    with pytest.raises(BadChunk):
+        ours.begin(theirs).write(0, theirs.chunk()._replace(data=bytes(CHUNK_SIZE)))
+    assert ours.info() is None
 
 
-def test_pieces_of_two_objects_never_mix_though_nothing_tells_versions(source, cache):
+def test_chunks_of_two_objects_never_mix_though_nothing_tells_versions(source, cache):
     first = source(content(LARGE, 1), Reply(etag=False))
     copy = Side(cache, first.target.url).begin(first)
-    copy.write(0, first.piece())
+    copy.write(0, first.chunk())
     second = source(content(LARGE, 2), Reply(etag=False))
-    with pytest.raises(Spoilt):
-        copy.write(PIECE, second.piece(PIECE))
+    with pytest.raises(BadChunk):
+        copy.write(CHUNK_SIZE, second.chunk(CHUNK_SIZE))
     Side(cache, first.target.url).copy_from(second)
     assert cache.get(first.target.url) == content(LARGE, 2)
 
@@ -111,27 +111,27 @@ def test_pieces_of_two_objects_never_mix_though_nothing_tells_versions(source, c
 def test_an_interrupted_copy_is_continued_by_a_copy_or_a_download(source, cache, origin):
     theirs = source(content(LARGE))
     ours = Side(cache, theirs.target.url)
-    ours.begin(theirs).write(PIECE, theirs.piece(PIECE))
-    assert ours.held() is None and ours.piece(PIECE) is None
-    assert ours.begin(theirs).starts == [0, 2 * PIECE]
+    ours.begin(theirs).write(CHUNK_SIZE, theirs.chunk(CHUNK_SIZE))
+    assert ours.info() is None and ours.chunk(CHUNK_SIZE) is None
+    assert ours.begin(theirs).starts == [0, 2 * CHUNK_SIZE]
     assert cache.get(theirs.target.url) == content(LARGE)
-    assert cache.stats().downloaded_bytes == LARGE - PIECE
+    assert cache.stats().downloaded_bytes == LARGE - CHUNK_SIZE
 
 
 @pytest.mark.parametrize("size", [KB, LARGE])
 def test_a_digest_is_checked_before_a_copy_is_kept(source, cache, size):
     theirs = source(content(size))
     url, wrong = theirs.target.url, "0" * 64
-    with pytest.raises(Spoilt if size > PIECE else AssertionError):
+    with pytest.raises(BadChunk if size > CHUNK_SIZE else AssertionError):
         Side(cache, url, wrong).copy_from(theirs)
     assert not cache.contains(url)
     Side(cache, url, hashlib.sha256(content(size)).hexdigest()).copy_from(theirs)
-    assert Side(cache, url).held().size == size and Side(cache, url, wrong).held() is None
+    assert Side(cache, url).info().size == size and Side(cache, url, wrong).info() is None
 
 
 def test_a_copy_that_does_not_fit_says_so(source, open_cache):
     theirs = source(content(6 * MB))
     ours = Side(open_cache(disk="4MB"), theirs.target.url)
-    assert ours.store(theirs.piece()) is False
+    assert ours.store(theirs.chunk()) is False
     with pytest.raises(NoRoom):
         ours.begin(source(content(LARGE)))

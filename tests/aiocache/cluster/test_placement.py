@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 pytest.importorskip("ray")
 
-from aiocache.cluster._ledger import SLOTS, Ledger
-from aiocache.cluster._messages import Outcome, Tally
+from aiocache.cluster._cache_spec import CacheSpec
+from aiocache.cluster._messages import BatchResult, Totals
 from aiocache.cluster._placement import Identity, Placement, fingerprint, names
-from aiocache.cluster._recipe import Recipe
+from aiocache.cluster._work_queue import MAX_BATCHES_PER_NODE, WorkQueue
 
-KEYS = Recipe(None).keys()
+KEYS = CacheSpec(None).keys()
 PRINTS = [fingerprint(KEYS, f"https://host/{n}.jpg") for n in range(20_000)]
 
 
@@ -48,22 +48,25 @@ def test_a_cache_has_one_name_and_clones_are_told_apart():
 
 
 @given(st.integers(0, 2**32))
-def test_the_ledger_finishes_each_entry_once_whoever_dies(seed):
-    chance, ledger = random.Random(seed), Ledger(list("abcde"))
+def test_the_work_queue_finishes_each_entry_once_whoever_dies(seed):
+    chance, work = random.Random(seed), WorkQueue(list("abcde"))
     entries = [((str(n), None), PRINTS[n]) for n in range(300)]
     rest, out, finished = list(entries), [], []
-    while rest or not ledger.is_idle:
-        ledger.add([rest.pop() for _ in range(min(len(rest), chance.randrange(40)))])
-        orders = list(ledger.orders(short=chance.random() < 0.3))
-        assert not {order.node for order in orders} & ledger.lost
-        out += orders
-        assert all(n <= SLOTS for n in collections.Counter(order.node for order in out).values())
-        if chance.random() < 0.05 and len(ledger.lost) < 4:
-            ledger.lose(chance.randrange(5))
+    while rest or not work.is_idle:
+        work.add([rest.pop() for _ in range(min(len(rest), chance.randrange(40)))])
+        assigned = list(work.assign(short=chance.random() < 0.3))
+        assert not {order.node for order in assigned} & work.lost
+        out += assigned
+        assert all(
+            n <= MAX_BATCHES_PER_NODE
+            for n in collections.Counter(order.node for order in out).values()
+        )
+        if chance.random() < 0.05 and len(work.lost) < 4:
+            work.lose(chance.randrange(5))
         elif out:
             number, _, wanted = out.pop(chance.randrange(len(out)))
             size = chance.choice([1, 1 << 30])
-            if ledger.settle(number, Outcome(Tally(len(wanted)), done=wanted, size=size)):
+            if work.complete(number, BatchResult(Totals(len(wanted)), done=wanted, size=size)):
                 finished += wanted
     assert sorted(finished) == sorted(wanted for wanted, _ in entries)
-    assert ledger.total().downloaded == 300
+    assert work.total().downloaded == 300

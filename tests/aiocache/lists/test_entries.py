@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from aiocache import CacheError, FormatError
 from aiocache.cli._url_lists import entries
-from aiocache.cli._url_lists.layout import Layout
+from aiocache.cli._url_lists.base import ListOptions
 
 A, B = "https://h.example/a.jpg", "https://h.example/b.jpg"
 SUM = "ab" * 32
@@ -21,10 +21,10 @@ BOTH = [(A, None), (B, None)]
 CHECKED = [(A, SUM), (B, None)]
 
 
-def read(data, notes=None, remote=False, **layout):
+def read(data, notes=None, remote=False, **options):
     stream = io.BytesIO(data.encode() if isinstance(data, str) else data)
     note = [].append if notes is None else notes.append
-    return list(entries.read(stream, "list", Layout(**layout), note, remote=remote))
+    return list(entries.read(stream, "list", ListOptions(**options), note, remote=remote))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_lists_that_need_no_option(text, save):
 
 
 @pytest.mark.parametrize(
-    ("text", "layout"),
+    ("text", "options"),
     [
         (f"url,sha256\n{A},{SUM.upper()}\n{B},\n", {}),
         (f"SHA-256\turl\nsha256:{SUM}\t{A}\nNaN\t{B}\n", {}),
@@ -72,9 +72,9 @@ def test_lists_that_need_no_option(text, save):
         (f'{{"u": "{A}", "s": "{SUM}"}}\n{{"u": "{B}"}}', {"column": "u", "sha256_column": "s"}),
     ],
 )
-def test_digests(text, layout):
-    assert read(text, **layout) == CHECKED
-    assert read(text, **{**layout, "sha256_column": ""}) == BOTH
+def test_digests(text, options):
+    assert read(text, **options) == CHECKED
+    assert read(text, **{**options, "sha256_column": ""}) == BOTH
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_what_is_passed_over_is_told():
 
 
 @pytest.mark.parametrize(
-    ("text", "layout", "line", "cause"),
+    ("text", "options", "line", "cause"),
     [
         (f"{A},cat\n", {}, 1, "--column 1.*--format lines"),
         (f"{A} 3\n", {}, 1, "--delimiter ' '"),
@@ -132,9 +132,9 @@ def test_what_is_passed_over_is_told():
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-def test_refusals_name_line_and_cause(text, layout, line, cause):
+def test_refusals_name_line_and_cause(text, options, line, cause):
     with pytest.raises(FormatError, match=cause) as caught:
-        read(text, **layout)
+        read(text, **options)
     assert (caught.value.file, caught.value.line) == ("list", line)
 
 
@@ -180,7 +180,7 @@ def test_parquet():
     data = parquet(TEXT=["a", "b", "c"], URL=[A, None, B], sha256=[bytes.fromhex(SUM), None, None])
     assert read(data) == CHECKED
     assert read(parquet(n=[1, 2], picture=[A, B])) == BOTH
-    assert entries.rough_length(io.BytesIO(data), "list", Layout()) == 3
+    assert entries.rough_length(io.BytesIO(data), "list", ListOptions()) == 3
     with pytest.raises(FormatError, match="'TEXT', 'URL'"):
         read(data, column="link")
 
@@ -190,7 +190,7 @@ def test_parquet_from_a_pipe():
     os.write(writer, parquet(url=[A, B]))
     os.close(writer)
     with open(reader, "rb", buffering=0) as pipe:
-        assert list(entries.read(pipe, "-", Layout(), print)) == BOTH
+        assert list(entries.read(pipe, "-", ListOptions(), print)) == BOTH
 
 
 def test_parquet_without_pyarrow(monkeypatch):
@@ -202,5 +202,5 @@ def test_parquet_without_pyarrow(monkeypatch):
 
 def test_a_long_list_is_not_read_ahead():
     stream = io.BytesIO((json.dumps({"url": A}) + "\n").encode() * 200_000)
-    assert next(entries.read(stream, "list", Layout(), print)) == (A, None)
+    assert next(entries.read(stream, "list", ListOptions(), print)) == (A, None)
     assert stream.tell() < 1 << 20

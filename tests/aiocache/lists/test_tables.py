@@ -6,13 +6,13 @@ import pytest
 
 from aiocache import FormatError
 from aiocache.cli._url_lists import entries, tables
-from aiocache.cli._url_lists.layout import Layout
+from aiocache.cli._url_lists.base import ListOptions
 
 A, B, C = (f"https://h.example/{name}.jpg" for name in "abc")
 
 
 def read(text):
-    return [url for url, _ in entries.read(io.BytesIO(text.encode()), "list", Layout(), print)]
+    return [url for url, _ in entries.read(io.BytesIO(text.encode()), "list", ListOptions(), print)]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _URL_NAMES = ("url", "urls", "uri", "link", "links", "imageurl", "href", "path",
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class ListOptions:
     """A column is a name, or a number from 1. With None it is found by its name or its content.
     An empty `sha256_column` ignores digests."""
 
@@ -41,14 +41,14 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def place_of(column: str, names: Sequence[str]) -> int | None:
+def column_index(column: str, names: Sequence[str]) -> int | None:
     if column in names:
         return names.index(column)
     plain = plain_name(column)
     return next((n for n, name in enumerate(names) if plain and plain_name(name) == plain), None)
 
 
-def usual_url_place(names: Sequence[str]) -> int | None:
+def usual_url_column(names: Sequence[str]) -> int | None:
     plain = [plain_name(name) for name in names]
     for name in _URL_NAMES:
         if name in plain:
@@ -57,12 +57,16 @@ def usual_url_place(names: Sequence[str]) -> int | None:
 
 
 def find_columns(
-    layout: Layout, names: Sequence[str], holding_urls: Sequence[int], file: str, line: int | None
+    options: ListOptions,
+    names: Sequence[str],
+    holding_urls: Sequence[int],
+    file: str,
+    line: int | None,
 ) -> tuple[int, int | None]:
-    """The places of the URLs and the digests. `holding_urls` are columns seen to hold URLs."""
+    """The indexes of the URLs and the digests. `holding_urls` are columns seen to hold URLs."""
 
     def asked(column: str, option: str) -> int:
-        place = place_of(column, names)
+        place = column_index(column, names)
         if place is None and column.isdecimal() and 1 <= int(column) <= len(names):
             return int(column) - 1
         if place is None:
@@ -74,17 +78,17 @@ def find_columns(
         message = f"{problem} Give {option} a name, or a number from 1. The columns are {listed}."
         return FormatError(message, file=file, line=line)
 
-    if layout.column is not None:
-        url: int | None = asked(layout.column, "--column")
+    if options.column is not None:
+        url: int | None = asked(options.column, "--column")
     else:
-        url = usual_url_place(names)
-        if holding_urls and url not in holding_urls and place_of("url", names) is None:
+        url = usual_url_column(names)
+        if holding_urls and url not in holding_urls and column_index("url", names) is None:
             url = holding_urls[0] if len(holding_urls) == 1 else None
     if url is None:
         raise refusal("It is not clear which column holds the URLs.", "--column")
-    if layout.sha256_column is None:
-        return url, place_of("sha256", names)
-    return url, asked(layout.sha256_column, "--sha256-column") if layout.sha256_column else None
+    if options.sha256_column is None:
+        return url, column_index("sha256", names)
+    return url, asked(options.sha256_column, "--sha256-column") if options.sha256_column else None
 
 
 def shown(value: object) -> str:

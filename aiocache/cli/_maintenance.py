@@ -12,13 +12,37 @@ import click
 from aiocache._core import seam
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
-from aiocache.cli import _options, _output, _prometheus
-from aiocache.cli._output import plural
+from aiocache.cli import _options, _output
+from aiocache.cli._output import plural, printable
 from aiocache.stores import budgets
 from aiocache.stores.folder import Folder, resolve
 from aiocache.stores.upkeep import Stats
 
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+#: A field of `Stats`, its metric and the help. Those that end in `_total` are counters.
+_METRICS = [
+    ("handles", "handles", "Open handles. Each worker process has one."),
+    ("backlog", "backlog_bytes", "Bytes in the shared tier that are still to be written to disk."),
+    ("downloads", "downloads_total", "Objects and ranges fetched."),
+    ("downloaded_bytes", "downloaded_bytes_total", "Bytes fetched."),
+    ("requests", "requests_total", "Requests sent."),
+    ("retries", "retries_total", "Attempts after a failure."),
+    ("throttled", "throttled_total", "Replies that asked to slow down."),
+    ("not_modified", "not_modified_total", "Revalidations that found the object unchanged."),
+    ("failures", "failures_total", "Fetches that failed for good."),
+    ("damaged", "damaged_total", "Cached entries found damaged and dropped."),
+    ("bad_samples", "bad_samples_total", "Samples that a dataset passed over."),
+]
+_TIER_METRICS = [
+    ("hits", "tier_hits_total", "Reads that the tier served."),
+    ("evictions", "tier_evictions_total", "Entries evicted from the tier."),
+    ("entries", "tier_entries", "Entries in the tier."),
+    ("used", "tier_used_bytes", "Bytes that the tier takes."),
+    ("pinned", "tier_pinned_bytes", "Dropped bytes that views or open files keep alive."),
+    ("queued", "tier_queued_bytes", "Bytes of the budget that transfer queues have taken."),
+    ("budget", "tier_budget_bytes", "The most bytes that the tier may take."),
+]
 
 
 @click.command()
@@ -40,18 +64,18 @@ def stats(
     if prometheus:
         if as_json or watch:
             raise click.UsageError("--prometheus prints once, so it takes no --json or --watch.")
-        found = look(folder) if folder.exists() else None
-        _output.say(_prometheus.exposition(folder.directory, found))
+        found = _read_stats(folder) if folder.exists() else None
+        _output.say(_as_prometheus(folder.directory, found))
         return
     before: tuple[float, Stats] | None = None
     while True:
         if folder.exists():
-            now = time.monotonic(), look(folder)
+            now = time.monotonic(), _read_stats(folder)
             rates = _rates(before, now) if watch else {}
             fields = {"exists": True, **dataclasses.asdict(now[1]), **rates}
             text, before = _describe(now[1], rates), now
         else:
-            fields, text = _absence(folder)
+            fields, text = _no_cache(folder)
         if watch and not as_json:
             if sys.stdout is not None and sys.stdout.isatty():
                 sys.stdout.write(_CLEAR_SCREEN)
@@ -62,13 +86,13 @@ def stats(
         time.sleep(interval)
 
 
-def _visit(folder: Folder) -> SyncCache:
+def _open_without_tiers(folder: Folder) -> SyncCache:
     """With every tier off, so that a job which starts meanwhile sets the budgets."""
     return SyncCache(folder.directory, memory=0, shared=0, disk=0)
 
 
-def look(folder: Folder) -> Stats:
-    with _visit(folder) as cache:
+def _read_stats(folder: Folder) -> Stats:
+    with _open_without_tiers(folder) as cache:
         found = cache.stats()
         stored = seam.tiers(cache).session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
@@ -84,7 +108,7 @@ def look(folder: Folder) -> Stats:
     )
 
 
-def _absence(folder: Folder) -> tuple[dict[str, Any], str]:
+def _no_cache(folder: Folder) -> tuple[dict[str, Any], str]:
     fields = {"exists": False, "directory": folder.directory}
     return fields, f"There is no cache in {folder.directory}. Name another with --dir."
 
@@ -147,8 +171,8 @@ def verify(directory: str | None, as_json: bool) -> int:
     """
     folder = Folder(resolve(directory))
     if not folder.exists():
-        raise ValueError(_absence(folder)[1])
-    with _visit(folder) as cache:
+        raise ValueError(_no_cache(folder)[1])
+    with _open_without_tiers(folder) as cache:
         report = cache.verify()
     text = f"Checked {plural(report.checked, 'entry', 'entries')}"
     text += f" ({format_size(report.checked_bytes)})."
@@ -168,17 +192,39 @@ def clear(directory: str | None, as_json: bool, yes: bool) -> None:
     """Empty the cache. Its budgets, and files that it did not make, stay."""
     folder = Folder(resolve(directory))
     if not folder.exists():
-        fields, text = _absence(folder)
+        fields, text = _no_cache(folder)
         return _output.result(as_json, {"ok": True, **fields, "entries": 0, "freed_bytes": 0}, text)
-    before = look(folder)
+    before = _read_stats(folder)
     entries = max(before.disk.entries, before.shared.entries)
     held = plural(entries, "entry", "entries")
     if not yes and entries and sys.stdin is not None and sys.stdin.isatty():
         question = f"Remove {held} ({format_size(before.disk.used)}) from {folder.directory}?"
         click.confirm(_output.printable(question), abort=True, err=True)
-    with _visit(folder) as cache:
+    with _open_without_tiers(folder) as cache:
         cache.clear()
         freed = max(0, before.disk.used - cache.stats().disk.used)
     fields = {"ok": True, "exists": True, "directory": folder.directory}
     text = f"Removed {held} from {folder.directory}, freeing {format_size(freed)} on disk."
     return _output.result(as_json, {**fields, "entries": entries, "freed_bytes": freed}, text)
+
+
+def _as_prometheus(directory: str, found: Stats | None) -> str:
+    """In its text format, version 0.0.4. `found` is None where there is no cache."""
+    escaped = printable(directory).replace("\\", r"\\").replace('"', r"\"").replace("\n", r"\n")
+    label = f'directory="{escaped}"'
+    lines = _family("exists", "1 if the directory holds a cache.", {label: int(found is not None)})
+    if found is not None:
+        for field, name, text in _METRICS:
+            lines += _family(name, text, {label: getattr(found, field)})
+        for field, name, text in _TIER_METRICS:
+            # The rest of the memory tier is known only to the process that has it.
+            tiers = ["memory", "shared", "disk"] if field == "hits" else ["shared", "disk"]
+            values = {f'{label},tier="{t}"': getattr(getattr(found, t), field) for t in tiers}
+            lines += _family(name, text, values)
+    return "\n".join(lines)
+
+
+def _family(name: str, text: str, values: dict[str, int]) -> list[str]:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    samples = [f"aiocache_{name}{{{labels}}} {value}" for labels, value in values.items()]
+    return [f"# HELP aiocache_{name} {text}", f"# TYPE aiocache_{name} {kind}", *samples]

@@ -37,26 +37,28 @@ _DRAIN, _FINISH = "drain", "finish"
 _REPORT_EVERY = 0.2
 
 
-class Verdict(NamedTuple):
-    """What a crew adds to the result: as JSON, and as text."""
+class Summary(NamedTuple):
+    """What a backend adds to the result: as JSON, and as text."""
 
     ok: bool
     fields: dict[str, Any]
     lines: list[str]
 
 
-class Crew(Protocol):
+class Backend(Protocol):
+    """`LocalBackend`, or the one in `on_ray`, which is apart because it imports Ray."""
+
     #: The smallest, if there are several caches.
     room: dedicated.Room
 
     def counts(self) -> Counts: ...
     def is_overfull(self) -> bool: ...
     def run(self, batches: Iterable[list[Entry]]) -> None: ...
-    def verdict(self) -> Verdict: ...
+    def summary(self) -> Summary: ...
     def close(self) -> None: ...
 
 
-class OnThisMachine:
+class LocalBackend:
     def __init__(
         self, cache: SyncCache, processes: int, check: Check | None, on_failure: OnFailure
     ) -> None:
@@ -64,25 +66,27 @@ class OnThisMachine:
         self._directory = str(cache.directory)
         dedicated.tune_for_downloads()
         arguments = cache, check, on_failure
-        self._hands = _Solo(*arguments) if processes == 1 else _Workers(processes, *arguments)
+        self._fetcher = (
+            _InProcess(*arguments) if processes == 1 else _ProcessPool(processes, *arguments)
+        )
 
     def counts(self) -> Counts:
-        return self._hands.counts()
+        return self._fetcher.counts()
 
     def is_overfull(self) -> bool:
         return self.counts().downloaded_bytes > self.room.budget
 
     def run(self, batches: Iterable[list[Entry]]) -> None:
-        self._hands.run(batches)
+        self._fetcher.run(batches)
 
-    def verdict(self) -> Verdict:
-        return Verdict(True, {"directory": self._directory}, [])
+    def summary(self) -> Summary:
+        return Summary(True, {"directory": self._directory}, [])
 
     def close(self) -> None:
-        self._hands.close()
+        self._fetcher.close()
 
 
-class _Solo:
+class _InProcess:
     def __init__(self, cache: SyncCache, check: Check | None, on_failure: OnFailure) -> None:
         seam.operations(cache).runner.post(dedicated.write_straight_to_disk)
         self._prefetch = Prefetch(
@@ -96,14 +100,14 @@ class _Solo:
 
     def run(self, batches: Iterable[list[Entry]]) -> None:
         for batch in batches:
-            self.obey(batch)
-        self.obey(_DRAIN)
-        self.obey(_FINISH)
+            self.handle(batch)
+        self.handle(_DRAIN)
+        self.handle(_FINISH)
 
-    def obey(self, order: list[Entry] | str) -> None:
-        if isinstance(order, list):
-            drive(self._prefetch.add([*order]))
-        elif order == _DRAIN:
+    def handle(self, message: list[Entry] | str) -> None:
+        if isinstance(message, list):
+            drive(self._prefetch.add([*message]))
+        elif message == _DRAIN:
             drive(self._prefetch.drain())
         else:
             drive(self._prefetch.finish())
@@ -112,7 +116,7 @@ class _Solo:
         self._prefetch.close()
 
 
-class _Workers:
+class _ProcessPool:
     """Make it before any thread starts, since it forks."""
 
     def __init__(
@@ -135,7 +139,7 @@ class _Workers:
                 theirs.close()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._listener = threading.Thread(target=self._listen, name="aiocache-crew", daemon=True)
+        self._listener = threading.Thread(target=self._listen, name="aiocache-workers", daemon=True)
         self._listener.start()
 
     def counts(self) -> Counts:
@@ -149,15 +153,15 @@ class _Workers:
                 share = 1 + sent // (4 * size)
                 self._send(self._next_idle(), batch[:share])
                 sent, batch = sent + len(batch[:share]), batch[share:]
-        for order in (_DRAIN, _FINISH):
+        for message in (_DRAIN, _FINISH):
             for pipe in [self._next_idle() for _ in range(size)]:
-                self._send(pipe, order)
+                self._send(pipe, message)
         for _ in range(size):
             self._next_idle()
 
-    def _send(self, pipe: Connection, order: list[Entry] | str) -> None:
+    def _send(self, pipe: Connection, message: list[Entry] | str) -> None:
         with contextlib.suppress(OSError):  # The listener reports a death.
-            pipe.send(order)
+            pipe.send(message)
 
     def _next_idle(self) -> Connection:
         idle = self._idle.get()
@@ -224,12 +228,12 @@ def _work(
     with contextlib.suppress(_signals.Stopped, EOFError, OSError), cache:
         try:
             _leave_signals_to_parent()
-            with contextlib.closing(_Solo(cache, check, reporter.failures.append)) as solo:
-                reporter.counts = solo.counts
+            with contextlib.closing(_InProcess(cache, check, reporter.failures.append)) as fetcher:
+                reporter.counts = fetcher.counts
                 threading.Thread(target=reporter.keep_sending, args=[ended], daemon=True).start()
                 while True:
                     reporter.send(True)
-                    solo.obey(pipe.recv())
+                    fetcher.handle(pipe.recv())
         except (CacheError, OSError) as error:
             reporter.send(_output.explain(error))
         finally:

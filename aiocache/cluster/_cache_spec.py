@@ -24,7 +24,7 @@ from aiocache.stores import folder
 CacheOptions = Mapping[str, Any]
 
 
-class Recipe:
+class CacheSpec:
     """The driver's settings, so that all agree on keys, with a folder that each node resolves."""
 
     def __init__(self, options: CacheOptions | None, **defaults: Any) -> None:
@@ -54,7 +54,7 @@ class Recipe:
         return cache
 
     @contextlib.contextmanager
-    def passing(self) -> Iterator[SyncCache]:
+    def temporary_cache(self) -> Iterator[SyncCache]:
         """For the driver to read lists and manifests with. It runs on a node, and if it opened that
         node's cache first, the budgets stored there would stand against the ones asked for."""
         with (
@@ -65,10 +65,10 @@ class Recipe:
 
     def urls(self, given: Iterable[Url] | str) -> Iterator[str]:
         if isinstance(given, str) and (is_pattern(given) or "{" in given):
-            with self.passing() as cache:
+            with self.temporary_cache() as cache:
                 return iter(list_urls(given, cache=cache))
         return map(as_text, each_url(given))
 
     def shards(self, given: Shards) -> Iterator[str]:
-        with self.passing() as cache:
+        with self.temporary_cache() as cache:
             return iter(list(shard_urls(cache, given)))

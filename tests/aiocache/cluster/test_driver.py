@@ -8,11 +8,11 @@ import pytest
 
 ray = pytest.importorskip("ray")
 
-from aiocache.cluster import _dispatch  # noqa: E402
-from aiocache.cluster._messages import Outcome, Pulse, Tally  # noqa: E402
-from aiocache.cluster._prefetch import _batches  # noqa: E402
+from aiocache.cluster import _driver  # noqa: E402
+from aiocache.cluster._cache_spec import CacheSpec  # noqa: E402
+from aiocache.cluster._driver import _batches  # noqa: E402
+from aiocache.cluster._messages import BatchResult, Heartbeat, Totals  # noqa: E402
 from aiocache.cluster._ray import Node  # noqa: E402
-from aiocache.cluster._recipe import Recipe  # noqa: E402
 
 
 class Agent:
@@ -20,9 +20,9 @@ class Agent:
 
     def __init__(self, error=None):
         self.error, self.calls = error, 0
-        self.fill = self._method(lambda some, _: Outcome(Tally(len(some)), done=some, size=1))
-        self.audit = self._method(lambda *_: Outcome())
-        self.pulse = self._method(lambda: Pulse(0, []))
+        self.fill = self._method(lambda some, _: BatchResult(Totals(len(some)), done=some, size=1))
+        self.audit = self._method(lambda *_: BatchResult())
+        self.heartbeat = self._method(lambda: Heartbeat(0, []))
 
     def _method(self, answer):
         def remote(*args):
@@ -37,24 +37,24 @@ class Agent:
 
 def run(agents, count):
     names = [str(n) for n in range(len(agents))]
-    members = SimpleNamespace(
+    pool = SimpleNamespace(
         agents=agents,
         names=names,
         absent=[],
         nodes=[Node(name, name, 1) for name in names],
         replicate=False,
         warn=lambda *_: None,
-        dismiss=lambda _: None,
+        kill=lambda _: None,
     )
-    with contextlib.closing(_dispatch.Dispatcher(members, Recipe(None).keys(), print)) as driver:
+    with contextlib.closing(_driver.Dispatcher(pool, CacheSpec(None).keys(), print)) as driver:
         driver.run(_batches(f"https://host/{n}" for n in range(count)))
-    assert driver.tally() == Tally(downloaded=count)
+    assert driver.totals() == Totals(downloaded=count)
     return driver
 
 
-def test_it_ends_though_the_next_pulse_is_due_before_the_last_is_answered(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_PULSE", 0)
-    monkeypatch.setattr(_dispatch, "_PULSES", 1e12)
+def test_it_ends_though_the_next_heartbeat_is_due_before_the_last_is_answered(monkeypatch):
+    monkeypatch.setattr(_driver, "_HEARTBEAT_SECONDS", 0)
+    monkeypatch.setattr(_driver, "_MAX_HEARTBEAT_RATE", 1e12)
     assert run([Agent(), Agent()], 10).lost() == []
 
 
@@ -64,7 +64,7 @@ def test_an_agent_that_ray_kills_for_memory_is_a_lost_node():
 
 
 def test_over_many_nodes_a_call_still_carries_many_objects(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_PULSE", 1000)
+    monkeypatch.setattr(_driver, "_HEARTBEAT_SECONDS", 1000)
     agents = [Agent() for _ in range(500)]
     run(agents, 50_000)
     assert sum(agent.calls for agent in agents) < 50_000 / 4

@@ -1,7 +1,7 @@
-"""The driver's account of a prefetch: what waits for which node, and what has been done.
+"""The driver's work queue: what waits for which node, and what has been done.
 
 It takes values and returns values, and its caller holds the lock. Every entry that it has been
-given is in exactly one place: a node's queue, a batch that is out, or a node's tally.
+given is in exactly one place: a node's queue, a batch that is out, or a node's totals.
 """
 
 from __future__ import annotations
@@ -11,61 +11,61 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from aiocache._sizes import MIB
-from aiocache.cluster._messages import Outcome, Tally, Wanted
+from aiocache.cluster._messages import BatchResult, Item, Totals
 from aiocache.cluster._placement import Placement
 
 #: An entry with its fingerprint.
-Routed = tuple[Wanted, int]
+PlacedItem = tuple[Item, int]
 
 #: Batches out at one node. Each ends with its slowest object, and the others keep the node busy.
-SLOTS = 8
+MAX_BATCHES_PER_NODE = 8
 #: A batch has at most this many objects, and about this many bytes. It starts as one object.
-MOST_OBJECTS, _BYTES = 256, 32 * MIB
+MAX_BATCH_OBJECTS, _BATCH_BYTES = 256, 32 * MIB
 #: Entries that may wait in the driver, for each node.
-_WAITING = 1024
+_MAX_WAITING = 1024
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
     number: int
     node: int
-    wanted: list[Wanted]
+    wanted: list[Item]
 
 
-class Ledger:
+class WorkQueue:
     def __init__(self, names: list[str]) -> None:
         self.lost: frozenset[int] = frozenset()
         #: What each node has finished as an owner.
-        self.tallies = [Tally() for _ in names]
+        self.node_totals = [Totals() for _ in names]
         self._batch_size, self._adapts = 1, True
         self._placement = Placement(names)
-        self._queues: list[collections.deque[Routed]] = [collections.deque() for _ in names]
-        self._out: dict[int, tuple[int, list[Routed]]] = {}
+        self._queues: list[collections.deque[PlacedItem]] = [collections.deque() for _ in names]
+        self._in_flight: dict[int, tuple[int, list[PlacedItem]]] = {}
         self._busy = [0] * len(names)
         #: The nodes that may have both a free slot and a queue.
         self._ready: set[int] = set()
         #: Those that were last seen with a free slot and less than a batch.
         self._short: set[int] = set()
-        self._waiting = self._orders = 0
+        self._waiting = self._last_number = 0
 
     @property
     def has_room(self) -> bool:
-        return self._waiting < _WAITING * len(self._queues)
+        return self._waiting < _MAX_WAITING * len(self._queues)
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting and not self._out
+        return not self._waiting and not self._in_flight
 
     @property
     def has_nodes(self) -> bool:
         return len(self.lost) < len(self._queues)
 
-    def total(self) -> Tally:
-        total = Tally()
-        for tally in self.tallies:
-            total.add(tally)
+    def total(self) -> Totals:
+        total = Totals()
+        for totals in self.node_totals:
+            total.add(totals)
         return total
 
-    def add(self, entries: list[Routed]) -> None:
+    def add(self, entries: list[PlacedItem]) -> None:
         if entries and self.has_nodes:
             owners = self._placement.owners([each[1] for each in entries], self.lost)
             for entry, node in zip(entries, owners, strict=True):
@@ -73,7 +73,7 @@ class Ledger:
             self._ready.update(owners)
             self._waiting += len(entries)
 
-    def orders(self, *, short: bool) -> Iterator[Order]:
+    def assign(self, *, short: bool) -> Iterator[Assignment]:
         """The batches to send now. Unless `short`, one that is not full waits for more entries:
         over many nodes, a stretch of the list has only one or two for each."""
         if short:
@@ -81,30 +81,30 @@ class Ledger:
             self._short.clear()
         while self._ready:
             queue = self._queues[node := self._ready.pop()]
-            while queue and self._busy[node] < SLOTS:
+            while queue and self._busy[node] < MAX_BATCHES_PER_NODE:
                 if not short and len(queue) < self._batch_size:
                     self._short.add(node)
                     break
                 entries = [queue.popleft() for _ in range(min(len(queue), self._batch_size))]
                 self._waiting -= len(entries)
                 self._busy[node] += 1
-                self._orders += 1
-                self._out[self._orders] = node, entries
-                yield Order(self._orders, node, [wanted for wanted, _ in entries])
+                self._last_number += 1
+                self._in_flight[self._last_number] = node, entries
+                yield Assignment(self._last_number, node, [wanted for wanted, _ in entries])
 
-    def settle(self, number: int, outcome: Outcome) -> bool:
+    def complete(self, number: int, result: BatchResult) -> bool:
         """False if the batch has been given to other nodes meanwhile, and so does not count."""
-        if number not in self._out:
+        if number not in self._in_flight:
             return False
-        node, _ = self._out.pop(number)
+        node, _ = self._in_flight.pop(number)
         self._busy[node] -= 1
         self._ready.add(node)
-        self.tallies[node].add(outcome.tally)
-        if self._adapts and outcome.done:
-            mean = max(1, outcome.size // len(outcome.done))
-            self._batch_size = min(MOST_OBJECTS, max(1, _BYTES // mean))
+        self.node_totals[node].add(result.totals)
+        if self._adapts and result.done:
+            mean = max(1, result.size // len(result.done))
+            self._batch_size = min(MAX_BATCH_OBJECTS, max(1, _BATCH_BYTES // mean))
         elif self._adapts:  # Failures say nothing of sizes, but a list of them must not crawl.
-            self._batch_size = min(MOST_OBJECTS, self._batch_size + 1)
+            self._batch_size = min(MAX_BATCH_OBJECTS, self._batch_size + 1)
         return True
 
     def fix_batch_size(self, size: int) -> None:
@@ -118,10 +118,10 @@ class Ledger:
         entries = list(self._queues[node])
         self._queues[node].clear()
         self._waiting -= len(entries)
-        for number in [number for number, (owner, _) in self._out.items() if owner == node]:
-            entries += self._out.pop(number)[1]
+        for number in [number for number, (owner, _) in self._in_flight.items() if owner == node]:
+            entries += self._in_flight.pop(number)[1]
         self.add(entries)
 
     def undo(self, node: int) -> None:
         """What a lost node had fetched went with it, and is about to be added again."""
-        self.tallies[node] = Tally(failed=self.tallies[node].failed)
+        self.node_totals[node] = Totals(failed=self.node_totals[node].failed)
