@@ -20,7 +20,7 @@ from typing import Any
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats import tar
-from aiocache._formats.tar_kinds import describe
+from aiocache._formats.tar import describe
 from aiocache._process import fork
 from aiocache._process.files import File
 from aiocache._sizes import MIB, format_size, parse_size

@@ -18,7 +18,7 @@ from aiocache import FormatError
 with atheris.instrument_imports(include=["aiocache"]):
     from aiocache._formats import tar
     from aiocache._formats.compression import Inflater
-    from aiocache._formats.tar_kinds import describe, packing_of
+    from aiocache._formats.tar import describe, packing_of
     from aiocache._formats.tar_samples import Naming
     from aiocache.datasets._shards.index import Layout, ListingWriter, lay_out
 

@@ -9,6 +9,7 @@ but zeros follows them. Anything else is a `FormatError`, raised after the membe
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import re
 import struct
@@ -18,6 +19,7 @@ from typing import NamedTuple
 from isal.isal_zlib import adler32
 
 from aiocache._formats import tar_bulk
+from aiocache._formats.compression import compression_of, inflate
 from aiocache._sizes import GIB, KIB, MIB, format_size
 from aiocache.errors import FormatError
 from aiocache.fetchers.urls import scrub
@@ -53,6 +55,8 @@ _AGAIN = "Copy or write the shard again"
 
 #: For checksum fields seen so far, the byte sum that Adler-32 reports for a sound header.
 _sums: dict[bytes, int] = {}
+
+_WORDS = {"gzip": "gzip", "zstd": "Zstandard", "bz2": "bzip2", "xz": "XZ"}
 
 
 class Window(NamedTuple):
@@ -345,3 +349,28 @@ def _string(field: bytes) -> bytes:
 
 def _text(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
+
+
+def packing_of(start: bytes) -> str | None:
+    """From a file's first 512 bytes. A plain tar starts with a name, which may look like magic."""
+    found = compression_of(start)
+    return None if found is None or is_header(start) else found
+
+
+def describe(start: bytes) -> str:
+    """What a file that starts so holds, in the words of `file`."""
+    if compression := packing_of(start):
+        pieces, unpacked = inflate(compression, [start], ""), b""
+        with contextlib.suppress(FormatError):
+            while len(unpacked) < BLOCK and (piece := next(pieces, b"")):
+                unpacked += piece
+        packing = f"{_WORDS[compression]} compressed data"
+        return f"{kind} ({packing})" if (kind := _tar_kind(unpacked)) else packing
+    is_page = re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", start)
+    return _tar_kind(start) or ("HTML document" if is_page else "data" if start else "empty")
+
+
+def _tar_kind(start: bytes) -> str | None:
+    if is_header(start):
+        return "POSIX tar archive" if start[257:262] == b"ustar" else "tar archive"
+    return "empty tar archive" if len(start) >= 2 * BLOCK and not start.strip(b"\0") else None

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 
 from aiocache._process.shareable import check_epoch, position
 from aiocache._sync import SyncCache
-from aiocache.datasets._labels import operators
+from aiocache.datasets._labels import paddle
 from aiocache.datasets._labels.dataset import LabelFileDataset
 from aiocache.datasets._labels.epochs import Epoch, Numbers, key_of, paddleocr_order
-from aiocache.datasets._labels.operators import Rejected
-from aiocache.datasets._labels.warning import UnforeseenReads, unsilence
+from aiocache.datasets._labels.paddle import Rejected, UnforeseenReads, unsilence
 from aiocache.datasets._on_error import ErrorPolicy
 from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._substitutes import MOST_SUBSTITUTES
@@ -64,7 +63,7 @@ class SimpleDataSet(LabelFileDataset):
     ) -> None:
         settings = _required(config, mode, "dataset")
         self.mode, self.logger, self.seed = mode.lower(), logger, seed
-        self.ops = operators.build(settings.get("transforms"), config.get("Global") or {})
+        self.ops = paddle.build_operators(settings.get("transforms"), config.get("Global") or {})
         unsilence()
         self.ext_op_transform_idx = settings.get("ext_op_transform_idx", 2)
         self._unforeseen = UnforeseenReads(logger)
@@ -172,7 +171,7 @@ class SimpleDataSet(LabelFileDataset):
         indices: Sequence[int],
         place: int,
         in_turn: bool,
-        ops: Sequence[operators.Operator],
+        ops: Sequence[paddle.Operator],
     ) -> Any:
         """The sample at `indices[place]`, or else at the next place if `in_turn`, or any."""
         failures = 0
@@ -192,7 +191,7 @@ class SimpleDataSet(LabelFileDataset):
         bounded = itertools.takewhile(lambda _: failures <= MOST_SUBSTITUTES, others)
         return self._errors.load(load, place, self, bounded)
 
-    def _make(self, epoch: Epoch, index: int, ops: Sequence[operators.Operator]) -> Any:
+    def _make(self, epoch: Epoch, index: int, ops: Sequence[paddle.Operator]) -> Any:
         def finish(data: dict[str, Any]) -> Any:
             token = _making.set((epoch, index))
             try:
@@ -269,7 +268,7 @@ class MultiScaleDataSet(SimpleDataSet):
         *,
         cache: SyncCache | None = None,
     ) -> None:
-        operators.opencv()
+        paddle.opencv()
         self.ds_width = _required(config, mode, "dataset").get("ds_width", False)
         self._shapes: tuple[Epoch, NDArray[np.float64], NDArray[np.intp]] | None = None
         super().__init__(config, mode, logger, seed, cache=cache)
@@ -309,7 +308,7 @@ class MultiScaleDataSet(SimpleDataSet):
     def __getitem__(self, index: Any) -> Any:
         epoch = self._epochs.current()
         width, height, indices, place = self._locate(epoch, index)
-        fit = functools.partial(operators.fit, width=width, height=height)
+        fit = functools.partial(paddle.resize_and_pad, width=width, height=height)
         return self._read(epoch, indices, place, True, [*self.ops[:-1], fit, *self.ops[-1:]])
 
     def _locate(self, epoch: Epoch, index: Any) -> tuple[int, int, Sequence[int], int]:
@@ -328,9 +327,9 @@ class MultiScaleDataSet(SimpleDataSet):
         return int(width), int(height), indices, position(place, self._length)
 
 
-def _operate(ops: Sequence[operators.Operator], epoch: Epoch, data: dict[str, Any]) -> Any:
+def _operate(ops: Sequence[paddle.Operator], epoch: Epoch, data: dict[str, Any]) -> Any:
     data["filename"], data["epoch"] = data["img_path"], epoch.number
-    return operators.run(ops, data)
+    return paddle.run_operators(ops, data)
 
 
 def _has_four_points(data: Any) -> bool:

@@ -8,7 +8,7 @@ import zstandard
 from aiocache import FormatError
 from aiocache._formats import compression
 from aiocache._formats.compression import Inflater, compression_of, inflate
-from aiocache._formats.tar_kinds import packing_of
+from aiocache._formats.tar import packing_of
 from tests.shards import COMPRESSORS, samples_of, shard_of, tar_of
 
 DATA = shard_of(samples_of(20))

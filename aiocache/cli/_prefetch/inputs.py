@@ -80,7 +80,7 @@ def of_list(name: str, options: ListOptions, remote: Callable[[], SyncCache], no
 
 def of_labels(name: str, cache: SyncCache, data_dir: str | None, options: ListOptions) -> Input:
     def read() -> Iterator[Entry]:
-        from aiocache.datasets._labels.reader import named_urls  # It loads numpy.
+        from aiocache.datasets._labels.parse import named_urls  # It loads numpy.
 
         named = named_urls(
             name,

@@ -14,10 +14,9 @@ from aiocache._core.keys import Url
 from aiocache._process.shareable import check_epoch, is_starting_worker, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
-from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order
-from aiocache.datasets._labels.lines import Lines
-from aiocache.datasets._labels.reader import LabelFile
-from aiocache.datasets._labels.split import split_shares
+from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order, split_shares
+from aiocache.datasets._labels.parse import LabelFile
+from aiocache.datasets._labels.table import Lines
 from aiocache.datasets._nesting import is_subset
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints

@@ -37,7 +37,7 @@ from aiocache.datasets._shards.indexer import Indexer, outdated
 from aiocache.datasets._shards.local import LocalFile, file_stamp
 from aiocache.datasets._shards.manifest import Listed
 from aiocache.datasets._shards.shard import Shard
-from aiocache.datasets._shards.unpacked import Unpacked
+from aiocache.datasets._shards.sources import Unpacked
 from aiocache.fetchers.urls import local_path, redact
 from aiocache.stores.blobs.blob import Blob
 

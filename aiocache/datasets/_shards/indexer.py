@@ -7,23 +7,29 @@ SHA-256 of its listing. Listings and layouts are keyed by that digest, so they a
 from __future__ import annotations
 
 import asyncio
+import bisect
+import contextlib
 import functools
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from xxhash import xxh3_64, xxh3_64_intdigest
+
 from aiocache._core import keys, seam, values
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
+from aiocache._formats import tar
+from aiocache._formats.tar import Members, Window
 from aiocache._formats.tar_samples import Naming
 from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
-from aiocache.datasets._shards.index import FORMAT, Layout, lay_out
-from aiocache.datasets._shards.listing import list_members
+from aiocache.datasets._shards.index import FORMAT, Layout, ListingWriter, lay_out
 from aiocache.datasets._shards.manifest import Listed
-from aiocache.datasets._shards.versions import known_stamp, name_of
+from aiocache.datasets._shards.shard import SPARE, Links, Shard, Walk
+from aiocache.datasets._shards.sources import known_stamp, name_of
 from aiocache.errors import CorruptDataError, FormatError, NotFoundError
 from aiocache.fetchers import urls
 
@@ -218,3 +224,61 @@ def outdated(shard: Listed) -> CorruptDataError:
         f"{urls.redact(shard.url)} has changed since it was indexed."
         f" {remedy or 'Make the dataset again'}."
     )
+
+
+async def list_members(operations: Operations, target: Target, *, portable: bool) -> bytes:
+    """Check a shard from end to end, and list its members. Of a plain local file only the headers
+    are read, unless the listing is to be `portable`."""
+    with contextlib.closing(Shard(operations, target)) as shard:
+        try:
+            await shard.open()
+            return await _list(shard, portable)
+        except FormatError:
+            await shard.reject()
+            raise
+
+
+async def _list(shard: Shard, portable: bool) -> bytes:
+    writer, links = ListingWriter(), Links(shard)
+    unread = None if portable else shard.file
+    walk = Walk(shard, shard.source, skim_from=SPARE if unread else 0)
+    while found := await walk.next():
+        members = found[0]
+        sums = [0] * len(members.names) if unread else await _checksums(shard, *found)
+        first = len(writer.heads)
+        writer.add(members.names, members.heads, members.starts, members.sizes, sums)
+        for row, name in members.links.items():
+            start, _ = await links.resolve(members.heads[row], members.names[row], name)
+            linked = bisect.bisect_left(writer.heads, start) - 1
+            for column in (writer.starts, writer.sizes, writer.sums):
+                column[first + row] = column[linked]
+    if shard.file:
+        await shard.operations.runner.blocking(shard.file.check)
+    size = await shard.stored.size()
+    return writer.finish(size, shard.compression is not None, unread.stamp if unread else "")
+
+
+async def _checksums(shard: Shard, members: Members, window: Window) -> list[int]:
+    sums = await shard.operations.runner.blocking(_within, members, window)
+    for row in range(len(sums), len(members.names)):
+        digest, at = xxh3_64(), members.starts[row]
+        end = at + members.sizes[row]
+        while at < end:
+            if (
+                not shard.source.may_reach(end)
+                or (piece := await shard.source.window(at)).stop <= at
+            ):
+                raise tar.cut_short(shard.shown, members.heads[row])
+            digest.update(piece.data[at - piece.base : min(end, piece.stop) - piece.base])
+            at = piece.stop
+        sums.append(digest.intdigest())
+    return sums
+
+
+def _within(members: Members, window: Window) -> list[int]:
+    data, base, stop = memoryview(window.data), window.base, window.stop
+    return [
+        xxh3_64_intdigest(data[start - base : start - base + size])
+        for start, size in zip(members.starts, members.sizes, strict=True)
+        if start + size <= stop
+    ]

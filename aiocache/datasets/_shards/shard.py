@@ -8,13 +8,11 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._formats import tar
 from aiocache._formats.compression import Inflater
-from aiocache._formats.tar import Members, TarParser, Window
-from aiocache._formats.tar_kinds import packing_of
+from aiocache._formats.tar import Members, TarParser, Window, packing_of
 from aiocache._formats.tar_samples import bare
 from aiocache._sizes import KIB, MIB
 from aiocache.datasets._shards.local import InPlace, LocalFile
-from aiocache.datasets._shards.sources import WINDOW, Inflated, Local, Source, open_source
-from aiocache.datasets._shards.unpacked import Unpacked
+from aiocache.datasets._shards.sources import WINDOW, Inflated, Local, Source, Unpacked, open_source
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 

@@ -1,8 +1,15 @@
+"""`ShardDataset`, what it learns of the DataLoader that reads it, and how its workers agree on
+the epoch.
+"""
+
 from __future__ import annotations
 
 import contextlib
 import itertools
 import operator
+import os
+import struct
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple
@@ -10,21 +17,18 @@ from typing import Any, Literal, NamedTuple
 from aiocache._core import seam
 from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import Naming, Sample, checked_transform
-from aiocache._process.shareable import is_starting_worker
+from aiocache._process.shareable import SharedBuffer, check_epoch, is_starting_worker
 from aiocache._sync import SyncCache
-from aiocache.datasets._frameworks import callers
+from aiocache.datasets._frameworks import callers, wrapping
 from aiocache.datasets._frameworks.ranks import Job, Ranks, this_worker
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._order.permutation import draw
-from aiocache.datasets._passes import is_wrappers_count
+from aiocache.datasets._passes import is_wrappers_count, lightning_epoch
 from aiocache.datasets._remote import default_cache
-from aiocache.datasets._shards import loader
 from aiocache.datasets._shards.assignment import Dealing, Order, Plan, Seat
-from aiocache.datasets._shards.epochs import ShardEpochs
-from aiocache.datasets._shards.feed import Cursor, Feed
 from aiocache.datasets._shards.indexer import Indexer
-from aiocache.datasets._shards.shuffling import Pass, Progress
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
+from aiocache.datasets._shards.worker_pass import Cursor, Feed, Pass, Progress
 from aiocache.errors import CacheWarning
 
 _STATE_FORMAT = 2
@@ -32,6 +36,12 @@ _HOW_TO_COUNT = (
     "Write a manifest with `aiocache index` and pass its URL in place of the shards', or pass"
     " index=True to read and index them all first."
 )
+
+#: The epoch; whether `set_epoch` was called; the latest pass's serial; the last that was no peek.
+_HEADER = struct.Struct("<qqqq")
+#: The token, the epoch, the serial, and a bit for each worker that has joined.
+_PASS = struct.Struct("<Qqq128s")
+_PASSES = 8
 
 
 class _Position(NamedTuple):
@@ -85,7 +95,7 @@ class ShardDataset:
     ) -> None:
         self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
         self._errors = ErrorPolicy(on_error, "skip")
-        self._loader = loader.Loader(Ranks(rank, world_size))
+        self._loader = Loader(Ranks(rank, world_size))
         self.cache = default_cache() if cache is None else cache
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
@@ -108,7 +118,7 @@ class ShardDataset:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return loader.iterable_base(ShardDataset) or type(self)
+        return _iterable_base(ShardDataset) or type(self)
 
     def __getstate__(self) -> dict[str, Any]:
         if is_starting_worker():  # It will not see who is calling.
@@ -290,3 +300,132 @@ def _agree(what: str, saved: object, present: object) -> None:
             " mid-epoch, keep these as they were and give each rank its own state. Or start at the"
             " next epoch."
         )
+
+
+class Loader:
+    """What is known of the DataLoader. It is kept with the dataset, since a spawned or persistent
+    worker cannot see for itself."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self.batch_size = 1
+        #: Batches that it asks of each worker before it delivers any, and that its wrapper holds.
+        self._prefetch, self._held = 2, 0
+        #: Whether Accelerate has rank 0 read for all, and whether this is one of the other ranks.
+        self.reads_for_all = self.is_idle = False
+        #: Whether it is our DataLoader, which says the epochs itself.
+        self.is_ours = False
+        self._epoch: int | None = None
+        self._pid = os.getpid()
+
+    def notice_accelerate(self, dataset: Any) -> None:
+        is_whole = self.ranks.given is not None and self.ranks.given.ranks == 1
+        if not is_whole and (job := wrapping.notice_accelerate_stream(dataset)):
+            self.ranks.of_framework = job
+        if (wrapper := callers.find("DataLoaderAdapter", "accelerate")) is not None:
+            self._held, self.reads_for_all = 1, callers.is_a(wrapper, "DataLoaderDispatcher")
+            self.is_idle = self.reads_for_all and wrapper.state.process_index > 0
+
+    def notice_pass(self, dataset: Any) -> None:
+        """A forked worker sees its parent's callers, but as they were at its first pass."""
+        self.notice_accelerate(dataset)
+        if hasattr(loader := callers.loader(), "prefetch_factor"):
+            self.batch_size = getattr(loader, "batch_size", None) or 1
+            self._prefetch = loader.prefetch_factor or 2
+        if this_worker() is None:
+            self._epoch = lightning_epoch()
+        elif self._pid != os.getpid() and (epoch := lightning_epoch()) is not None:
+            self._epoch = epoch
+        self._pid = os.getpid()
+
+    def take_epoch(self) -> int | None:
+        """Lightning's, for the pass that is beginning, if it is known."""
+        epoch, self._epoch = self._epoch, None
+        return None if self.is_ours else epoch
+
+    def peek(self, worker: int, workers: int) -> int:
+        """How many samples a worker is asked for when the user takes one batch."""
+        taken = 1 + self._held
+        batches = self._prefetch + len(range(worker, taken, workers)) if workers else taken
+        return batches * self.batch_size
+
+
+def _iterable_base(kind: type) -> type | None:
+    """Have `kind` pass for a framework's `IterableDataset`. Call it from `__class__`.
+
+    `isinstance` asks for that, so it is the one moment at which the framework is sure to have been
+    imported without our importing it. torch's class takes a registration. Paddle's does not, and is
+    returned if Paddle is asking.
+    """
+    if base := getattr(sys.modules.get("torch.utils.data.dataset"), "IterableDataset", None):
+        base.register(kind)
+    if callers.is_called_from("paddle"):
+        return sys.modules["paddle.io"].IterableDataset  # type: ignore[no-any-return]
+    return None
+
+
+class ShardEpochs:
+    """The epoch of a `ShardDataset`, which its workers agree on without the training process.
+
+    A DataLoader tells an iterable dataset nothing when a pass begins: it only starts workers, and
+    each calls `iter` on its own copy. So the first worker of a pass decides its epoch in shared
+    memory, and the others find that by a token which they have in common.
+
+    The memory is a header and the last few passes. Its lock ends with its holder.
+    """
+
+    def __init__(self) -> None:
+        self._buffer = SharedBuffer(_HEADER.size + _PASSES * _PASS.size)
+        _HEADER.pack_into(self._buffer.memory, 0, 0, False, 1, 0)
+
+    @contextlib.contextmanager
+    def _header(self) -> Iterator[list[int]]:
+        with self._buffer.locked():
+            header = list(_HEADER.unpack_from(self._buffer.memory))
+            yield header
+            _HEADER.pack_into(self._buffer.memory, 0, *header)
+
+    @property
+    def set_by_user(self) -> int | None:
+        epoch, is_manual, _, _ = _HEADER.unpack_from(self._buffer.memory)
+        return epoch if is_manual else None
+
+    @property
+    def upcoming(self) -> int:
+        """The epoch that a new pass would be."""
+        epoch, is_manual, serial, used = _HEADER.unpack_from(self._buffer.memory)
+        return int(epoch + (used == serial and not is_manual))
+
+    def set(self, epoch: int, *, by_user: bool = False, is_used: bool = False) -> None:
+        with self._header() as header:
+            _, is_manual, serial, _ = header
+            header[:] = check_epoch(epoch), is_manual or by_user, serial + 1, (serial + 1) * is_used
+
+    def join(self, token: int | None, worker: int, told: int | None) -> tuple[int, int]:
+        """The epoch and serial of the worker's pass. With no token, that is always a new one.
+        `told` is the epoch that a framework has reached, if that is known."""
+        memory, bit = self._buffer.memory, 1 << worker % 1024
+        with self._header() as header:
+            if header[1]:
+                return header[0], 0
+            places = range(_HEADER.size, len(memory), _PASS.size)
+            passes = sorted(
+                ((*_PASS.unpack_from(memory, at), at) for at in places), key=lambda p: p[2]
+            )
+            found, epoch, serial, bits, at = next(
+                (p for p in passes[::-1] if p[0] == token), passes[0]
+            )
+            joined = int.from_bytes(bits, "little")  # type: ignore[arg-type]
+            if found != token or joined & bit:
+                epoch, serial, joined, at = self.upcoming, header[2] + 1, 0, passes[0][-1]
+                epoch = epoch if told is None else told
+                header[0], header[2] = epoch, serial
+            _PASS.pack_into(
+                memory, at, token or 0, epoch, serial, (joined | bit).to_bytes(128, "little")
+            )
+            return epoch, serial
+
+    def mark_used(self, serial: int) -> None:
+        """The pass has gone beyond a peek, so the next is a new epoch."""
+        with self._header() as header:
+            header[3] = max(header[3], serial)

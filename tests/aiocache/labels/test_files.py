@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from aiocache import CacheWarning, FormatError, NotFoundError
 from aiocache.datasets import LabelFileDataset
-from aiocache.datasets._labels import line_format as rules
-from aiocache.datasets._labels.paths import BadLine
+from aiocache.datasets._labels import parse
+from aiocache.datasets._labels.parse import BadLine
 
 CLEAN = "img/a.jpg\t北京 café\nimg/b c.png\t12\nimg/图.jpg\t\n"
 SAMPLES = [("img/a.jpg", "北京 café"), ("img/b c.png", "12"), ("img/图.jpg", "")]
@@ -121,7 +121,7 @@ def test_a_long_first_line_takes_linear_time(read):
 
 
 def test_files_that_would_not_fit_in_memory_are_refused_as_they_are_read(write, cache, monkeypatch):
-    monkeypatch.setattr("aiocache.datasets._labels.lines.usable_memory", lambda: 4_000_000)
+    monkeypatch.setattr("aiocache.datasets._labels.table.usable_memory", lambda: 4_000_000)
     endless = write(gzip.compress(b"a.jpg\tx\n" * 1_000_000) * 5_000)
     with pytest.raises(FormatError, match=r"over 2\.0 MB.*half of the memory") as caught:
         LabelFileDataset(endless, cache=cache)
@@ -129,7 +129,7 @@ def test_files_that_would_not_fit_in_memory_are_refused_as_they_are_read(write, 
 
 
 def test_blank_lines_take_no_memory(write, cache, monkeypatch):
-    monkeypatch.setattr("aiocache.datasets._labels.lines.usable_memory", lambda: 2_000_000)
+    monkeypatch.setattr("aiocache.datasets._labels.table.usable_memory", lambda: 2_000_000)
     dataset = LabelFileDataset(write("\n" * 3_000_000 + "/nowhere.jpg\tx\n"), cache=cache)
     with pytest.raises(NotFoundError, match="line 3000001"):
         dataset[0]
@@ -176,7 +176,9 @@ def test_the_bulk_pass_agrees_with_the_rules_for_one_line(read, lines, delimiter
     labels = []
     for number, line in enumerate(lines, 1):
         try:
-            labels += [] if rules.is_blank(line, delimiter) else [rules.split(line, delimiter)[1]]
+            labels += (
+                [] if parse.is_blank(line, delimiter) else [parse.split_line(line, delimiter)[1]]
+            )
         except BadLine:
             with pytest.raises(FormatError) as caught:
                 read("\n".join(lines), delimiter=delimiter)

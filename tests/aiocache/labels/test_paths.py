@@ -7,7 +7,7 @@ import pytest
 
 from aiocache import FormatError
 from aiocache.datasets import LabelFileDataset
-from aiocache.datasets._labels.reader import named_urls
+from aiocache.datasets._labels.parse import named_urls
 
 
 def test_local_paths_and_urls_mix(origin, write, cache, tmp_path):

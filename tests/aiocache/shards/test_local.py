@@ -74,16 +74,16 @@ CUT_IN_A_COPY = """
     import os, sys
     from aiocache import CorruptDataError, SyncCache
     from aiocache.datasets import iter_samples
-    from aiocache.datasets._shards import stream
+    from aiocache.datasets._shards import samples as module
 
-    def cut_then_copy(*args, copy=stream._cut):
+    def cut_then_copy(*args, copy=module._cut):
         try:
             os.close(os.open(sys.argv[2], os.O_WRONLY | os.O_TRUNC | os.O_NONBLOCK))
         except BlockingIOError:
             pass  # A writer that blocks would have its turn after the copy.
         return copy(*args)
 
-    stream._cut = cut_then_copy
+    module._cut = cut_then_copy
     try:
         samples = iter_samples(sys.argv[2], cache=SyncCache(sys.argv[1]))
         print(sum(len(each["jpg"]) for each in samples))

@@ -17,8 +17,7 @@ from aiocache._process.files import File, memory_file
 from aiocache._process.shareable import SharedBuffer
 from aiocache._sizes import MIB, format_size
 from aiocache._sync import SyncCache
-from aiocache.datasets._labels import line_format as rules
-from aiocache.datasets._labels.reader import Block, LabelFile
+from aiocache.datasets._labels.parse import Block, Columns, LabelFile, find_csv_quoting, split_line
 from aiocache.errors import CacheWarning, FormatError
 from aiocache.stores.budgets import usable_memory
 
@@ -32,7 +31,7 @@ class Lines:
         self._files = files
         #: The number of each file's first sample, and then how many there are in all.
         self.bounds = [0]
-        self._columns = [rules.Columns(file.delimiter) for file in files]
+        self._columns = [Columns(file.delimiter) for file in files]
         #: For each block, where it is in the text and the number of its first line in its file.
         self._landmarks: list[tuple[int, int]] = []
         self._ratios: SharedBuffer | None = None
@@ -53,7 +52,7 @@ class Lines:
         self._attach()
 
     def _load(
-        self, file: LabelFile, columns: rules.Columns, cache: SyncCache, text: File, starts: File
+        self, file: LabelFile, columns: Columns, cache: SyncCache, text: File, starts: File
     ) -> None:
         count, has_warned = self.bounds[-1], False
         for block in file.blocks(cache):
@@ -83,7 +82,7 @@ class Lines:
     def _split(self, number: int) -> tuple[int, list[str], str]:
         which, start = bisect.bisect_right(self.bounds, number) - 1, self._starts[number]
         line = self._text[start : self._text.find(b"\n", start)].decode()
-        return which, *rules.split(line, self._files[which].delimiter)
+        return which, *split_line(line, self._files[which].delimiter)
 
     def sample(self, number: int, draw: int) -> tuple[str, str]:
         """Its URL or path, and its label. `draw` picks from a list of paths."""
@@ -149,7 +148,7 @@ def _check_size(size: int, file: LabelFile, block: Block) -> None:
 
 def _warn_of_quoting(file: LabelFile, block: Block) -> bool:
     """Only a warning, since the quotes may be what the image shows."""
-    if (place := rules.find_csv_quoting(block.text, file.delimiter)) is None:
+    if (place := find_csv_quoting(block.text, file.delimiter)) is None:
         return False
     line = block.line + block.text.count(b"\n", 0, place)
     warnings.warn(
