@@ -26,7 +26,7 @@ from aiocache._process.files import File
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
 from aiocache.datasets._shards.samples import iter_samples
-from aiocache.datasets._shards.specs import Literally
+from aiocache.datasets._shards.specs import LiteralUrl
 from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
@@ -154,7 +154,7 @@ def cached_tarfile_samples(
     def shards() -> Iterator[str]:
         for item in src:
             _announce(cache, url := os.fspath(item["url"]), verbose)
-            yield Literally(url)
+            yield LiteralUrl(url)
 
     yield from iter_samples(shards(), cache=cache, on_error=handler)
 

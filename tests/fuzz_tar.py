@@ -17,10 +17,10 @@ from aiocache import FormatError
 
 with atheris.instrument_imports(include=["aiocache"]):
     from aiocache._formats import tar
-    from aiocache._formats.compression import Inflater
-    from aiocache._formats.tar import describe, packing_of
-    from aiocache._formats.tar_samples import Naming
-    from aiocache.datasets._shards.index import Layout, ListingWriter, lay_out
+    from aiocache._formats.compression import Decompressor
+    from aiocache._formats.tar import describe, tar_compression
+    from aiocache._formats.tar_samples import NamingRules
+    from aiocache.datasets._shards.index import ListingWriter, SampleTable, build_table
 
 from tests.shards import COMPRESSORS, hard_link, parse, rewritten, tar_of
 
@@ -43,31 +43,33 @@ def outcome(data, steps, bulk_from, **how):
 def check_grouping(names):
     writer, numbers = ListingWriter(), list(range(len(names)))
     writer.add(names, numbers, numbers, numbers, numbers)
-    for naming in (Naming(), Naming(last_dot=True)):
+    for naming in (NamingRules(), NamingRules(last_dot=True)):
         if pattern := naming.pattern(names):
             expected = [(key, ".", each) for key in pattern.keys for each in pattern.extensions]
             assert naming.split_all(names[pattern.row :][: len(expected)]) == (expected, None)
         with contextlib.suppress(FormatError):
-            layout = Layout(memoryview(lay_out(writer.finish(0, False, ""), naming, "shard")))
+            layout = SampleTable(
+                memoryview(build_table(writer.finish(0, False, ""), naming, "shard"))
+            )
             rows = [member[0] for n in range(layout.count) for member in layout.sample(n)[1]]
             assert len(set(rows)) == len(rows) == len(naming.split_all(names)[0])
 
 
 def check_unpacking(kind, data, step):
-    inflater = Inflater(kind, "shard")
+    decompressor = Decompressor(kind, "shard")
     with contextlib.suppress(FormatError):
         for at in range(0, len(data), step):
-            inflater.feed(data[at : at + step])
-            while inflater.take():
-                if inflater.taken > 1 << 24:
+            decompressor.feed(data[at : at + step])
+            while decompressor.take():
+                if decompressor.taken > 1 << 24:
                     return
-        inflater.finish()
+        decompressor.finish()
 
 
 def check(data):
     choice, data = data[0] if data else 0, data[1:]
     describe(data)
-    if kind := packing_of(data[:512]):
+    if kind := tar_compression(data[:512]):
         return check_unpacking(kind, data, 1 + choice)
     data = mended(data) if choice % 8 else data
     whole = outcome(data, None, 512)

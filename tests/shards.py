@@ -12,7 +12,7 @@ from pathlib import Path
 import zstandard
 
 from aiocache import SyncCache
-from aiocache._formats.tar import TarParser, Window
+from aiocache._formats.tar import Chunk, TarParser
 from aiocache.datasets._shards.tools import write_manifest
 
 COMPRESSORS = {
@@ -118,7 +118,7 @@ def parse(data, steps=None, dense=True, skim=False):
         base = min(parser.offset, arrived)
         if skim:
             yield from rows(parser.skim(lambda size, at: data[at : at + size], arrived))
-        yield from rows(parser.feed(Window(data[base:arrived], base, arrived)))
+        yield from rows(parser.feed(Chunk(data[base:arrived], base, arrived)))
     parser.finish(data[parser.offset :])
 
 

@@ -30,7 +30,7 @@ def compression_of(start: bytes) -> str | None:
     return next((name for name, magic in _MAGIC.items() if magic.match(start)), None)
 
 
-class _Stream(Protocol):
+class _Decoder(Protocol):
     @property
     def eof(self) -> bool: ...
     @property
@@ -43,7 +43,7 @@ class _Stream(Protocol):
 class _Zstd:
     """The library sets no limit on its output, so it is given input that yields 64 MiB at most."""
 
-    _BITE = 2 * KIB
+    _FEED_SIZE = 2 * KIB
 
     def __init__(self) -> None:
         self._frame = zstandard.ZstdDecompressor().decompressobj()
@@ -64,15 +64,15 @@ class _Zstd:
     def decompress(self, data: bytes, max_length: int, /) -> bytes:
         rest, frame, pieces = memoryview(data) or self._input, self._frame, []
         while rest and max_length > 0 and not frame.eof:
-            if piece := frame.decompress(rest[: self._BITE]):
+            if piece := frame.decompress(rest[: self._FEED_SIZE]):
                 pieces.append(piece)
                 max_length -= len(piece)
-            rest = rest[self._BITE :]
+            rest = rest[self._FEED_SIZE :]
         self._input = rest
         return b"".join(pieces)
 
 
-def _start(compression: str) -> tuple[_Stream, Any]:
+def _start(compression: str) -> tuple[_Decoder, Any]:
     """A decompressor, and what it raises. Python can be built without `bz2` and `lzma`, so they
     are imported only for a file that needs them."""
     if compression == "gzip":
@@ -101,7 +101,7 @@ def _has_gzip_header(data: bytes) -> bool:
     return len(data) > end + 2
 
 
-class Inflater:
+class Decompressor:
     """Feed it whenever `take` gives nothing. Parallel compressors write many streams in a row.
 
     `size` is that of the compressed file, if known. Offsets in errors count unpacked bytes.
@@ -112,7 +112,7 @@ class Inflater:
         self._compression = compression
         self._shown = shown
         self._size = size
-        self._stream: _Stream | None = None
+        self._decoder: _Decoder | None = None
         self._failure: type[Exception] = OSError
         self._input = b""
 
@@ -121,33 +121,33 @@ class Inflater:
         self.fed += len(data)
 
     def take(self) -> bytes:
-        while (stream := self._current()) and (self._input or not stream.needs_input):
+        while (decoder := self._current()) and (self._input or not decoder.needs_input):
             data = b""
-            if stream.needs_input:
+            if decoder.needs_input:
                 data, self._input = self._input, b""
             try:
-                piece = stream.decompress(data, _PIECE)
+                piece = decoder.decompress(data, _PIECE)
             except self._failure as error:
                 if "memory" in str(error).lower():  # Neither library has a class for it.
                     raise self._too_demanding() from None
                 raise self._error(f"cannot be unpacked ({error})") from None
-            if stream.eof:
-                self._stream, self._input = None, stream.unused_data + self._input
+            if decoder.eof:
+                self._decoder, self._input = None, decoder.unused_data + self._input
             if piece:
                 self.taken += len(piece)
                 self._check(self.taken, self._size or self.fed)
                 return piece
         return b""
 
-    def _current(self) -> _Stream | None:
-        if self._stream is None:
+    def _current(self) -> _Decoder | None:
+        if self._decoder is None:
             self._input = self._input.lstrip(b"\0")
             if self._input and (self._compression != "gzip" or _has_gzip_header(self._input)):
-                self._stream, self._failure = _start(self._compression)
-        return self._stream
+                self._decoder, self._failure = _start(self._compression)
+        return self._decoder
 
     def finish(self) -> None:
-        if self._stream is not None or self._input:
+        if self._decoder is not None or self._input:
             raise self._error("is cut short")
 
     def expect(self, stop: int) -> None:
@@ -178,10 +178,10 @@ class Inflater:
         return FormatError(message, file=self._shown, offset=self.taken)
 
 
-def inflate(compression: str, pieces: Iterable[bytes], shown: str) -> Iterator[bytes]:
+def decompress(compression: str, pieces: Iterable[bytes], shown: str) -> Iterator[bytes]:
     """What `pieces` unpack to. No piece of the result is empty."""
-    inflater = Inflater(compression, shown)
+    decompressor = Decompressor(compression, shown)
     for piece in pieces:
-        inflater.feed(piece)
-        yield from iter(inflater.take, b"")
-    inflater.finish()
+        decompressor.feed(piece)
+        yield from iter(decompressor.take, b"")
+    decompressor.finish()

@@ -1,6 +1,6 @@
 """Reading a tar archive's headers: v7, ustar, GNU and PAX. No I/O.
 
-The parser is shown windows on the archive, and says where each file's bytes are. It never needs
+The parser is shown chunks on the archive, and says where each file's bytes are. It never needs
 those bytes, so a caller may skip them. It wants `need` bytes at `offset`; both only move forward.
 
 An archive is sound if every header's checksum holds, it ends with two blocks of zeros, and nothing
@@ -19,7 +19,7 @@ from typing import NamedTuple
 from isal.isal_zlib import adler32
 
 from aiocache._formats import tar_bulk
-from aiocache._formats.compression import compression_of, inflate
+from aiocache._formats.compression import compression_of, decompress
 from aiocache._sizes import GIB, KIB, MIB, format_size
 from aiocache.errors import FormatError
 from aiocache.fetchers.urls import scrub
@@ -42,14 +42,14 @@ _ONLY_TIMES = re.compile(b"(?:%b)+" % _TIMES)
 
 #: Members are small if their headers are this close together.
 _DENSE = 8 * KIB
-#: Headers are read in bulk from windows of this many bytes: with small members, and with large.
+#: Headers are read in bulk from chunks of this many bytes: with small members, and with large.
 _BULK, _BULK_WIDE = 64 * KIB, 8 * MIB
 
 #: One read takes in a label or two, and the header of the large member after them.
-_GLANCE = 2 * KIB
+_SKIM_READ = 2 * KIB
 
 #: From a size and an offset, like `os.pread`.
-Read = Callable[[int, int], bytes]
+Pread = Callable[[int, int], bytes]
 
 _AGAIN = "Copy or write the shard again"
 
@@ -59,7 +59,7 @@ _sums: dict[bytes, int] = {}
 _WORDS = {"gzip": "gzip", "zstd": "Zstandard", "bz2": "bzip2", "xz": "XZ"}
 
 
-class Window(NamedTuple):
+class Chunk(NamedTuple):
     """`data[0]` is at offset `base` in the archive, and `data` is good up to offset `stop`."""
 
     data: bytes | mmap.mmap
@@ -90,7 +90,7 @@ class TarParser:
         self._head = offset
         #: The kind of the extension whose body is awaited, and what extensions have said so far.
         self._awaited: int | None = None
-        self._said: dict[bytes, bytes] = {}
+        self._overrides: dict[bytes, bytes] = {}
         self._marker_at: int | None = None
         self._failure: FormatError | None = None
 
@@ -98,33 +98,33 @@ class TarParser:
     def is_dense(self) -> bool:
         return self.spacing <= _DENSE
 
-    def feed(self, window: Window) -> Members:
+    def feed(self, chunk: Chunk) -> Members:
         found = Members([], [], [], [], {})
         self.raise_failure()
         began = self.offset
-        try_bulk = window.stop - began >= (_BULK if self.is_dense else _BULK_WIDE)
+        try_bulk = chunk.stop - began >= (_BULK if self.is_dense else _BULK_WIDE)
         try:
-            while self.offset + self.need <= window.stop:
+            while self.offset + self.need <= chunk.stop:
                 if self._marker_at is not None:
-                    self._trailer(window)
-                elif self._awaited is not None or self._said:
-                    self._step(window, found)
+                    self._trailer(chunk)
+                elif self._awaited is not None or self._overrides:
+                    self._step(chunk, found)
                 elif try_bulk:
                     try_bulk = False
-                    self._bulk(window, found)
-                elif not self._run(window, found):
-                    self._step(window, found)
+                    self._bulk(chunk, found)
+                elif not self._run(chunk, found):
+                    self._step(chunk, found)
         except FormatError as error:
             self._failure = error
             if not found.names:
                 raise
         return self._spaced(found, began)
 
-    def skim(self, read: Read, until: int) -> Members:
+    def skim(self, read: Pread, until: int) -> Members:
         """The ordinary members from here to about `until`, with little read but their headers."""
         found, began = Members([], [], [], [], {}), self.offset
-        if self._marker_at is None and self._awaited is None and not self._said:
-            self._run(Window(b"", began, began), found, read, until)
+        if self._marker_at is None and self._awaited is None and not self._overrides:
+            self._run(Chunk(b"", began, began), found, read, until)
         return self._spaced(found, began)
 
     def _spaced(self, found: Members, began: int) -> Members:
@@ -146,8 +146,8 @@ class TarParser:
             raise self._no_tar(rest)
         raise cut_short(self._shown, self._head)
 
-    def _bulk(self, window: Window, found: Members) -> None:
-        data, base, stop = window
+    def _bulk(self, chunk: Chunk, found: Members) -> None:
+        data, base, stop = chunk
         if run := tar_bulk.scan(data, self.offset - base, stop - base, base, dense=self.is_dense):
             run.heads[0] = self._head
             found.names.extend(_text(run.names).split("\0"))
@@ -156,11 +156,9 @@ class TarParser:
             found.sizes.extend(run.sizes)
             self.offset = self._head = run.end
 
-    def _run(
-        self, window: Window, found: Members, read: Read | None = None, until: int = 0
-    ) -> bool:
+    def _run(self, chunk: Chunk, found: Members, read: Pread | None = None, until: int = 0) -> bool:
         """Take the headers of the commonest kinds, fast. It stops at any that it doubts."""
-        data, base, stop = window
+        data, base, stop = chunk
         at, last, head = self.offset - base, stop - base - BLOCK, self._head
         unpack, expected = _COMMON.unpack, _sums.get
         names: list[bytes] = []
@@ -171,7 +169,7 @@ class TarParser:
                 if (
                     not read
                     or base >= until
-                    or (last := len(data := read(_GLANCE, base)) - 512) < 0
+                    or (last := len(data := read(_SKIM_READ, base)) - 512) < 0
                 ):
                     break
             header = data[at : at + 512]
@@ -203,13 +201,13 @@ class TarParser:
         self.offset, self._head = at + base, head
         return moved
 
-    def _step(self, window: Window, found: Members) -> None:
-        at = self.offset - window.base
-        raw = window.data[at : at + self.need]
+    def _step(self, chunk: Chunk, found: Members) -> None:
+        at = self.offset - chunk.base
+        raw = chunk.data[at : at + self.need]
         if self._awaited is not None:
             self._extension(raw)
         elif raw == _ZEROS:
-            if self._said:
+            if self._overrides:
                 raise self._error(f"a long name or PAX header has no member. {_AGAIN}.")
             self._marker_at, self.need = self.offset, 1
         elif is_header(raw):
@@ -220,7 +218,7 @@ class TarParser:
             raise self._no_tar(raw)
 
     def _header(self, raw: bytes, found: Members) -> None:
-        kind, said = raw[156], self._said
+        kind, said = raw[156], self._overrides
         size = _number(raw[124:136])
         if kind not in _EXTENSIONS and (digits := said.get(b"size")):
             size = int(digits) if digits.isdigit() and len(digits) < 30 else None
@@ -260,7 +258,7 @@ class TarParser:
             self._awaited, self.need = kind, size
 
     def _extension(self, body: bytes) -> None:
-        kind, said = self._awaited, self._said
+        kind, said = self._awaited, self._overrides
         if kind in (_LONG_NAME, _LONG_LINK):
             said.setdefault(b"path" if kind == _LONG_NAME else b"linkpath", _string(body))
         elif kind != _GLOBAL:
@@ -282,10 +280,10 @@ class TarParser:
             yield match[2], body[match.end() : end - 1]
             at = end
 
-    def _trailer(self, window: Window) -> None:
+    def _trailer(self, chunk: Chunk) -> None:
         """Zeros in place of a header may be damage, which would hide all the members after it."""
-        stop = min(window.stop, self.offset + MIB)
-        rest = window.data[self.offset - window.base : stop - window.base]
+        stop = min(chunk.stop, self.offset + MIB)
+        rest = chunk.data[self.offset - chunk.base : stop - chunk.base]
         if rest != bytes(len(rest)):
             if not self._marker_at:
                 raise self._no_tar(_ZEROS)
@@ -351,7 +349,7 @@ def _text(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
 
 
-def packing_of(start: bytes) -> str | None:
+def tar_compression(start: bytes) -> str | None:
     """From a file's first 512 bytes. A plain tar starts with a name, which may look like magic."""
     found = compression_of(start)
     return None if found is None or is_header(start) else found
@@ -359,8 +357,8 @@ def packing_of(start: bytes) -> str | None:
 
 def describe(start: bytes) -> str:
     """What a file that starts so holds, in the words of `file`."""
-    if compression := packing_of(start):
-        pieces, unpacked = inflate(compression, [start], ""), b""
+    if compression := tar_compression(start):
+        pieces, unpacked = decompress(compression, [start], ""), b""
         with contextlib.suppress(FormatError):
             while len(unpacked) < BLOCK and (piece := next(pieces, b"")):
                 unpacked += piece

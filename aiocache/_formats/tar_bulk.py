@@ -24,7 +24,7 @@ _COLUMNS = np.array([*range(124, 135), *range(148, 154), 135, 154, 155, 156, 345
 _OCTAL = 8 ** np.arange(10, -1, -1, dtype=np.int64)
 
 
-class Run(NamedTuple):
+class HeaderRun(NamedTuple):
     """Adjacent files. Offsets count from the start of the data, and names are joined by NULs."""
 
     names: bytes
@@ -34,7 +34,7 @@ class Run(NamedTuple):
     end: int
 
 
-def scan(data: Any, start: int, stop: int, base: int, *, dense: bool = True) -> Run | None:
+def scan(data: Any, start: int, stop: int, base: int, *, dense: bool = True) -> HeaderRun | None:
     """The files whose headers follow from `data[start]`. `base` is added to every offset."""
     blocks = np.frombuffer(data, np.uint8, (stop - start) // _BLOCK * _BLOCK, start)
     blocks = blocks.reshape(-1, _BLOCK)
@@ -58,7 +58,7 @@ def scan(data: Any, start: int, stop: int, base: int, *, dense: bool = True) -> 
     heads = [first, *(ends[rows] * _BLOCK + first).tolist()]
     end = heads.pop()
     starts = at[rows] * _BLOCK + (first + _BLOCK)
-    return Run(names, heads, starts.tolist(), sizes[rows].tolist(), end)
+    return HeaderRun(names, heads, starts.tolist(), sizes[rows].tolist(), end)
 
 
 def _by_magic(blocks: NDArray[np.uint8]) -> NDArray[Any]:

@@ -20,7 +20,7 @@ _META = re.compile(r"__[^/]*__(?:/|$)")
 #: A stream remembers its first keys and its latest, this many of each, to notice one coming back.
 _REMEMBERED = 1 << 14
 #: How many members are looked at to learn a pattern, which is twice as many as a sample may have.
-_GLANCE = 24
+_PATTERN_SAMPLE = 24
 
 
 class Pattern(NamedTuple):
@@ -31,7 +31,7 @@ class Pattern(NamedTuple):
     extensions: list[str]
 
 
-class Batch(NamedTuple):
+class SampleRun(NamedTuple):
     """Samples, and where each ends: at the head of the next. With `has_errors`, some of them are
     `FormatError`s."""
 
@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Naming:
+class NamingRules:
     """Which members count, and where a name splits. `select` sees the name that `rename` gave."""
 
     last_dot: bool = False
@@ -86,8 +86,8 @@ class Naming:
         """Most shards repeat one pattern, which is checked on whole columns of names at once."""
         if self.has_functions or len(names) < 8:
             return None
-        for glance in (6, _GLANCE):
-            parts, rows = self.split_all(names[:glance])
+        for count in (6, _PATTERN_SAMPLE):
+            parts, rows = self.split_all(names[:count])
             changes = [n for n in range(1, len(parts)) if parts[n][0] != parts[n - 1][0]]
             if len(changes) > 1:
                 break
@@ -173,7 +173,9 @@ class Grouper:
         self._keys: list[str] = []
         self._leads: dict[str, str] | None = None
 
-    def feed(self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]) -> Batch:
+    def feed(
+        self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]
+    ) -> SampleRun:
         """The samples that are now whole."""
         samples: list[Any] = []
         ends: list[int] = []
@@ -196,13 +198,15 @@ class Grouper:
             sample[extension] = value
         self.key, self._open = current, sample
         self._forget()
-        return Batch(samples, ends, has_errors)
+        return SampleRun(samples, ends, has_errors)
 
-    def flush(self, end: int) -> Batch:
+    def flush(self, end: int) -> SampleRun:
         """The open sample, when it is certain that no more of it follows."""
         sample, fault = self._open, self._fault
         self._open, self.key, self._fault = {}, "", None
-        return Batch([fault or sample], [end], fault is not None) if sample else Batch([], [])
+        return (
+            SampleRun([fault or sample], [end], fault is not None) if sample else SampleRun([], [])
+        )
 
     def admits(self, pattern: Pattern) -> bool:
         """Whether its samples are sure to be whole and sound without passing through `feed`."""

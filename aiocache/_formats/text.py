@@ -18,7 +18,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
-from aiocache._formats.compression import compression_of, inflate
+from aiocache._formats.compression import compression_of, decompress
 from aiocache._sizes import MIB
 from aiocache.errors import FormatError
 
@@ -78,7 +78,7 @@ def chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
     head = read_head(stream)
     pieces: Iterator[bytes] = iter(lambda: _read_some(stream), b"")
     if compression := compression_of(head):
-        pieces = inflate(compression, itertools.chain([head], pieces), name)
+        pieces = decompress(compression, itertools.chain([head], pieces), name)
         head = _head_of(pieces)
     for piece in itertools.chain([head], pieces) if head else ():
         yield from (piece[at : at + _CHUNK] for at in range(0, len(piece), _CHUNK))

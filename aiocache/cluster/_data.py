@@ -23,7 +23,7 @@ from aiocache.cluster._cache_spec import CacheOptions, CacheSpec
 from aiocache.cluster._ray import Node, ray
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._shards.samples import iter_samples
-from aiocache.datasets._shards.specs import Literally, Shards
+from aiocache.datasets._shards.specs import LiteralUrl, Shards
 from aiocache.errors import CacheError
 
 #: The most in one task. Ray repeats a whole task after a failure, and downloads overlap within one.
@@ -198,7 +198,7 @@ def _url_blocks(urls: list[str], spec: CacheSpec, on_error: OnError) -> Iterator
 
 
 def _shard_blocks(urls: list[str], spec: CacheSpec, **how: Any) -> Iterator[Any]:
-    samples = iter_samples([*map(Literally, urls)], cache=_cache(spec), **how)
+    samples = iter_samples([*map(LiteralUrl, urls)], cache=_cache(spec), **how)
     return _blocks(samples, ("__key__", "__url__"))
 
 

@@ -203,3 +203,11 @@ def check_state(state: Any, kind: str, numbers: tuple[str, ...]) -> None:
     for name in numbers:
         if type(state.get(name)) is not int or state[name] < 0:
             raise ValueError(f"This state is damaged: its {name!r} is {state.get(name)!r}.")
+
+
+def check_unchanged(state: dict[str, Any], present: dict[str, Any], remedy: str) -> None:
+    for name, value in present.items():
+        if state.get(name, value) != value:
+            raise ValueError(
+                f"This state was saved with {name} = {state[name]}, but now it is {value}. {remedy}"
+            )

@@ -20,7 +20,7 @@ from aiocache._sync import SyncCache
 from aiocache.datasets._labels import paddle
 from aiocache.datasets._labels.dataset import LabelFileDataset
 from aiocache.datasets._labels.epochs import Epoch, Numbers, key_of, paddleocr_order
-from aiocache.datasets._labels.paddle import Rejected, UnforeseenReads, unsilence
+from aiocache.datasets._labels.paddle import LookaheadCheck, Rejected, restore_warnings
 from aiocache.datasets._on_error import ErrorPolicy
 from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.datasets._substitutes import MOST_SUBSTITUTES
@@ -64,9 +64,9 @@ class SimpleDataSet(LabelFileDataset):
         settings = _required(config, mode, "dataset")
         self.mode, self.logger, self.seed = mode.lower(), logger, seed
         self.ops = paddle.build_operators(settings.get("transforms"), config.get("Global") or {})
-        unsilence()
+        restore_warnings()
         self.ext_op_transform_idx = settings.get("ext_op_transform_idx", 2)
-        self._unforeseen = UnforeseenReads(logger)
+        self._lookahead_check = LookaheadCheck(logger)
         super().__init__(
             _required(config, mode, "dataset", "label_file_list"),
             data_dir=settings.get("data_dir") or None,
@@ -77,7 +77,7 @@ class SimpleDataSet(LabelFileDataset):
             cache=cache,
         )
         self._errors = ErrorPolicy("substitute", "substitute", logger)
-        self.need_reset = any(share.ratio < 1 for share in self._shares)
+        self.need_reset = any(file.ratio < 1 for file in self._file_lines)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
@@ -86,7 +86,7 @@ class SimpleDataSet(LabelFileDataset):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        unsilence()  # Unpickling the operators has imported PaddleOCR.
+        restore_warnings()  # Unpickling the operators has imported PaddleOCR.
 
     def _check_ratios(self, given: float | Iterable[float], count: int) -> list[float]:
         ratios = super()._check_ratios(given, count)
@@ -116,34 +116,34 @@ class SimpleDataSet(LabelFileDataset):
         number = check_epoch((seed or 0) if epoch is None else epoch)
         seed = epoch if seed is None else seed
         seed = secrets.randbits(64) if seed is None else operator.index(seed)
-        lines = paddleocr_order(self._shares, self.mode == "train", self._shuffle, seed)
+        lines = paddleocr_order(self._file_lines, self.mode == "train", self._shuffle, seed)
         self._epochs.publish(number, key_of(seed, number), lines, self._rank(lines))
         self._is_manual = True
         self._last_pass: int | None = None
 
-    def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
+    def _follows_loader(self) -> bool:
+        return self.mode == "train"
+
+    def _move_to(self, counter: EpochCounter, moves: Moves) -> bool:
         """PaddleOCR's loop announces an epoch only if `need_reset`, yet its draws always differ."""
-        epoch, may_move = counter.epoch, moves is not Moves.NEVER and not self._is_manual
-        reader = self._reader
-        if self.mode != "train" or not self._is_free_for(counter):
-            return
+        epoch, last = counter.epoch, self._last_pass
         # Unseeded, each rank and each run would have other lines at the indices.
-        is_unsettled = self.seed is None and self._last_pass is None and counter.is_elastic
-        if may_move and (is_unsettled or (self.need_reset and epoch != (self._last_pass or 0))):
+        is_unsettled = self.seed is None and last is None and counter.is_elastic
+        is_due = is_unsettled or (self.need_reset and epoch != (last or 0))
+        if redraws := is_due and moves is not Moves.NEVER and not self._is_manual:
             self._reset((self.seed or 0) + epoch, epoch)
-            self._is_manual = False
-            self._end_pass_of(reader)
-        elif self._last_pass not in (None, epoch):
+        elif last not in (None, epoch):
             current = self._epochs.current()
             self._epochs.rekey(current.number, key_of(current.key, current.number))
         self._last_pass = epoch
+        return redraws
 
     def _crosses_indices(self) -> bool:
         """In training, substitutes and extra samples come from anywhere."""
         return self.mode == "train" or super()._crosses_indices()
 
     def _redraws(self) -> bool:
-        return self.mode == "train" or any(share.ratio < 1 for share in self._shares)
+        return self.mode == "train" or any(file.ratio < 1 for file in self._file_lines)
 
     def _rank(self, lines: Numbers) -> Numbers | None:
         return None
@@ -184,9 +184,9 @@ class SimpleDataSet(LabelFileDataset):
                 failures += not isinstance(error, Rejected)
                 raise
 
-        if not (self._looks_ahead() or self._unforeseen.has_warned):
+        if not (self._looks_ahead() or self._lookahead_check.has_warned):
             url, _ = self._sample(epoch, indices[place])
-            self._unforeseen.saw(place, remote=scheme(url) != "file")
+            self._lookahead_check.saw(place, remote=scheme(url) != "file")
         others = self._substitutes(epoch, indices, place, in_turn)
         bounded = itertools.takewhile(lambda _: failures <= MOST_SUBSTITUTES, others)
         return self._errors.load(load, place, self, bounded)
@@ -278,7 +278,7 @@ class MultiScaleDataSet(SimpleDataSet):
 
     def _rank(self, lines: Numbers) -> Numbers | None:
         # Ties fall as they do in PaddleOCR only with numpy's default sort.
-        return np.argsort(self._lines.aspect_ratios()[lines]) if self.ds_width else None
+        return np.argsort(self._label_table.aspect_ratios()[lines]) if self.ds_width else None
 
     @property
     def wh_ratio(self) -> NDArray[np.float64]:
@@ -296,7 +296,7 @@ class MultiScaleDataSet(SimpleDataSet):
             raise AttributeError("Aspect ratios are read only with ds_width: true in the config.")
         epoch = self._epochs.current()
         if self._shapes is None or self._shapes[0] is not epoch:
-            ratios = self._lines.aspect_ratios()[np.asarray(epoch.lines)]
+            ratios = self._label_table.aspect_ratios()[np.asarray(epoch.lines)]
             self._shapes = epoch, ratios, np.array(epoch.ranked, np.intp)
         return self._shapes
 

@@ -77,11 +77,3 @@ class ElasticOrder(Order):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._sampler.load_state_dict(state)
-
-
-def agree(state: dict[str, Any], present: dict[str, Any], remedy: str) -> None:
-    for name, value in present.items():
-        if state.get(name, value) != value:
-            raise ValueError(
-                f"This state was saved with {name} = {state[name]}, but now it is {value}. {remedy}"
-            )

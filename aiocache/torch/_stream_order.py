@@ -11,8 +11,8 @@ import torch.utils.data
 from aiocache.datasets import ShardDataset
 from aiocache.datasets._frameworks.ranks import Job, Ranks
 from aiocache.datasets._frameworks.wrapping import Splitting
-from aiocache.datasets._passes import EpochCounter, Tally, check_state
-from aiocache.torch._orders import Order, agree
+from aiocache.datasets._passes import EpochCounter, Tally, check_state, check_unchanged
+from aiocache.torch._orders import Order
 
 _KIND = "stream"
 _DEEPEST = 4
@@ -104,7 +104,7 @@ class StreamOrder(Order):
         check_state(state, _KIND, ("epoch", "batches"))
         if state["batches"]:
             remedy = "For a stream it must stay the same. IndexedShardDataset has no such limit."
-            agree(state, self._fixed(), remedy)
+            check_unchanged(state, self._fixed(), remedy)
         self.counter.load(state["epoch"], state["batches"])
         self._tell_datasets()
 

@@ -23,8 +23,8 @@ from aiocache.datasets._frameworks import callers, wrapping
 from aiocache.datasets._frameworks.ranks import Ranks
 from aiocache.datasets._lookahead.plan import hashable
 from aiocache.datasets._order.permutation import draw
-from aiocache.datasets._passes import Tally, check_state
-from aiocache.torch._orders import Order, agree
+from aiocache.datasets._passes import Tally, check_state, check_unchanged
+from aiocache.torch._orders import Order
 
 _KIND = "sampler"
 #: More than any loader has drawn and not delivered.
@@ -199,7 +199,7 @@ class UserOrder(Order):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_state(state, _KIND, ("epoch", "batches", "checksum"))
-        agree(state, self._fixed(), "With your own sampler, it must stay the same.")
+        check_unchanged(state, self._fixed(), "With your own sampler, it must stay the same.")
         self._lookahead._epochs.load(state["epoch"], state["batches"])
         self._random, self._start = state["random"], _Snapshot(state["checksum"], state["sampler"])
         if not state["batches"] and state["sampler"] is not None:  # It had reached its end.

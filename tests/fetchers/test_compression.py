@@ -7,8 +7,8 @@ import zstandard
 
 from aiocache import FormatError
 from aiocache._formats import compression
-from aiocache._formats.compression import Inflater, compression_of, inflate
-from aiocache._formats.tar import packing_of
+from aiocache._formats.compression import Decompressor, compression_of, decompress
+from aiocache._formats.tar import tar_compression
 from tests.shards import COMPRESSORS, samples_of, shard_of, tar_of
 
 DATA = shard_of(samples_of(20))
@@ -16,7 +16,7 @@ every_kind = pytest.mark.parametrize("kind", COMPRESSORS)
 
 
 def unpack(kind, packed, step):
-    return inflate(kind, (packed[at : at + step] for at in range(0, len(packed), step)), "shard")
+    return decompress(kind, (packed[at : at + step] for at in range(0, len(packed), step)), "shard")
 
 
 @every_kind
@@ -49,7 +49,7 @@ def test_a_zstd_window_over_the_limit_is_refused():
 
 
 def test_a_name_that_looks_like_magic_is_a_name():
-    assert packing_of(tar_of([("BZh91AY&SY.txt", b"")])[:512]) is None
+    assert tar_compression(tar_of([("BZh91AY&SY.txt", b"")])[:512]) is None
 
 
 @every_kind
@@ -70,11 +70,11 @@ def test_cut_or_damaged(kind):
 def test_a_bomb_is_refused_after_bounded_pieces(kind, monkeypatch):
     monkeypatch.setattr(compression, "ALWAYS_ALLOWED", 1 << 20)
     monkeypatch.setattr(compression, "LARGEST_RATIO", 10)
-    inflater = Inflater(kind, "shard")
-    inflater.feed(COMPRESSORS[kind](bytes(4 << 20)) * 100)
+    decompressor = Decompressor(kind, "shard")
+    decompressor.feed(COMPRESSORS[kind](bytes(4 << 20)) * 100)
     with pytest.raises(FormatError, match="would unpack to"):
-        list(iter(inflater.take, b""))
-    assert inflater.taken < 30 << 20
+        list(iter(decompressor.take, b""))
+    assert decompressor.taken < 30 << 20
 
 
 def xz_with_dictionary(power):

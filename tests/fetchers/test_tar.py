@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aiocache import FormatError
 from aiocache._formats import tar, tar_bulk
-from aiocache._formats.tar import TarParser, Window
+from aiocache._formats.tar import Chunk, TarParser
 from tests.shards import (
     by_tarfile,
     hard_link,
@@ -64,9 +64,9 @@ def test_ordinary_headers_are_all_read_in_bulk(format, dense):
 
 def test_every_head_is_a_place_to_start_from():
     data = tar_of([(f"{'long' * (n % 50 == 49) * 40}{n}.a", b"1") for n in range(120)], 2, 1.5)
-    whole = TarParser("shard").feed(Window(data, 0, len(data)))
+    whole = TarParser("shard").feed(Chunk(data, 0, len(data)))
     for row, head in enumerate(whole.heads):
-        assert TarParser("shard", head).feed(Window(data, 0, len(data))).names == whole.names[row:]
+        assert TarParser("shard", head).feed(Chunk(data, 0, len(data))).names == whole.names[row:]
 
 
 def test_v7_headers_and_signed_checksums():
@@ -82,7 +82,7 @@ def test_a_member_over_8_gib(format):
     member = tarfile.TarInfo("huge.bin")
     member.size = 9 << 30
     header, parser = member.tobuf(format), TarParser("shard")
-    assert parser.feed(Window(header, 0, len(header))).sizes == [9 << 30]
+    assert parser.feed(Chunk(header, 0, len(header))).sizes == [9 << 30]
     assert parser.offset == len(header) + (9 << 30)
 
 
@@ -132,7 +132,7 @@ def test_limits_are_refused_at_the_header():
         (rewritten(header, 156, b"S"), "sparse"),
     ]:
         with pytest.raises(FormatError, match=message):
-            TarParser("shard").feed(Window(data, 0, len(data)))
+            TarParser("shard").feed(Chunk(data, 0, len(data)))
 
 
 @pytest.mark.parametrize("record", [b"99 path=a\n", b"0 path=a\n", b"x path=a\n", b"9 path=ab"])

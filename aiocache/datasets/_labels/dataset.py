@@ -14,9 +14,16 @@ from aiocache._core.keys import Url
 from aiocache._process.shareable import check_epoch, is_starting_worker, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
-from aiocache.datasets._labels.epochs import Epoch, Epochs, Share, key_of, quick_order, split_shares
+from aiocache.datasets._labels.epochs import (
+    Epoch,
+    Epochs,
+    FileLines,
+    default_order,
+    key_of,
+    split_lines,
+)
 from aiocache.datasets._labels.parse import LabelFile
-from aiocache.datasets._labels.table import Lines
+from aiocache.datasets._labels.table import LabelTable
 from aiocache.datasets._nesting import is_subset
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints
@@ -74,25 +81,25 @@ class LabelFileDataset(RemoteDataset):
             raise ValueError("The list of label files is empty. Name at least one.")
         ratios = self._check_ratios(ratios, len(files))
         super().__init__(cache=cache)
-        self._lines = Lines(files, self.cache)
-        bounds = self._lines.bounds
-        self._take(list(map(Share, map(range, bounds, bounds[1:]), ratios)))
+        self._label_table = LabelTable(files, self.cache)
+        bounds = self._label_table.bounds
+        self._take(list(map(FileLines, map(range, bounds, bounds[1:]), ratios)))
 
-    def _take(self, shares: list[Share]) -> None:
-        self._shares, self._length = shares, sum(share.taken for share in shares)
+    def _take(self, files: list[FileLines]) -> None:
+        self._file_lines, self._length = files, sum(file.taken for file in files)
         if not self._length:
-            ratios, lines = [each.ratio for each in shares], sum(len(each.lines) for each in shares)
+            ratios, lines = [each.ratio for each in files], sum(len(each.lines) for each in files)
             raise ValueError(f"The ratios {ratios} take none of {lines} lines. Raise them.")
         self._moves = self._redraws()
-        self._repeats = any(share.ratio > 1 for share in shares)
+        self._repeats = any(file.ratio > 1 for file in files)
         self._checked, self._reads = (0, 0, 0), 0
-        self._epochs = Epochs(self._length, self._lines.bounds[-1])
+        self._epochs = Epochs(self._length, self._label_table.bounds[-1])
         self._begin()
         #: Whether the user chooses the epochs.
         self._is_manual = False
         #: The epoch that a pass last drew lines for, and the latest pass that relies on them.
         self._drawn_for = 0
-        self._reader: tuple[int, Tally] | None = None
+        self._active_pass: tuple[int, Tally] | None = None
         #: In a spawned worker, which cannot see its loader: as many indices as the sampler has.
         self._sampled: range | None = None
 
@@ -108,10 +115,12 @@ class LabelFileDataset(RemoteDataset):
             seed: It alone decides which part a line is in.
         """
         parts = []
-        for shares in split_shares(self._shares, self._lines.names(), sizes, operator.index(seed)):
+        for files in split_lines(
+            self._file_lines, self._label_table.names(), sizes, operator.index(seed)
+        ):
             parts.append(part := copy.copy(self))
             part._stand_alone()
-            part._take(shares)
+            part._take(files)
         return parts
 
     def _check_ratios(self, given: float | Iterable[float], count: int) -> list[float]:
@@ -134,14 +143,27 @@ class LabelFileDataset(RemoteDataset):
     def set_epoch(self, epoch: int) -> None:
         """Draw this epoch's lines and order. Workers follow at once, persistent ones too."""
         key = key_of(self._seed, epoch := check_epoch(epoch))
-        self._epochs.publish(epoch, key, quick_order(self._shares, self._shuffle, key), None)
+        self._epochs.publish(epoch, key, default_order(self._file_lines, self._shuffle, key), None)
         self._is_manual = True
 
     def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
-        reader = self._reader
-        if self._is_manual or not self._is_free_for(counter):
+        owner, tally = self._active_pass or (None, None)
+        running = tally if tally and tally.is_live else None
+        # A second loader must leave the dataset alone in the middle of the first one's pass.
+        if not self._follows_loader() or (running and owner != id(counter)):
             return
-        epoch, is_partial = counter.epoch, any(share.ratio % 1 for share in self._shares)
+        self._active_pass = (id(counter), counter.tally) if counter.tally else None
+        if self._move_to(counter, moves):
+            self._is_manual = False
+            if running and self._moves:
+                running.refusal = _OVERTAKEN
+
+    def _follows_loader(self) -> bool:
+        return not self._is_manual
+
+    def _move_to(self, counter: EpochCounter, moves: Moves) -> bool:
+        """Take up the counter's epoch. Returns whether the lines were drawn anew."""
+        epoch, is_partial = counter.epoch, any(file.ratio % 1 for file in self._file_lines)
         if is_partial and moves is Moves.NEVER and epoch != self._drawn_for:
             raise ValueError(
                 "With ratios, each epoch should draw other lines, but this sampler may count on the"
@@ -150,35 +172,24 @@ class LabelFileDataset(RemoteDataset):
             )
         if epoch != self._drawn_for and (is_partial or moves is Moves.ALWAYS):
             self.set_epoch(epoch)
-            self._is_manual, self._drawn_for = False, epoch
-            self._end_pass_of(reader if self._moves else None)
-        elif epoch != self._epochs.current().number:
+            self._drawn_for = epoch
+            return True
+        if epoch != self._epochs.current().number:
             self._epochs.rekey(epoch, key_of(self._seed, epoch))
-
-    def _is_free_for(self, counter: EpochCounter) -> bool:
-        """A second loader must leave the dataset alone in the middle of the first one's pass."""
-        if self._reader and self._reader[0] != id(counter) and self._reader[1].is_live:
-            return False
-        self._reader = (id(counter), counter.tally) if counter.tally else None
-        return True
-
-    def _end_pass_of(self, reader: tuple[int, Tally] | None) -> None:
-        """The lines have moved under it."""
-        if reader and reader[1].is_live:
-            reader[1].refusal = _OVERTAKEN
+        return False
 
     def _redraws(self) -> bool:
-        return self._shuffle or any(share.ratio % 1 for share in self._shares)
+        return self._shuffle or any(file.ratio % 1 for file in self._file_lines)
 
     def _samples_now(self) -> Ints:
         return np.array(self._epochs.current().lines, np.int64)
 
     def _identity(self) -> object:
-        shares = [(share.ratio, xxh3_64_intdigest(share.numbers().data)) for share in self._shares]
-        return self._lines.checksum(), shares, self._moves and self._seed
+        files = [(file.ratio, xxh3_64_intdigest(file.numbers().data)) for file in self._file_lines]
+        return self._label_table.checksum(), files, self._moves and self._seed
 
     def _check_fixed_indices(self) -> None:
-        if any(share.ratio not in (0, 1) for share in self._shares):
+        if any(file.ratio not in (0, 1) for file in self._file_lines):
             raise ValueError(
                 "With ratios, a label dataset's indices do not stand for fixed lines, so a Subset"
                 f" or a Mix cannot pick from it. {_USE_SPLIT} In a Mix, use weights for ratios."
@@ -229,7 +240,7 @@ class LabelFileDataset(RemoteDataset):
         )
 
     def _sample(self, epoch: Epoch, index: int) -> tuple[str, str]:
-        return self._lines.sample(epoch.lines[index], epoch.draw(index))
+        return self._label_table.sample(epoch.lines[index], epoch.draw(index))
 
     def _load(
         self, epoch: Epoch, index: int, finish: Callable[[dict[str, Any]], Any] | None
@@ -239,7 +250,9 @@ class LabelFileDataset(RemoteDataset):
             item = {"img_path": url, "label": label, "image": self.cache.get(url)}
             return item if finish is None else finish(item)
         except Exception as error:
-            note = "The sample is in {}, line {}.".format(*self._lines.place(epoch.lines[index]))
+            note = "The sample is in {}, line {}.".format(
+                *self._label_table.place(epoch.lines[index])
+            )
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
             raise

@@ -29,7 +29,7 @@ Numbers = NDArray[np.integer[Any]]
 _BYTES_EACH = 32
 
 
-class Share(NamedTuple):
+class FileLines(NamedTuple):
     """One file's lines, and how many of them an epoch takes."""
 
     lines: range | array[int]
@@ -120,14 +120,14 @@ def key_of(seed: int, epoch: int) -> int:
     return xxh3_64_intdigest(b"%d %d" % (seed, epoch)) >> 1
 
 
-def quick_order(shares: Sequence[Share], shuffle: bool, key: int) -> Numbers:
+def default_order(files: Sequence[FileLines], shuffle: bool, key: int) -> Numbers:
     """Unshuffled, lines keep their order. A ratio above 1 takes them all, and then more again."""
     # Unlike numpy's newer generators, this one gives the same numbers in every version.
     generator = np.random.RandomState([key >> 32, key & 0xFFFFFFFF])
     parts = []
-    for share in filter(lambda share: share.taken, shares):
-        lines = share.numbers()
-        passes, more = divmod(share.taken, len(lines))
+    for file in filter(lambda file: file.taken, files):
+        lines = file.numbers()
+        passes, more = divmod(file.taken, len(lines))
         parts += [lines] * passes
         if more:
             chosen = np.arange(len(lines)) < more
@@ -139,34 +139,36 @@ def quick_order(shares: Sequence[Share], shuffle: bool, key: int) -> Numbers:
     return order
 
 
-def paddleocr_order(shares: Sequence[Share], training: bool, shuffle: bool, seed: int) -> Numbers:
+def paddleocr_order(
+    files: Sequence[FileLines], training: bool, shuffle: bool, seed: int
+) -> Numbers:
     order = array("q")
-    for share in shares:
-        drawn = training or share.ratio < 1
-        order.extend(random.Random(seed).sample(share.lines, share.taken) if drawn else share.lines)
+    for file in files:
+        drawn = training or file.ratio < 1
+        order.extend(random.Random(seed).sample(file.lines, file.taken) if drawn else file.lines)
     if training and shuffle:
         random.Random(seed).shuffle(order)
     return np.frombuffer(order, np.int64)
 
 
-def split_shares(
-    shares: Sequence[Share], names: Sequence[str], sizes: Iterable[float], seed: int
-) -> list[list[Share]]:
-    """For each part, its share of each file. A file that is named twice is divided only once."""
+def split_lines(
+    files: Sequence[FileLines], names: Sequence[str], sizes: Iterable[float], seed: int
+) -> list[list[FileLines]]:
+    """For each part, its lines of each file. A file that is named twice is divided only once."""
     firsts, total = {}, 0
-    for name, share in zip(names, shares, strict=True):
+    for name, file in zip(names, files, strict=True):
         if name not in firsts:
-            firsts[name], total = total, total + len(share.lines)
+            firsts[name], total = total, total + len(file.lines)
     counts = _counts(list(sizes), total)
     owners = np.empty(total, np.intp)
     owners[shuffled(total, draw(seed, "split"))] = np.repeat(np.arange(len(counts)), counts)
 
-    def part_of(share: Share, name: str, part: int) -> Share:
-        chosen = owners[firsts[name] :][: len(share.lines)] == part
-        return share._replace(lines=array("q", share.numbers()[chosen].tobytes()))
+    def part_of(file: FileLines, name: str, part: int) -> FileLines:
+        chosen = owners[firsts[name] :][: len(file.lines)] == part
+        return file._replace(lines=array("q", file.numbers()[chosen].tobytes()))
 
-    files = list(zip(shares, names, strict=True))
-    return [[part_of(*file, part) for file in files] for part in range(len(counts))]
+    named = list(zip(files, names, strict=True))
+    return [[part_of(*each, part) for each in named] for part in range(len(counts))]
 
 
 def _counts(sizes: list[float], total: int) -> list[int]:

@@ -96,7 +96,7 @@ def resize_and_pad(data: dict[str, Any], width: int, height: int) -> dict[str, A
     return data
 
 
-def unsilence() -> None:
+def restore_warnings() -> None:
     """Importing PaddleOCR's operators turns every warning off. Turn ours on again, unless the user
     has said otherwise, by a filter for `CacheWarning` or by `-W ignore`."""
     if "ppocr" in sys.modules and _IGNORE_ALL in warnings.filters:
@@ -108,7 +108,7 @@ def unsilence() -> None:
             warnings.filterwarnings(action, text, CacheWarning, place, line)  # type: ignore[arg-type]
 
 
-class UnforeseenReads:
+class LookaheadCheck:
     """Is told of reads that had no look-ahead, and warns once over all of a dataset's workers."""
 
     def __init__(self, logger: logging.Logger | None) -> None:

@@ -52,7 +52,7 @@ class BadLine(ValueError):
     """What is wrong with a line, from code that does not know which line it is."""
 
 
-class Paths:
+class PathResolver:
     """A label file that is not on this machine is another party's word, so it reaches URLs only."""
 
     def __init__(self, label_file: str, data_dir: Url | None) -> None:
@@ -77,7 +77,7 @@ class Paths:
             self._folder = os.path.join(urls.local_path(folder), "")
         self._is_literal = urls.is_literal(self._folder)
 
-    def doubtful(self) -> re.Pattern[bytes] | None:
+    def suspect_lines(self) -> re.Pattern[bytes] | None:
         """Matches the line end before every line that `resolve` might refuse."""
         if self._trusted:
             return None
@@ -272,7 +272,7 @@ def _shown(line: str) -> str:
     return repr(text if len(text) <= 120 else f"{text[:120]}...")
 
 
-class Block(NamedTuple):
+class TextChunk(NamedTuple):
     text: bytes
     #: The number of its first line in the file, from 1.
     line: int
@@ -290,24 +290,24 @@ class LabelFile:
     ) -> None:
         self._url = as_text(url)
         self.name = redact(self._url)
-        self.paths = Paths(self._url, data_dir)
+        self.paths = PathResolver(self._url, data_dir)
         self.delimiter = check_delimiter(delimiter)
         self._encoding = None if encoding is None else check_encoding(encoding)
 
-    def blocks(self, cache: SyncCache, option: str = "encoding=") -> Iterator[Block]:
+    def chunks(self, cache: SyncCache, option: str = "encoding=") -> Iterator[TextChunk]:
         line, at_top, header = 1, True, b""
         with cache.open(self._url) as stream:
             for text in utf8_blocks(stream, self.name, self._encoding, option=option):
-                starts, unusual = self._survey(text)
+                starts, unusual = self._scan(text)
                 header = self._header(text, line) if at_top else header
                 dropped = _lines_equal_to(header, text, starts) if header else []
                 unusual[dropped] = False
                 dropped += self._blank(text, line, starts, np.flatnonzero(unusual))
                 at_top = at_top and is_blank(text.decode(), self.delimiter)
-                yield Block(text, line, np.delete(starts, dropped) if dropped else starts)
+                yield TextChunk(text, line, np.delete(starts, dropped) if dropped else starts)
                 line += len(starts)
 
-    def _survey(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    def _scan(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         """Where the lines start, and which of them need a closer look."""
         data, delimiter = np.frombuffer(text, np.uint8), self.delimiter.encode()
         marked = data == delimiter[0]
@@ -320,7 +320,7 @@ class LabelFile:
         first = data[starts]
         unusual = ends == np.concatenate(([0], ends[:-1] + 1))  # The line's only mark is its end.
         unusual |= (first <= ord(" ")) | (first == ord('"')) | (first == delimiter[0])
-        patterns = [self.paths.doubtful()]
+        patterns = [self.paths.suspect_lines()]
         if (first == ord("[")).any():
             patterns.append(_irregular_list(delimiter))
         if (first > 127).any():
@@ -392,5 +392,5 @@ def named_urls(
     `option` is how the caller's user gives an encoding, for messages.
     """
     file = LabelFile(label_file, data_dir, delimiter, encoding)
-    blocks = file.blocks(cache, option)
-    return (url for block in blocks for line in block.samples() for url in file.urls(line))
+    chunks = file.chunks(cache, option)
+    return (url for chunk in chunks for line in chunk.samples() for url in file.urls(line))

@@ -17,14 +17,20 @@ from aiocache._process.files import File, memory_file
 from aiocache._process.shareable import SharedBuffer
 from aiocache._sizes import MIB, format_size
 from aiocache._sync import SyncCache
-from aiocache.datasets._labels.parse import Block, Columns, LabelFile, find_csv_quoting, split_line
+from aiocache.datasets._labels.parse import (
+    Columns,
+    LabelFile,
+    TextChunk,
+    find_csv_quoting,
+    split_line,
+)
 from aiocache.errors import CacheWarning, FormatError
 from aiocache.stores.budgets import usable_memory
 
 _PLAIN_SIZE = re.compile(rb"[^\t\n]++\t[^\t\n]*+\t([1-9]\d{0,8})\t([1-9]\d{0,8})\n")
 
 
-class Lines:
+class LabelTable:
     """Samples are numbered from 0 through all the files. They are parsed when they are used."""
 
     def __init__(self, files: Sequence[LabelFile], cache: SyncCache) -> None:
@@ -32,8 +38,8 @@ class Lines:
         #: The number of each file's first sample, and then how many there are in all.
         self.bounds = [0]
         self._columns = [Columns(file.delimiter) for file in files]
-        #: For each block, where it is in the text and the number of its first line in its file.
-        self._landmarks: list[tuple[int, int]] = []
+        #: For each chunk, where it is in the text and the number of its first line in its file.
+        self._chunk_starts: list[tuple[int, int]] = []
         self._ratios: SharedBuffer | None = None
         text, starts = memory_file(), memory_file()
         #: The buffer has this much text, and then where each sample starts in it.
@@ -55,17 +61,17 @@ class Lines:
         self, file: LabelFile, columns: Columns, cache: SyncCache, text: File, starts: File
     ) -> None:
         count, has_warned = self.bounds[-1], False
-        for block in file.blocks(cache):
-            if not len(block.starts):
+        for chunk in file.chunks(cache):
+            if not len(chunk.starts):
                 continue
-            self._landmarks.append((self._size, block.line))
-            text.write(self._size, block.text)
-            places = (block.starts + self._size).astype(np.int64, copy=False)
+            self._chunk_starts.append((self._size, chunk.line))
+            text.write(self._size, chunk.text)
+            places = (chunk.starts + self._size).astype(np.int64, copy=False)
             starts.write(count * 8, places.tobytes())
-            self._size, count = self._size + len(block.text), count + len(block.starts)
-            _check_size(self._size + count * 8, file, block)
-            columns.learn(block.samples())
-            has_warned = has_warned or _warn_of_quoting(file, block)
+            self._size, count = self._size + len(chunk.text), count + len(chunk.starts)
+            _check_size(self._size + count * 8, file, chunk)
+            columns.learn(chunk.samples())
+            has_warned = has_warned or _warn_of_quoting(file, chunk)
         self.bounds.append(count)
 
     def _attach(self) -> None:
@@ -129,28 +135,28 @@ class Lines:
     def place(self, number: int) -> tuple[str, int]:
         """The file and the line that a sample came from."""
         start = self._starts[number]
-        block = bisect.bisect_right(self._landmarks, start, key=lambda mark: mark[0]) - 1
-        offset, line = self._landmarks[block]
+        chunk = bisect.bisect_right(self._chunk_starts, start, key=lambda mark: mark[0]) - 1
+        offset, line = self._chunk_starts[chunk]
         file = self._files[bisect.bisect_right(self.bounds, number) - 1]
         return file.name, line + self._text[offset:start].count(b"\n")
 
 
-def _check_size(size: int, file: LabelFile, block: Block) -> None:
+def _check_size(size: int, file: LabelFile, chunk: TextChunk) -> None:
     """A small compressed file can hold any amount, and running out would kill some process."""
     if size > (most := usable_memory() // 2):
         raise FormatError(
             f"By this line the label files take over {format_size(most)}, which is half of the"
             " memory here. Give each job fewer of them, or shorten the paths with data_dir.",
             file=file.name,
-            line=block.line,
+            line=chunk.line,
         )
 
 
-def _warn_of_quoting(file: LabelFile, block: Block) -> bool:
+def _warn_of_quoting(file: LabelFile, chunk: TextChunk) -> bool:
     """Only a warning, since the quotes may be what the image shows."""
-    if (place := find_csv_quoting(block.text, file.delimiter)) is None:
+    if (place := find_csv_quoting(chunk.text, file.delimiter)) is None:
         return False
-    line = block.line + block.text.count(b"\n", 0, place)
+    line = chunk.line + chunk.text.count(b"\n", 0, place)
     warnings.warn(
         f"{file.name}, line {line}: This label looks quoted, as a spreadsheet or pandas saves it."
         " Quotes count as text here, so they will be in the labels. If they should not be, write"

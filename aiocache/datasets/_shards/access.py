@@ -18,7 +18,7 @@ import functools
 import os
 import resource
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as xxh3
@@ -31,22 +31,22 @@ from aiocache._formats.tar_samples import Sample
 from aiocache._process import fork
 from aiocache._process.tasks import each_of
 from aiocache._sizes import GIB, MIB
-from aiocache.datasets._shards.blocks import Block, Blocks, Take
-from aiocache.datasets._shards.index import Layout, Member
+from aiocache.datasets._shards.blocks import Block, Blocks, Pread
+from aiocache.datasets._shards.index import Member, SampleTable
 from aiocache.datasets._shards.indexer import Indexer, outdated
 from aiocache.datasets._shards.local import LocalFile, file_stamp
-from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.shard import Shard
-from aiocache.datasets._shards.sources import Unpacked
+from aiocache.datasets._shards.sources import UnpackedCopy
 from aiocache.fetchers.urls import local_path, redact
 from aiocache.stores.blobs.blob import Blob
 
 #: A shard's number, and a sample's number within it.
-Place = tuple[int, int]
-Parts = list[tuple[int, bytes]]
+SampleId = tuple[int, int]
+Ranges = list[tuple[int, bytes]]
 
 #: Shards that stay open, and shards whose index is kept, at about 1 KB each.
-_MOST_OPEN, _LAYOUTS_KEPT = 4096, 32768
+_MOST_OPEN, _TABLES_KEPT = 4096, 32768
 #: Against those limits, a copy in this process's own memory counts as so many.
 _PRIVATE = 8
 #: A closed shard is looked up again after this many reads, which tells the cache that it is in use.
@@ -63,15 +63,14 @@ class _Closed:
 
     path: str = ""
     key: bytes = b""
-    take: Take | None = None
+    pread: Pread | None = None
     reads: int = 0
 
 
 @dataclasses.dataclass(slots=True)
 class _Open:
-    layout: Layout
-    #: From a size and an offset, like `os.pread`.
-    take: Callable[[int, int], Any]
+    table: SampleTable
+    pread: Pread
     #: A local file whose version stands in for checksums.
     unread: LocalFile | None
     #: What keeps the bytes there, and how many of them it keeps from being evicted.
@@ -82,13 +81,13 @@ class _Open:
     closed: _Closed | None = None
 
 
-class Access:
+class RandomAccess:
     def __init__(
-        self, indexer: Indexer, shards: list[Listed], blocks: list[int], views: bool
+        self, indexer: Indexer, shards: list[ShardInfo], blocks: list[int], views: bool
     ) -> None:
         self.generation = fork.generation()
         #: Ranges fetched for the batch that is being put together, or why they were not.
-        self.batch: dict[Place, Parts | Exception | None] = {}
+        self.batch: dict[SampleId, Ranges | Exception | None] = {}
         #: Until a sample has needed the network, there is nothing to fetch ahead.
         self.has_missed = False
         self.reads_blocks = False
@@ -97,11 +96,11 @@ class Access:
         self._shards = shards
         self._views = views
         self._blocks = Blocks(self._operations, shards, blocks)
-        self._layouts = collections.OrderedDict[int, Layout]()
+        self._tables = collections.OrderedDict[int, SampleTable]()
         self._open = collections.OrderedDict[int, _Open]()
         self._closed: dict[int, _Closed] = {}
-        #: The sums over `_layouts` and `_open`.
-        self._layouts_weight, self._open_weight, self._pinned = 0, 0.0, 0
+        #: The sums over `_tables` and `_open`.
+        self._tables_weight, self._open_weight, self._pinned = 0, 0.0, 0
         self._lock = threading.Lock()
 
     def read(self, number: int, position: int) -> Sample:
@@ -111,7 +110,7 @@ class Access:
                     return sample
             if (opened := self._try_open(number, position)) is None:
                 return self._read_slowly(number, position)
-        sample = _sample(self._shards[number].url, opened.layout, position, opened.take)
+        sample = _sample(self._shards[number].url, opened.table, position, opened.pread)
         if sample is not None and (opened.unread is None or opened.unread.is_unchanged()):
             return sample
         with self._lock:
@@ -121,145 +120,146 @@ class Access:
 
     def _read_closed(self, number: int, position: int, closed: _Closed) -> Sample | None:
         """None if the shard must be opened again."""
-        url, layout, sample = self._shards[number].url, self._layouts.get(number), None
+        url, table, sample = self._shards[number].url, self._tables.get(number), None
         closed.reads += 1
         is_due = closed.reads % _CLOSED_READS == 0
-        if layout is None or (is_due and closed.path):
+        if table is None or (is_due and closed.path):
             self._closed.pop(number, None)
             return None
         if closed.path:
-            sample = _sample_at(closed.path, url, layout, position)
+            sample = _sample_at(closed.path, url, table, position)
         else:
-            if closed.take is None or is_due:
-                closed.take = self._operations.handle.attach().reader(closed.key)
-            sample = closed.take and _sample(url, layout, position, closed.take)
+            if closed.pread is None or is_due:
+                closed.pread = self._operations.handle.attach().reader(closed.key)
+            sample = closed.pread and _sample(url, table, position, closed.pread)
         if sample is None:
             self._closed.pop(number, None)
-            if not self._is_near(url):  # Others have been evicted too, and need fetching ahead.
+            if not self._is_cached(url):  # Others have been evicted too, and need fetching ahead.
                 self._closed.clear()
         elif self._views:
             return {name: memoryview(v) if type(v) is bytes else v for name, v in sample.items()}
         return sample
 
     def _read_slowly(self, number: int, position: int) -> Sample:
-        shard, layout = self._shards[number], self._layout(number)
-        if layout.has_repeats:
-            layout.check(redact(shard.url), position)
-        key, found = layout.sample(position)
+        shard, table = self._shards[number], self._table(number)
+        if table.has_repeats:
+            table.check(redact(shard.url), position)
+        key, found = table.sample(position)
         members = list(found)
-        parts = self.batch.get(place := (number, position))
-        if isinstance(parts, Exception):
-            raise parts
+        ranges = self.batch.get(sample_id := (number, position))
+        if isinstance(ranges, Exception):
+            raise ranges
         for _ in range(2):
-            block = self._wanted_block(place, layout)
-            parts = parts or drive(self._fetch(self._operations, place, layout, block))
-            if (contents := _checked(members, parts, shard, layout)) is not None:
+            block = self._wanted_block(sample_id, table)
+            ranges = ranges or drive(self._fetch(self._operations, sample_id, table, block))
+            if (contents := _checked(members, ranges, shard, table)) is not None:
                 sample: Sample = {"__key__": key, "__url__": shard.url}
                 for member, data in zip(members, contents, strict=True):
-                    sample[layout.extensions[member[3]]] = memoryview(data) if self._views else data
+                    sample[table.extensions[member[3]]] = memoryview(data) if self._views else data
                 return sample
             # The cached copy may be of another version than the index, and the source's be right.
             drive(self._operations.invalidate(shard.url))
-            parts = None
+            ranges = None
         raise outdated(shard)
 
     async def _fetch(
-        self, operations: Operations, place: Place, layout: Layout, block: Block | None
-    ) -> Parts:
+        self, operations: Operations, sample_id: SampleId, table: SampleTable, block: Block | None
+    ) -> Ranges:
         """The sample, or with `block` all of that."""
-        url, spans = self._shards[place[0]].url, _spans(layout.sample(place[1])[1])
-        spans = spans if block is None else [self._blocks.span(block, layout)]
-        if not layout.is_compressed:
+        url, spans = self._shards[sample_id[0]].url, _spans(table.sample(sample_id[1])[1])
+        spans = spans if block is None else [self._blocks.span(block, table)]
+        if not table.is_compressed:
             return [(start, await operations.get(url, start, stop, None)) for start, stop in spans]
         with contextlib.closing(Shard(operations, operations.target(url))) as shard:
-            source = Unpacked(operations, shard.target, shard.inflated)
+            source = UnpackedCopy(operations, shard.target, shard.decompressed)
             return [(at, await source.read(at, stop - at, ahead=False)) for at, stop in spans]
 
-    def _wanted_block(self, place: Place, layout: Layout) -> Block | None:
+    def _wanted_block(self, sample_id: SampleId, table: SampleTable) -> Block | None:
         """The sample's block, if it is to be fetched and has all of the sample. A hard link may
         lead out of it. One that is far larger than the window allows for is read by samples."""
-        if (block := self._blocks.of(*place)) not in self._blocks.wanted or layout.is_whole:
+        if (block := self._blocks.of(*sample_id)) not in self._blocks.wanted or table.is_whole:
             return None
-        start, stop = self._blocks.span(block, layout)
-        if stop - start > _MOST_UNEVEN * self._blocks.mean_size(place[0], layout):
+        start, stop = self._blocks.span(block, table)
+        if stop - start > _MOST_UNEVEN * self._blocks.mean_size(sample_id[0], table):
             return None
-        return block if all(member[0] >= start for member in layout.sample(place[1])[1]) else None
+        _, members = table.sample(sample_id[1])
+        return block if all(member[0] >= start for member in members) else None
 
-    def _layout(self, number: int) -> Layout:
-        layout = self._layouts.get(number) or self._indexer.at_hand(self._shards[number])
-        return self._keep(number, layout or self._indexer.run(lambda: self._find_layout(number)))
+    def _table(self, number: int) -> SampleTable:
+        table = self._tables.get(number) or self._indexer.cached_table(self._shards[number])
+        return self._keep(number, table or self._indexer.run(lambda: self._find_table(number)))
 
-    async def _find_layout(self, number: int) -> Layout:
-        if (layout := self._layouts.get(number)) is None:
-            digest, layout = await self._indexer.layout(self._shards[number])
+    async def _find_table(self, number: int) -> SampleTable:
+        if (table := self._tables.get(number)) is None:
+            digest, table = await self._indexer.table(self._shards[number])
             self._shards[number] = self._shards[number]._replace(digest=digest)
-        return self._keep(number, layout)
+        return self._keep(number, table)
 
-    def _keep(self, number: int, layout: Layout) -> Layout:
+    def _keep(self, number: int, table: SampleTable) -> SampleTable:
         with self._lock:
-            if number not in self._layouts:
-                self._layouts[number] = layout
-                self._layouts_weight += _PRIVATE if layout.is_private else 1
-            while self._layouts and self._layouts_weight > _LAYOUTS_KEPT:
-                oldest, dropped = self._layouts.popitem(last=False)
-                self._layouts_weight -= _PRIVATE if dropped.is_private else 1
+            if number not in self._tables:
+                self._tables[number] = table
+                self._tables_weight += _PRIVATE if table.is_private else 1
+            while self._tables and self._tables_weight > _TABLES_KEPT:
+                oldest, dropped = self._tables.popitem(last=False)
+                self._tables_weight -= _PRIVATE if dropped.is_private else 1
                 self._closed.pop(oldest, None)
-        return layout
+        return table
 
     def _try_open(self, number: int, position: int) -> _Open | None:
         if self.batch.get((number, position)) is not None:
             return None
         block = self._blocks.of(number, position)
-        if take := self._blocks.reader(block) or self._find_block(block):
-            take = _converted(take, memoryview) if self._views else take
-            return _Open(self._layouts.get(number) or self._layout(number), take, None, None)
-        self.has_missed = self.has_missed or not self._is_near(self._shards[number].url)
-        shard, layout = self._shards[number], self._layout(number)
+        if pread := self._blocks.reader(block) or self._find_block(block):
+            pread = _converted(pread, memoryview) if self._views else pread
+            return _Open(self._tables.get(number) or self._table(number), pread, None, None)
+        self.has_missed = self.has_missed or not self._is_cached(self._shards[number].url)
+        shard, table = self._shards[number], self._table(number)
         target = self._operations.target(shard.url)
-        if layout.is_compressed:
+        if table.is_compressed:
             with contextlib.closing(Shard(self._operations, target)) as packed:
-                unpacked = Unpacked(self._operations, target, packed.inflated, layout.unpacked_size)
+                unpacked = UnpackedCopy(
+                    self._operations, target, packed.decompressed, table.unpacked_size
+                )
                 found: Any = drive(unpacked.blob())
         elif not target.key:
             found = LocalFile(shard.url)
-            if found.size != layout.size or layout.unread_version not in ("", found.stamp):
+            if found.size != table.size or table.unread_version not in ("", found.stamp):
                 raise outdated(shard)
         else:
-            tiers = self._operations.handle.attach()
-            found = tiers.view_quick(target.key, target.since) or tiers.get(
-                target.key, target.since
-            )
-        return None if found is None else self._hold(number, self._opened(target, layout, found))
+            tiers, key = self._operations.handle.attach(), target.key
+            found = tiers.view_quick(key, target.since) or tiers.get(key, target.since)
+        return None if found is None else self._hold(number, self._opened(target, table, found))
 
-    def _find_block(self, block: Block) -> Take | None:
+    def _find_block(self, block: Block) -> Pread | None:
         """It needs neither the loop nor the network."""
         number = block[0]
-        if (layout := self._layouts.get(number)) is None:
-            if (layout := self._indexer.at_hand(self._shards[number])) is None:
+        if (table := self._tables.get(number)) is None:
+            if (table := self._indexer.cached_table(self._shards[number])) is None:
                 return None
-            self._keep(number, layout)
-        return self._blocks.find(block, layout)
+            self._keep(number, table)
+        return self._blocks.find(block, table)
 
-    def _opened(self, target: Target, layout: Layout, found: Any) -> _Open:
-        take: Callable[[int, int], Any]
+    def _opened(self, target: Target, table: SampleTable, found: Any) -> _Open:
+        pread: Pread
         descriptors = max(1, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
         weight = max(1, _MOST_OPEN / descriptors)
         if isinstance(found, LocalFile):
             if self._views and found.mapping is not None:
-                take = _slicer(memoryview(found.mapping), found)
+                pread = _slicer(memoryview(found.mapping), found)
             else:
-                take = _converted(found.pread, memoryview) if self._views else found.pread
-            unread = found if layout.unread_version else None
-            return _Open(layout, take, unread, found, 0, weight, _Closed(local_path(target.url)))
+                pread = _converted(found.pread, memoryview) if self._views else found.pread
+            unread = found if table.unread_version else None
+            return _Open(table, pread, unread, found, 0, weight, _Closed(local_path(target.url)))
         if isinstance(found, Blob):
-            take = functools.partial(os.pread, found.content.fd)
-            take = _converted(take, memoryview) if self._views else take
+            pread = functools.partial(os.pread, found.content.fd)
+            pread = _converted(pread, memoryview) if self._views else pread
             closed = _Closed(found.path) if found.path else None
-            return _Open(layout, take, None, found.content, found.size or 0, weight, closed)
+            return _Open(table, pread, None, found.content, found.size or 0, weight, closed)
         view = found if isinstance(found, memoryview) else memoryview(found.data)
-        take = _slicer(view) if self._views else _copier(view)
+        pread = _slicer(view) if self._views else _copier(view)
         weight = _PRIVATE if isinstance(view.obj, bytes) else 1
-        return _Open(layout, take, None, view, layout.size, weight, _Closed(key=target.key))
+        return _Open(table, pread, None, view, table.size, weight, _Closed(key=target.key))
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
@@ -289,103 +289,105 @@ class Access:
             return None
         self._pinned -= opened.pinned
         self._open_weight -= opened.weight
-        return opened.closed if number in self._layouts else None
+        return opened.closed if number in self._tables else None
 
-    def elsewhere(self, places: Iterable[Place]) -> list[Place]:
+    def missing(self, samples: Iterable[SampleId]) -> list[SampleId]:
         """Those that need the network."""
         found, blocks = [], self._blocks
-        is_near = functools.cache(lambda number: self._is_near(self._shards[number].url))
+        is_cached = functools.cache(lambda number: self._is_cached(self._shards[number].url))
         is_found = functools.cache(
             lambda block: block not in blocks.coming and self._find_block(block)
         )
-        for place in places:
-            if not self._has_whole(place[0]) and not blocks.is_known(block := blocks.of(*place)):
-                found += [] if is_found(block) or is_near(place[0]) else [place]
+        for number, at in samples:
+            if not self._has_whole(number) and not blocks.is_known(block := blocks.of(number, at)):
+                found += [] if is_found(block) or is_cached(number) else [(number, at)]
         self.has_missed |= bool(found)
         return found
 
-    def want_blocks(self, places: Iterable[Place]) -> None:
+    def want_blocks(self, samples: Iterable[SampleId]) -> None:
         self.reads_blocks = True
-        for place in places:
-            if not self._has_whole(place[0]):
-                self._blocks.want(self._blocks.of(*place))
+        for sample_id in samples:
+            if not self._has_whole(sample_id[0]):
+                self._blocks.want(self._blocks.of(*sample_id))
 
-    def not_coming(self, places: list[Place]) -> list[Place]:
+    def not_coming(self, samples: list[SampleId]) -> list[SampleId]:
         """Those to fetch ahead: of a wanted block only one, and none if it is on its way."""
         fresh, blocks = [], self._blocks
-        for place in places:
-            if (block := blocks.of(*place)) not in blocks.coming:
-                fresh.append(place)
+        for sample_id in samples:
+            if (block := blocks.of(*sample_id)) not in blocks.coming:
+                fresh.append(sample_id)
                 blocks.coming.update([block] if block in blocks.wanted else [])
         return fresh
 
     def _has_whole(self, number: int) -> bool:
         return number in self._open or number in self._closed
 
-    def _is_near(self, url: str) -> bool:
+    def _is_cached(self, url: str) -> bool:
         target = self._operations.target(url)
         return not target.key or self._operations.handle.attach().summary(target.key) is not None
 
-    async def fetch_all(self, places: Sequence[Place], *, keep: bool) -> dict[Place, Any]:
+    async def fetch_all(self, samples: Sequence[SampleId], *, keep: bool) -> dict[SampleId, Any]:
         """On the loop. Without `keep`, they are only left in the cache."""
         operations = self._indexer.operations
-        blocks, fetching = self._blocks, dict[Block, asyncio.Task[Parts]]()
+        blocks, fetching = self._blocks, dict[Block, asyncio.Task[Ranges]]()
 
-        async def parts_of(place: Place) -> Parts | None:
-            url, layout = self._shards[place[0]].url, await self._find_layout(place[0])
-            if layout.is_compressed:
+        async def ranges_of(sample_id: SampleId) -> Ranges | None:
+            url, table = self._shards[sample_id[0]].url, await self._find_table(sample_id[0])
+            if table.is_compressed:
                 operations.hint([url])
                 return None
-            is_wanted = blocks.of(*place) in blocks.wanted
+            is_wanted = blocks.of(*sample_id) in blocks.wanted
             if is_wanted and (
-                layout.is_scattered or not await blocks.has_ranges(operations, place[0])
+                table.is_scattered or not await blocks.has_ranges(operations, sample_id[0])
             ):
                 await operations.load(operations.target(url))
                 return None
-            if (block := self._wanted_block(place, layout)) is None:
-                if blocks.is_known(blocks.of(*place)):
+            if (block := self._wanted_block(sample_id, table)) is None:
+                if blocks.is_known(blocks.of(*sample_id)):
                     return None  # It has come meanwhile.
-                return await self._fetch(operations, place, layout, None)
-            if not keep and blocks.is_being_fetched(block, layout):
+                return await self._fetch(operations, sample_id, table, None)
+            if not keep and blocks.is_being_fetched(block, table):
                 return None  # Waiting for it would end in a copy that nobody needs.
             if block not in fetching:
-                fetching[block] = asyncio.create_task(self._fetch(operations, place, layout, block))
+                fetching[block] = asyncio.create_task(
+                    self._fetch(operations, sample_id, table, block)
+                )
             return await fetching[block]
 
-        async def fetch(place: Place) -> Parts | Exception | None:
+        async def fetch(sample_id: SampleId) -> Ranges | Exception | None:
             try:
-                parts = await parts_of(place)
+                ranges = await ranges_of(sample_id)
             except Exception as error:
                 return error
             finally:
                 if not keep:
-                    fetching.pop(block := blocks.of(*place), None)
+                    fetching.pop(block := blocks.of(*sample_id), None)
                     blocks.coming.discard(block)
-            return parts if keep else None
+            return ranges if keep else None
 
-        return dict(zip(places, await each_of(fetch, places, _RANGES_AT_ONCE), strict=True))
+        return dict(zip(samples, await each_of(fetch, samples, _RANGES_AT_ONCE), strict=True))
 
 
-def _sample(url: str, layout: Layout, position: int, take: Take) -> Sample | None:
+def _sample(url: str, table: SampleTable, position: int, pread: Pread) -> Sample | None:
     """None if a member is not what the index says."""
-    if layout.has_repeats:
-        layout.check(redact(url), position)
-    key, members = layout.sample(position)
+    if table.has_repeats:
+        table.check(redact(url), position)
+    key, members = table.sample(position)
     sample: Sample = {"__key__": key, "__url__": url}
-    extensions, unread = layout.extensions, layout.unread_version
+    extensions, unread = table.extensions, table.unread_version
     for start, size, checksum, extension in members:
-        sample[extensions[extension]] = data = take(size, start)
+        sample[extensions[extension]] = data = pread(size, start)
         if len(data) != size or not (unread or xxh3(data) == checksum):
             return None
     return sample
 
 
-def _sample_at(path: str, url: str, layout: Layout, position: int) -> Sample | None:
+def _sample_at(path: str, url: str, table: SampleTable, position: int) -> Sample | None:
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            sample = _sample(url, layout, position, functools.partial(os.pread, fd))
-            version = layout.unread_version
+            sample = _sample(url, table, position, functools.partial(os.pread, fd))
+            version = table.unread_version
             return None if version and version != file_stamp(os.fstat(fd)) else sample
         finally:
             os.close(fd)
@@ -393,15 +395,15 @@ def _sample_at(path: str, url: str, layout: Layout, position: int) -> Sample | N
         return None
 
 
-def _converted(take: Callable[[int, int], Any], kind: Any) -> Callable[[int, int], Any]:
-    return lambda size, start: kind(take(size, start))
+def _converted(pread: Pread, kind: Any) -> Pread:
+    return lambda size, start: kind(pread(size, start))
 
 
-def _copier(view: memoryview) -> Take:
+def _copier(view: memoryview) -> Pread:
     return lambda size, start: view[start : start + size].tobytes()
 
 
-def _slicer(view: memoryview, file: LocalFile | None = None) -> Callable[[int, int], Any]:
+def _slicer(view: memoryview, file: LocalFile | None = None) -> Pread:
     if file is None:
         return lambda size, start: view[start : start + size]
     return lambda size, start: view[start : start + size] if file.is_unchanged() else b""
@@ -418,15 +420,15 @@ def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:
 
 
 def _checked(
-    members: list[Member], parts: Parts, shard: Listed, layout: Layout
+    members: list[Member], ranges: Ranges, shard: ShardInfo, table: SampleTable
 ) -> list[bytes] | None:
-    if layout.unread_version and LocalFile(shard.url).stamp != layout.unread_version:
+    if table.unread_version and LocalFile(shard.url).stamp != table.unread_version:
         return None
     contents = []
     for start, size, checksum, _ in members:
-        base, part = next((each for each in reversed(parts) if each[0] <= start), (0, b""))
-        data = part[start - base : start - base + size]
-        if len(data) != size or not (layout.unread_version or xxh3(data) == checksum):
+        base, held = next((each for each in reversed(ranges) if each[0] <= start), (0, b""))
+        data = held[start - base : start - base + size]
+        if len(data) != size or not (table.unread_version or xxh3(data) == checksum):
             return None
         contents.append(data)
     return contents

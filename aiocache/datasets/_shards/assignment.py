@@ -21,7 +21,7 @@ from typing import NamedTuple
 from aiocache.datasets._order.permutation import draw
 
 
-class Seat(NamedTuple):
+class WorkerId(NamedTuple):
     rank: int
     ranks: int
     worker: int
@@ -29,7 +29,7 @@ class Seat(NamedTuple):
     workers: int
 
 
-class Order(NamedTuple):
+class OrderSettings(NamedTuple):
     """The arguments of a dataset that decide the order of its samples."""
 
     shuffle: bool
@@ -43,17 +43,17 @@ class Order(NamedTuple):
         return (whole + (rest > 0 and self.remainder == "pad")) * self.batch_size
 
 
-class Dealing(NamedTuple):
+class PassSettings(NamedTuple):
     """The rest of what decides a pass."""
 
     epoch: int
-    seat: Seat
+    worker_id: WorkerId
     #: A worker gives a multiple of this many samples, except the one with the rank's last.
     unit: int
     fixed_shares: bool = True
 
 
-class Leg(NamedTuple):
+class ShardPart(NamedTuple):
     """Some of a shard's samples. Without counts, `stop` is -1."""
 
     shard: int
@@ -61,89 +61,90 @@ class Leg(NamedTuple):
     stop: int
 
 
-class Plan:
-    """The legs, and how many samples to take from which sample of leg 0 on."""
+class Assignment:
+    """The parts, and how many samples to take from which sample of part 0 on."""
 
     def __init__(
-        self, order: Order, dealing: Dealing, shards: int, counts: Sequence[int] | None
+        self,
+        order: OrderSettings,
+        settings: PassSettings,
+        shards: int,
+        counts: Sequence[int] | None,
     ) -> None:
-        self._order, self._dealing = order, dealing
-        self._is_fixed = dealing.fixed_shares and dealing.seat.ranks > 1
-        self._legs = [Leg(n, 0, -1 if counts is None else counts[n]) for n in range(shards)]
-        self._legs = [leg for leg in self._legs if leg.stop]
-        self._shuffle("deal" if self._is_fixed else dealing.epoch)
+        self._order, self._settings = order, settings
+        self._is_fixed = settings.fixed_shares and settings.worker_id.ranks > 1
+        self._parts = [ShardPart(n, 0, -1 if counts is None else counts[n]) for n in range(shards)]
+        self._parts = [part for part in self._parts if part.stop]
+        self._shuffle("deal" if self._is_fixed else settings.epoch)
         self.first = 0
         #: None if there are no counts.
         self.quota: int | None = None
         #: Of a shard's samples, those whose number leaves `turn` when divided by `sharers`.
         self.turn, self.sharers = 0, 1
-        if counts is None:
-            self._deal(dealing.seat)
-        else:
-            self._cut(dealing.seat)
+        rank, ranks, worker, workers = settings.worker_id
+        (self._deal if counts is None else self._cut)(rank, ranks, worker, max(1, workers))
 
     def _shuffle(self, key: object) -> None:
         if self._order.shuffle:
-            self._legs.sort(key=lambda leg: draw(self._order.seed, key, leg.shard))
+            self._parts.sort(key=lambda part: draw(self._order.seed, key, part.shard))
 
-    def _deal(self, seat: Seat) -> None:
-        place, places = seat.worker * seat.ranks + seat.rank, seat.ranks * max(1, seat.workers)
-        if (shards := len(self._legs)) >= places:
-            self._legs = self._legs[place::places]
-            self._shuffle(self._dealing.epoch)
+    def _deal(self, rank: int, ranks: int, worker: int, workers: int) -> None:
+        reader, readers = worker * ranks + rank, ranks * workers
+        if (shards := len(self._parts)) >= readers:
+            self._parts = self._parts[reader::readers]
+            self._shuffle(self._settings.epoch)
         else:
-            self.turn, shared = divmod(place, shards)
-            self._legs, self.sharers = [self._legs[shared]], len(range(shared, places, shards))
+            self.turn, shared = divmod(reader, shards)
+            self._parts, self.sharers = [self._parts[shared]], len(range(shared, readers, shards))
 
     def _firsts(self) -> list[int]:
-        return list(itertools.accumulate((leg.stop - leg.first for leg in self._legs), initial=0))
-
-    def _cut(self, seat: Seat) -> None:
-        order, (epoch, _, unit, _) = self._order, self._dealing
-        shards, total = len(self._legs), self._firsts()[-1]
-        own = order.samples_per_rank(total, seat.ranks)
-        each, more = divmod(-(-own // unit), max(1, seat.workers))
-        start, stop = (
-            min(own, (worker * each + min(worker, more)) * unit)
-            for worker in (seat.worker, seat.worker + 1)
+        return list(
+            itertools.accumulate((part.stop - part.first for part in self._parts), initial=0)
         )
+
+    def _cut(self, rank: int, ranks: int, worker: int, workers: int) -> None:
+        order, (epoch, _, unit, _) = self._order, self._settings
+        shards, total = len(self._parts), self._firsts()[-1]
+        own = order.samples_per_rank(total, ranks)
+        each, more = divmod(-(-own // unit), workers)
+        start, stop = (min(own, (n * each + min(n, more)) * unit) for n in (worker, worker + 1))
         self.quota = stop - start
         if not self.quota:
             return
         if self._is_fixed:
-            first = seat.rank * total // seat.ranks
-            self._keep(first, max(first + 1, (seat.rank + 1) * total // seat.ranks))
+            first = rank * total // ranks
+            self._keep(first, max(first + 1, (rank + 1) * total // ranks))
             self._shuffle(epoch)
         else:
-            start += seat.rank * own
+            start += rank * own
         # Or else a lone shard would be divided, and its remainder dropped, alike in every epoch.
-        if order.shuffle and shards < seat.ranks * max(1, seat.workers) + 1:
+        if order.shuffle and shards < ranks * workers + 1:
             start += draw(order.seed, epoch)
         firsts = self._firsts()
-        leg = bisect.bisect_right(firsts, start % firsts[-1]) - 1
-        self.first = self._legs[leg].first + start % firsts[-1] - firsts[leg]
-        self._legs = self._legs[leg:] + self._legs[:leg]
+        part = bisect.bisect_right(firsts, start % firsts[-1]) - 1
+        self.first = self._parts[part].first + start % firsts[-1] - firsts[part]
+        self._parts = self._parts[part:] + self._parts[:part]
 
     def _keep(self, start: int, stop: int) -> None:
-        self._legs = [
-            Leg(leg.shard, max(0, start - first), min(leg.stop, stop - first))
-            for leg, first in zip(self._legs, self._firsts(), strict=False)
-            if first < stop and first + leg.stop > start
+        self._parts = [
+            ShardPart(part.shard, max(0, start - first), min(part.stop, stop - first))
+            for part, first in zip(self._parts, self._firsts(), strict=False)
+            if first < stop and first + part.stop > start
         ]
 
-    def leg(self, number: int) -> Leg | None:
+    def part(self, number: int) -> ShardPart | None:
         if self.quota is None:
-            return self._legs[number] if number < len(self._legs) else None
-        return self._legs[number % len(self._legs)]
+            return self._parts[number] if number < len(self._parts) else None
+        return self._parts[number % len(self._parts)]
 
     def after(self, number: int, sample: int, left: int) -> Iterator[int]:
-        """The shards still to come, with `left` samples to read from `sample` of a leg on."""
+        """The shards still to come, with `left` samples to read from `sample` of a part on."""
         if self.quota is None:
-            yield from (leg.shard for leg in self._legs[number + 1 :])
+            yield from (part.shard for part in self._parts[number + 1 :])
             return
-        left -= self._legs[number % len(self._legs)].stop - sample
+        left -= self._parts[number % len(self._parts)].stop - sample
         while left > 0:
             number += 1
-            leg = self._legs[number % len(self._legs)]
-            left -= leg.stop - leg.first
-            yield leg.shard
+            part = self._parts[number % len(self._parts)]
+            left -= part.stop - part.first
+            yield part.shard

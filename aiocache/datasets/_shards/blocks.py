@@ -6,13 +6,13 @@ import asyncio
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aiocache._core.download import ranges
 from aiocache._core.operations import Operations
 from aiocache.datasets._order.storage import block_of, first_of
-from aiocache.datasets._shards.index import Layout
-from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.index import SampleTable
+from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.fetchers.base import NoRanges
 from aiocache.fetchers.urls import redact, split
@@ -22,7 +22,7 @@ T = TypeVar("T")
 #: A shard's number, and a block's number within it.
 Block = tuple[int, int]
 #: From a size and an offset in the shard, like `os.pread`. It may give too little, or wrong bytes.
-Take = Callable[[int, int], bytes]
+Pread = Callable[[int, int], Any]
 
 #: A block is looked up again after this many reads, which tells the cache that it is in use.
 _READS = 64
@@ -32,14 +32,16 @@ _MOST_KEPT = 16384
 class Blocks:
     """For one process. `counts` has the number of blocks in each shard."""
 
-    def __init__(self, operations: Operations, shards: list[Listed], counts: Sequence[int]) -> None:
+    def __init__(
+        self, operations: Operations, shards: list[ShardInfo], counts: Sequence[int]
+    ) -> None:
         self._operations, self._shards, self._counts = operations, shards, counts
         #: Those that look-ahead has asked for, and that have not been seen in the cache since.
         self.wanted = OrderedDict[Block, None]()
         #: Those that this process has started to fetch ahead.
         self.coming: set[Block] = set()
         self._ranges: asyncio.Task[bool] | None = None
-        self._found = OrderedDict[Block, tuple[Take, int]]()
+        self._found = OrderedDict[Block, tuple[Pread, int]]()
         #: How many more times a block that nobody wants is taken to be missing, without a look.
         self._missing = OrderedDict[Block, int]()
 
@@ -50,36 +52,36 @@ class Blocks:
         if block not in self._found:
             _note(self.wanted, block, None)
 
-    def span(self, block: Block, layout: Layout) -> tuple[int, int]:
+    def span(self, block: Block, table: SampleTable) -> tuple[int, int]:
         """Where it starts and stops in its shard."""
         number, index = block
-        first, stop = (first_of(index + n, layout.count, self._counts[number]) for n in (0, 1))
-        return layout.head(first), layout.head(stop) if stop < layout.count else layout.size
+        first, stop = (first_of(index + n, table.count, self._counts[number]) for n in (0, 1))
+        return table.head(first), table.head(stop) if stop < table.count else table.size
 
-    def mean_size(self, number: int, layout: Layout) -> int:
-        return int(layout.size // self._counts[number])
+    def mean_size(self, number: int, table: SampleTable) -> int:
+        return int(table.size // self._counts[number])
 
     def is_known(self, block: Block) -> bool:
         return block in self._found
 
-    def reader(self, block: Block) -> Take | None:
+    def reader(self, block: Block) -> Pread | None:
         """Of a block that was found lately."""
-        take, reads = self._found.get(block) or (None, 0)
-        if take is None or reads >= _READS:
+        pread, reads = self._found.get(block) or (None, 0)
+        if pread is None or reads >= _READS:
             return None
-        self._found[block] = take, reads + 1
-        return take
+        self._found[block] = pread, reads + 1
+        return pread
 
-    def find(self, block: Block, layout: Layout) -> Take | None:
+    def find(self, block: Block, table: SampleTable) -> Pread | None:
         """Look for it in the cache."""
-        if layout.is_whole:
+        if table.is_whole:
             return None
         if (spared := self._missing.get(block)) and block not in self.wanted:
             self._missing[block] = spared - 1
             return None
         target, (start, stop) = (
             self._operations.target(self._shards[block[0]].url),
-            self.span(block, layout),
+            self.span(block, table),
         )
         tiers = self._operations.handle.attach()
         outline = ranges.find_outline(tiers, target, target.since) if target.key else None
@@ -89,21 +91,21 @@ class Blocks:
                 _note(self._missing, block, _READS)
             return None
 
-        def take(size: int, offset: int) -> bytes:
+        def pread(size: int, offset: int) -> bytes:
             return read(size, offset - start) if start <= offset <= stop - size else b""
 
-        _note(self._found, block, (take, 0))
+        _note(self._found, block, (pread, 0))
         self._missing.pop(block, None)
         self.wanted.pop(block, None)
-        return take
+        return pread
 
     def forget(self, block: Block) -> None:
         self._found.pop(block, None)
 
-    def is_being_fetched(self, block: Block, layout: Layout) -> bool:
+    def is_being_fetched(self, block: Block, table: SampleTable) -> bool:
         """By any process of this machine."""
         target = self._operations.target(self._shards[block[0]].url)
-        claim = ranges.claim_key(target, *self.span(block, layout))
+        claim = ranges.claim_key(target, *self.span(block, table))
         return self._operations.handle.attach().claims.is_claimed(claim)
 
     async def has_ranges(self, operations: Operations, number: int) -> bool:
@@ -114,7 +116,7 @@ class Blocks:
         return await asyncio.shield(self._ranges)
 
 
-async def _try_a_range(operations: Operations, shard: Listed) -> bool:
+async def _try_a_range(operations: Operations, shard: ShardInfo) -> bool:
     target = operations.target(shard.url)
     if shard.published and split(shard.published.url)[0] == split(shard.url)[0]:
         index = operations.target(shard.published.url)

@@ -4,9 +4,9 @@ A *listing* has every file in the tar, and is what a manifest publishes. After i
 columns of 64-bit numbers (head, start, size, xxh3), a text, and the names joined by NULs. The text
 is the version of a local file whose bytes were not read, and whose checksums are therefore zero.
 
-A *layout* is a listing grouped into samples by one naming. It is read in place, from shared memory.
-After its header come a record per sample and one more, a record per member, the same text, the
-extensions joined by NULs, and the keys.
+A *sample table* is a listing grouped into samples by one naming. It is read in place, from shared
+memory. After its header come a record per sample and one more, a record per member, the same text,
+the extensions joined by NULs, and the keys.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from aiocache._formats.tar import BLOCK
-from aiocache._formats.tar_samples import Naming, bare, repeated
+from aiocache._formats.tar_samples import NamingRules, bare, repeated
 from aiocache.errors import FormatError
 
 FORMAT = 1
@@ -31,8 +31,8 @@ _TAKEN = frozenset(["__key__", "__url__"])
 _LISTING = struct.Struct("<8sIIQQQ")
 _MAGIC = b"aiotarix"
 #: Flags, the shard's size, samples, members, and the lengths of the text and the extensions.
-_LAYOUT = struct.Struct("<6Q")
-_SAMPLES_AT = _LAYOUT.size
+_TABLE = struct.Struct("<6Q")
+_SAMPLES_AT = _TABLE.size
 #: A sample's head, its first member and where its key starts; then the same of the next.
 _SAMPLE = np.dtype([("head", "<u8"), ("row", "<u4"), ("key", "<u4")])
 _TWO_SAMPLES = struct.Struct("<QII8xII")
@@ -65,7 +65,7 @@ class ListingWriter:
         return b"".join([header, *(np.asarray(c, "<u8").data for c in columns), text, self._names])
 
 
-def lay_out(listing: bytes, naming: Naming, shown: str) -> bytes:
+def build_table(listing: bytes, naming: NamingRules, shown: str) -> bytes:
     """Members join their key's sample wherever they lie. But a key that comes back with the same
     first extension starts another sample, as it does in a stream."""
     flags, size, columns, text, names = _decode(listing, shown)
@@ -133,7 +133,7 @@ class _Grouped:
         members["start"], members["size"], members["sum"] = self._columns[1:]
         members["extension"] = self._kinds
         extensions = _encode("\0".join(self._extensions))
-        header = _LAYOUT.pack(flags, size, count, len(members), len(text), len(extensions))
+        header = _TABLE.pack(flags, size, count, len(members), len(text), len(extensions))
         return b"".join([header, samples.tobytes(), members.tobytes(), text, extensions, *keys])
 
 
@@ -162,7 +162,7 @@ def _extensions(joined: bytes) -> list[str]:
     return joined.decode("utf-8", "surrogatepass").split("\0")
 
 
-class Layout:
+class SampleTable:
     """A worker keeps thousands, so it holds offsets into one view."""
 
     __slots__ = (
@@ -181,7 +181,7 @@ class Layout:
     )
 
     def __init__(self, data: memoryview) -> None:
-        flags, self.size, self.count, self._members, text, extensions = _LAYOUT.unpack_from(data)
+        flags, self.size, self.count, self._members, text, extensions = _TABLE.unpack_from(data)
         self.is_compressed, self.is_scattered = bool(flags & _COMPRESSED), bool(flags & _SCATTERED)
         #: Whether a run of its samples is no range of the file.
         self.is_whole = self.is_compressed or self.is_scattered

@@ -12,16 +12,16 @@ import numpy as np
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
-from aiocache._formats.tar_samples import Naming, Sample, checked_transform
+from aiocache._formats.tar_samples import NamingRules, Sample, checked_transform
 from aiocache._process import fork
 from aiocache._process.shareable import position
 from aiocache._sync import SyncCache
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.storage import USUAL_SAMPLE, Storage
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.datasets._shards.access import Access, Place
+from aiocache.datasets._shards.access import RandomAccess, SampleId
 from aiocache.datasets._shards.indexer import Indexer
-from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
 from aiocache.fetchers.urls import is_remote
 
@@ -62,7 +62,7 @@ class IndexedShardDataset(RemoteDataset):
         self.transform = checked_transform(transform)
         self._errors = ErrorPolicy(on_error, "substitute")
         self._views = views
-        self._indexer = Indexer(self.cache, Naming(last_dot, select, rename))
+        self._indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
         self._shards = self._indexer.count_all(
             drive(ShardList(seam.operations(self.cache), urls).all()),
             lambda error: self._errors.passes_over(error, self.cache),
@@ -71,7 +71,7 @@ class IndexedShardDataset(RemoteDataset):
         self._firsts = array("q", itertools.accumulate(counts, initial=0))
         self._length = self._firsts[-1]
         self._files = _storage_of(self._shards)
-        self._opened: Access | None = None
+        self._opened: RandomAccess | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_opened": None}
@@ -96,18 +96,18 @@ class IndexedShardDataset(RemoteDataset):
         sample = access.read(number, index - firsts[number])
         return sample if self.transform is None else self.transform(sample)
 
-    def _access(self) -> Access:
+    def _access(self) -> RandomAccess:
         access = self._opened
         if access is None or access.generation != fork.generation():
-            access = self._opened = Access(
+            access = self._opened = RandomAccess(
                 self._indexer, self._shards, self._files.blocks.tolist(), self._views
             )
         return access
 
-    def _elsewhere(self, indices: Iterable[Any]) -> list[Place]:
-        return self._access().elsewhere(self._places(indices))
+    def _elsewhere(self, indices: Iterable[Any]) -> list[SampleId]:
+        return self._access().missing(self._places(indices))
 
-    def _places(self, indices: Iterable[Any]) -> Iterator[Place]:
+    def _places(self, indices: Iterable[Any]) -> Iterator[SampleId]:
         for index in indices:
             try:
                 index = position(index, self._length)
@@ -161,7 +161,7 @@ class IndexedShardDataset(RemoteDataset):
         return names, [column.tolist() for column in self._files[:3]]
 
 
-def _storage_of(shards: list[Listed]) -> Storage:
+def _storage_of(shards: list[ShardInfo]) -> Storage:
     """A shard with no index is downloaded whole to make one. The manifests of wids and of 1.0.0
     tell of compression only by the shards' names."""
     counts, sizes, can_cut = [], [], []

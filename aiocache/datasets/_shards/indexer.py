@@ -1,7 +1,7 @@
 """Shards' indexes in the cache: found, fetched from beside a manifest, or built once per machine.
 
 Three kinds of value are kept, and any may be evicted. A shard's *pointer* holds its version and the
-SHA-256 of its listing. Listings and layouts are keyed by that digest, so they are never stale.
+SHA-256 of its listing. Listings and sample tables are keyed by that, so they are never stale.
 """
 
 from __future__ import annotations
@@ -22,13 +22,13 @@ from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.runners import drive
 from aiocache._formats import tar
-from aiocache._formats.tar import Members, Window
-from aiocache._formats.tar_samples import Naming
+from aiocache._formats.tar import Chunk, Members
+from aiocache._formats.tar_samples import NamingRules
 from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
-from aiocache.datasets._shards.index import FORMAT, Layout, ListingWriter, lay_out
-from aiocache.datasets._shards.manifest import Listed
-from aiocache.datasets._shards.shard import SPARE, Links, Shard, Walk
+from aiocache.datasets._shards.index import FORMAT, ListingWriter, SampleTable, build_table
+from aiocache.datasets._shards.manifest import ShardInfo
+from aiocache.datasets._shards.shard import SKIM_IF_UNREAD, LinkResolver, MemberScanner, Shard
 from aiocache.datasets._shards.sources import known_stamp, name_of
 from aiocache.errors import CorruptDataError, FormatError, NotFoundError
 from aiocache.fetchers import urls
@@ -42,7 +42,7 @@ AT_ONCE = 8
 class Indexer:
     """Its coroutines run on the cache's loop, by way of `run`."""
 
-    def __init__(self, cache: SyncCache, naming: Naming) -> None:
+    def __init__(self, cache: SyncCache, naming: NamingRules) -> None:
         self.cache = cache
         self.naming = naming
         # Nothing tells whether another job's function is the same as ours.
@@ -55,24 +55,24 @@ class Indexer:
     def run(self, job: Callable[[], Awaitable[T]]) -> T:
         return drive(seam.operations(self.cache).runner.on_loop(lambda _: job()))
 
-    def counts_hold(self, shard: Listed) -> bool:
-        return shard.samples is not None and self.naming == Naming()
+    def counts_hold(self, shard: ShardInfo) -> bool:
+        return shard.samples is not None and self.naming == NamingRules()
 
     def count_all(
-        self, shards: Sequence[Listed], passes_over: Callable[[Exception], bool]
-    ) -> list[Listed]:
+        self, shards: Sequence[ShardInfo], passes_over: Callable[[Exception], bool]
+    ) -> list[ShardInfo]:
         """The same with counts that hold, indexing where none is known. A shard that is bad or
         missing may count as empty. No other failure may, since another rank might not meet it."""
 
-        async def count(shard: Listed) -> Listed | Exception:
-            found: Listed | None = None
+        async def count(shard: ShardInfo) -> ShardInfo | Exception:
+            found: ShardInfo | None = None
             try:
-                digest, layout = await self.layout(shard._replace(samples=None))
+                digest, table = await self.table(shard._replace(samples=None))
                 found = shard._replace(
-                    samples=layout.count, digest=digest, size=layout.size, whole=layout.whole
+                    samples=table.count, digest=digest, size=table.size, whole=table.whole
                 )
-                if layout.has_repeats:  # If it is passed over, only those samples fail.
-                    await asyncio.to_thread(layout.check, urls.redact(shard.url))
+                if table.has_repeats:  # If it is passed over, only those samples fail.
+                    await asyncio.to_thread(table.check, urls.redact(shard.url))
             except (FormatError, NotFoundError) as error:
                 if not await asyncio.to_thread(passes_over, error):
                     raise
@@ -83,27 +83,27 @@ class Indexer:
         results = self.run(lambda: each_of(count, unknown, AT_ONCE)) if unknown else []
         found = dict(zip(unknown, results, strict=True))
         counted = [found.get(shard, shard) for shard in shards]
-        if not any(isinstance(each, Listed) for each in counted):
+        if not any(isinstance(each, ShardInfo) for each in counted):
             raise counted[0]  # type: ignore[misc]
         return [
-            each if isinstance(each, Listed) else Listed(shard.url, 0)
+            each if isinstance(each, ShardInfo) else ShardInfo(shard.url, 0)
             for shard, each in zip(shards, counted, strict=True)
         ]
 
-    def made_before(self, shard: Listed) -> Layout | None:
-        """For a shard that nobody has counted: its layout, if this machine has indexed it."""
+    def table_if_indexed(self, shard: ShardInfo) -> SampleTable | None:
+        """For a shard that nobody has counted: its sample table, if this machine has indexed it."""
         target = seam.operations(self.cache).target(shard.url)
         if shard.digest or not self.cache.lookup(_pointer(target, False)):
             return None
         digest = self.run(lambda: self._pointed(target, False))
-        return self.at_hand(shard._replace(digest=digest))
+        return self.cached_table(shard._replace(digest=digest))
 
-    def at_hand(self, shard: Listed) -> Layout | None:
+    def cached_table(self, shard: ShardInfo) -> SampleTable | None:
         """It blocks, but needs neither the loop nor the network."""
-        view = shard.digest and self.cache.lookup(self._layout_key(shard.digest))
-        return self._agreed(shard, Layout(view)) if view else None
+        view = shard.digest and self.cache.lookup(self._table_key(shard.digest))
+        return self._agreed(shard, SampleTable(view)) if view else None
 
-    async def layout(self, shard: Listed) -> tuple[str, Layout]:
+    async def table(self, shard: ShardInfo) -> tuple[str, SampleTable]:
         """With its listing's digest. It must have the count and digest that `shard` gives."""
         operations, listing = self.operations, None
         target = operations.target(shard.url)
@@ -114,20 +114,20 @@ class Indexer:
         async def make() -> bytes:
             found = listing or (await self.listing(shard._replace(digest=digest)))[1]
             shown = urls.redact(shard.url)
-            return await operations.runner.blocking(lay_out, found, self.naming, shown)
+            return await operations.runner.blocking(build_table, found, self.naming, shown)
 
-        key = self._layout_key(digest)
+        key = self._table_key(digest)
         if (view := await self._lookup(key)) is None:
             made = await values.get_or_put(operations, key, make)
             view = await self._lookup(key) or memoryview(made)
-        return digest, self._agreed(shard, Layout(view))
+        return digest, self._agreed(shard, SampleTable(view))
 
-    def _agreed(self, shard: Listed, layout: Layout) -> Layout:
-        if shard.samples not in (None, layout.count):
-            raise miscounted(shard, layout.count)
-        return layout
+    def _agreed(self, shard: ShardInfo, table: SampleTable) -> SampleTable:
+        if shard.samples not in (None, table.count):
+            raise miscounted(shard, table.count)
+        return table
 
-    async def listing(self, shard: Listed, *, portable: bool = False) -> tuple[str, bytes]:
+    async def listing(self, shard: ShardInfo, *, portable: bool = False) -> tuple[str, bytes]:
         operations = self.operations
         if shard.digest and shard.published:
             fetch = functools.partial(self._fetch, shard)
@@ -150,7 +150,7 @@ class Indexer:
             raise outdated(shard)
         return found
 
-    async def _fetch(self, shard: Listed) -> bytes:
+    async def _fetch(self, shard: ShardInfo) -> bytes:
         assert shard.published is not None
         url, start, stop = shard.published
         for _ in range(2):  # The first may be a cached copy of an older index.
@@ -198,7 +198,7 @@ class Indexer:
     async def _put(self, key: str, data: bytes) -> None:
         await self.operations.runner.blocking(self.cache.put, key, data)
 
-    def _layout_key(self, digest: str) -> str:
+    def _table_key(self, digest: str) -> str:
         return f"\0tar layout {FORMAT} {digest} {self._tag}"
 
 
@@ -210,7 +210,7 @@ def _listing(digest: str) -> str:
     return f"\0tar listing {digest}"
 
 
-def miscounted(shard: Listed, found: object) -> FormatError:
+def miscounted(shard: ShardInfo, found: object) -> FormatError:
     return FormatError(
         f"the shard has {found} samples, but was counted at {shard.samples}. If it has changed,"
         " make the dataset again, and any manifest with `aiocache index`.",
@@ -218,7 +218,7 @@ def miscounted(shard: Listed, found: object) -> FormatError:
     )
 
 
-def outdated(shard: Listed) -> CorruptDataError:
+def outdated(shard: ShardInfo) -> CorruptDataError:
     remedy = "Write the manifest again with `aiocache index`" if shard.published else ""
     return CorruptDataError(
         f"{urls.redact(shard.url)} has changed since it was indexed."
@@ -239,10 +239,10 @@ async def list_members(operations: Operations, target: Target, *, portable: bool
 
 
 async def _list(shard: Shard, portable: bool) -> bytes:
-    writer, links = ListingWriter(), Links(shard)
+    writer, links = ListingWriter(), LinkResolver(shard)
     unread = None if portable else shard.file
-    walk = Walk(shard, shard.source, skim_from=SPARE if unread else 0)
-    while found := await walk.next():
+    scanner = MemberScanner(shard, shard.source, skim_from=SKIM_IF_UNREAD if unread else 0)
+    while found := await scanner.next():
         members = found[0]
         sums = [0] * len(members.names) if unread else await _checksums(shard, *found)
         first = len(writer.heads)
@@ -258,15 +258,15 @@ async def _list(shard: Shard, portable: bool) -> bytes:
     return writer.finish(size, shard.compression is not None, unread.stamp if unread else "")
 
 
-async def _checksums(shard: Shard, members: Members, window: Window) -> list[int]:
-    sums = await shard.operations.runner.blocking(_within, members, window)
+async def _checksums(shard: Shard, members: Members, chunk: Chunk) -> list[int]:
+    sums = await shard.operations.runner.blocking(_within, members, chunk)
     for row in range(len(sums), len(members.names)):
         digest, at = xxh3_64(), members.starts[row]
         end = at + members.sizes[row]
         while at < end:
             if (
                 not shard.source.may_reach(end)
-                or (piece := await shard.source.window(at)).stop <= at
+                or (piece := await shard.source.chunk(at)).stop <= at
             ):
                 raise tar.cut_short(shard.shown, members.heads[row])
             digest.update(piece.data[at - piece.base : min(end, piece.stop) - piece.base])
@@ -275,8 +275,8 @@ async def _checksums(shard: Shard, members: Members, window: Window) -> list[int
     return sums
 
 
-def _within(members: Members, window: Window) -> list[int]:
-    data, base, stop = memoryview(window.data), window.base, window.stop
+def _within(members: Members, chunk: Chunk) -> list[int]:
+    data, base, stop = memoryview(chunk.data), chunk.base, chunk.stop
     return [
         xxh3_64_intdigest(data[start - base : start - base + size])
         for start, size in zip(members.starts, members.sizes, strict=True)

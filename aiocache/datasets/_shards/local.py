@@ -2,9 +2,9 @@
 
 Copying from a mapping is the fastest way to read, but touching a page that is gone kills the
 process. So we touch a mapping only while we hold a read lease (`man 2 fcntl`), under which the
-kernel makes any writer wait. It is held for one batch at a time, never while a user's code runs.
-Where there is no lease to be had, `pread` gives the same bytes, and they count only if the file is
-unchanged afterwards.
+kernel makes any writer wait. It is held for one run of samples at a time, never while a user's
+code runs. Where there is no lease to be had, `pread` gives the same bytes, and they count only if
+the file is unchanged afterwards.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 
 #: Pages that have been passed leave this process's count so many bytes at a time.
-_SHED = 8 * MIB
+_DROP_STEP = 8 * MIB
 
 
 def file_stamp(status: os.stat_result) -> str:
@@ -80,7 +80,7 @@ class LocalFile:
             raise CorruptDataError(f"{shown} changed while it was being read. Read it again.")
 
 
-class InPlace:
+class LeasedMapping:
     """Entering it gives what to slice the file's bytes from, until it is left."""
 
     def __init__(self, file: LocalFile) -> None:
@@ -88,7 +88,7 @@ class InPlace:
         #: The mapping, while it is entered and has the lease.
         self.mapped: mmap.mmap | None = None
         self._may_map: bool | None = None
-        self._shed = 0
+        self._dropped = 0
 
     def __enter__(self) -> Any:
         file = self.file
@@ -113,14 +113,14 @@ class InPlace:
             except OSError:  # We were stopped for so long that the kernel took it away.
                 self.file.check()
 
-    def shed(self, offset: int) -> None:
+    def drop_pages_before(self, offset: int) -> None:
         """The mapping's pages before `offset` stay in the page cache."""
-        start, self._shed = self._shed, offset // _SHED * _SHED
-        if start < self._shed and self.mapped is not None:
-            self.mapped.madvise(mmap.MADV_DONTNEED, start, self._shed - start)
+        start, self._dropped = self._dropped, offset // _DROP_STEP * _DROP_STEP
+        if start < self._dropped and self.mapped is not None:
+            self.mapped.madvise(mmap.MADV_DONTNEED, start, self._dropped - start)
 
 
-class Views:
+class FileViews:
     """The same for views. They outlast any lease, which is the risk of those who ask for them."""
 
     def __init__(self, file: LocalFile) -> None:

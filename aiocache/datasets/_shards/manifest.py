@@ -32,7 +32,7 @@ FORMAT = 1
 _LARGEST = 256 * MIB
 
 
-class Published(NamedTuple):
+class IndexRange(NamedTuple):
     """Where a shard's listing is."""
 
     url: str
@@ -40,13 +40,13 @@ class Published(NamedTuple):
     stop: int
 
 
-class Listed(NamedTuple):
+class ShardInfo(NamedTuple):
     url: str
     #: Samples, as the default naming makes them.
     samples: int | None = None
     #: The SHA-256 of its listing.
     digest: str | None = None
-    published: Published | None = None
+    published: IndexRange | None = None
     #: Its bytes as stored.
     size: int | None = None
     #: If it is known that long ranges cannot serve its samples: the bytes that it takes in a cache.
@@ -58,7 +58,9 @@ def is_manifest(url: str) -> bool:
     return urls.scheme(url) != "pipe" and path.lower().endswith(".json")
 
 
-async def read_manifest(operations: Operations, url: str, *, nested: bool = False) -> list[Listed]:
+async def read_manifest(
+    operations: Operations, url: str, *, nested: bool = False
+) -> list[ShardInfo]:
     try:
         raw = await _read(operations, url)
         manifest = await operations.runner.blocking(_Manifest, url, raw)
@@ -126,7 +128,7 @@ class _Manifest:
             raise self.error(f'its "{name}" is not a list of objects')
         return found
 
-    def shards(self, owner: dict[str, Any]) -> list[Listed]:
+    def shards(self, owner: dict[str, Any]) -> list[ShardInfo]:
         entries = self._objects(owner, "shardlist")
         base = self.home
         if owner.get("base"):
@@ -136,7 +138,7 @@ class _Manifest:
                 base = self.resolve(base, self._ours["made_from"]).removesuffix("/") + "/"
         return [self._shard(base, entry) for entry in entries]
 
-    def _shard(self, base: str, entry: dict[str, Any]) -> Listed:
+    def _shard(self, base: str, entry: dict[str, Any]) -> ShardInfo:
         url, count = self.resolve(base, entry.get("url")), entry.get("nsamples")
         if type(count) is not int or not 0 <= count < 1 << 32:
             raise self.error(f'{urls.redact(url)} has no whole number as its "nsamples"')
@@ -146,10 +148,10 @@ class _Manifest:
         )
         match entry.get("aiocache_index"):
             case None:
-                return Listed(url, count, size=size)
+                return ShardInfo(url, count, size=size)
             case [int(start), int(stop), str(digest)] if 0 <= start < stop and len(digest) == 64:
                 index = self.resolve(self.home, self._ours.get("index"))
-                return Listed(url, count, digest, Published(index, start, stop), size, whole)
+                return ShardInfo(url, count, digest, IndexRange(index, start, stop), size, whole)
         raise self.error(f'the "aiocache_index" of {urls.redact(url)} is damaged')
 
     def resolve(self, base: str, name: object) -> str:

@@ -17,29 +17,36 @@ from aiocache._core.base import CacheBase
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive
 from aiocache._formats import tar
-from aiocache._formats.tar import Members, Window
-from aiocache._formats.tar_samples import Batch, Grouper, Naming, Pattern, Sample
+from aiocache._formats.tar import Chunk, Members
+from aiocache._formats.tar_samples import Grouper, NamingRules, Pattern, Sample, SampleRun
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks.ranks import worker_count
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shards.ahead import MOST_AHEAD, Ahead
-from aiocache.datasets._shards.local import InPlace, LocalFile, Views
-from aiocache.datasets._shards.shard import IN_FILE, SPARE, WIDE, Links, Shard, Walk
+from aiocache.datasets._shards.local import FileViews, LeasedMapping, LocalFile
+from aiocache.datasets._shards.shard import (
+    IN_FILE,
+    SKIM_ALWAYS,
+    SKIM_IF_UNREAD,
+    LinkResolver,
+    MemberScanner,
+    Shard,
+)
 from aiocache.datasets._shards.specs import ShardList, Shards
 from aiocache.errors import FormatError
 from aiocache.stores.blobs import placement
 
 #: Going through them reads a local file, and may raise an error that ends the shard.
-Batches = Iterator[Batch]
+SampleRuns = Iterator[SampleRun]
 #: An extension, and the starts and sizes of its members that are still to be cut out.
 _Column = tuple[str, Iterator[int], Iterator[int]]
 
-#: Copied out at a time: so little that one batch's memory, still warm, serves the next.
-_BATCH_BYTES, _BATCH_COUNT = MIB, 128
+#: Copied out at a time: so little that one run's memory, still warm, serves the next.
+_RUN_BYTES, _RUN_COUNT = MIB, 128
 
-# glibc returns freed memory to the kernel, to be faulted in again for the next batch, until it has
+# glibc returns freed memory to the kernel, to be faulted in again for the next run, until it has
 # seen one block this large freed. Most programs free one soon, but a bare reading loop never does.
 bytes(8 * MIB)
 
@@ -68,17 +75,17 @@ def iter_samples(
         on_error: "raise", "skip" a bad sample or the rest of a bad shard, or a function of the
             exception that returns True to skip and False to stop.
     """
-    naming, policy = Naming(last_dot, select, rename), ErrorPolicy(on_error, "skip")
+    naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     cache = default_cache() if cache is None else _checked(cache)
     operations = seam.operations_under(ThreadRunner, cache)
-    return _iterate(_Tour(operations, urls, naming, views, Skipping(policy, cache)))
+    return _iterate(_ShardSequence(operations, urls, naming, views, Skipping(policy, cache)))
 
 
-def _iterate(tour: _Tour) -> Generator[Sample, None, None]:
-    with contextlib.closing(tour):
-        while (batches := drive(tour.next())) is not None:
-            while (batch := tour.take(batches)) is not None:
-                yield from tour.sound(batch)
+def _iterate(shards: _ShardSequence) -> Generator[Sample, None, None]:
+    with contextlib.closing(shards):
+        while (runs := drive(shards.next())) is not None:
+            while (run := shards.take(runs)) is not None:
+                yield from shards.good_samples(run)
 
 
 async def aiter_samples(
@@ -92,15 +99,15 @@ async def aiter_samples(
     on_error: OnError = "raise",
 ) -> AsyncGenerator[Sample, None]:
     """`iter_samples` for asyncio. Reading, unpacking and parsing stay off the event loop."""
-    naming, policy = Naming(last_dot, select, rename), ErrorPolicy(on_error, "skip")
+    naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     async with contextlib.AsyncExitStack() as stack:
         cache = await stack.enter_async_context(Cache(policy="epoch")) if cache is None else cache
         operations = seam.operations_under(LoopRunner, _checked(cache))
-        tour = _Tour(operations, urls, naming, views, Skipping(policy, cache))
-        stack.callback(tour.close)
-        while (batches := await tour.next()) is not None:
-            while some := await operations.runner.blocking(tour.take_several, batches):
-                for sample in itertools.chain.from_iterable(map(tour.sound, some)):
+        shards = _ShardSequence(operations, urls, naming, views, Skipping(policy, cache))
+        stack.callback(shards.close)
+        while (runs := await shards.next()) is not None:
+            while some := await operations.runner.blocking(shards.take_several, runs):
+                for sample in itertools.chain.from_iterable(map(shards.good_samples, some)):
                     yield sample
 
 
@@ -136,11 +143,16 @@ class ShardPrefetcher:
         self._ahead.close()
 
 
-class _Tour:
-    """Goes from shard to shard."""
+class _ShardSequence:
+    """The runs of samples of one shard after another, with `on_error` applied."""
 
     def __init__(
-        self, operations: Operations, urls: Shards, naming: Naming, views: bool, skipping: Skipping
+        self,
+        operations: Operations,
+        urls: Shards,
+        naming: NamingRules,
+        views: bool,
+        skipping: Skipping,
     ) -> None:
         self._operations = operations
         self._shards = ShardList(operations, urls)
@@ -155,7 +167,7 @@ class _Tour:
         self._good = 0
         self._stopped = False
 
-    async def next(self) -> Batches | None:
+    async def next(self) -> SampleRuns | None:
         if self._failure is not None and not self._stopped:
             failure, self._failure = self._failure, None
             self._fail(failure)
@@ -166,42 +178,42 @@ class _Tour:
                 if not self._coming:
                     break
             try:
-                if (batches := await self._read()) is not None:
-                    return batches
+                if (runs := await self._read()) is not None:
+                    return runs
                 self._leave_shard()
             except Exception as error:
                 self._fail(error)
         return None
 
-    async def _read(self) -> Batches | None:
+    async def _read(self) -> SampleRuns | None:
         if self._stream is not None:
             return await self._stream.next()
         self._shard = Shard(self._operations, self._operations.target(self._coming.popleft()))
         self._stream = SampleStream(self._shard, self._naming, self._views)
-        batches = await self._stream.next()
+        runs = await self._stream.next()
         await self._ahead.opened(self._shard, self._coming)
-        return batches
+        return runs
 
-    def take(self, batches: Batches) -> Batch | None:
+    def take(self, runs: SampleRuns) -> SampleRun | None:
         """It may block. A failure is kept for `next`, until the samples before it are out."""
         try:
-            return None if self._stopped or self._failure else next(batches, None)
+            return None if self._stopped or self._failure else next(runs, None)
         except Exception as error:
             self._failure = error
             return None
 
-    def take_several(self, batches: Batches) -> list[Batch]:
+    def take_several(self, runs: SampleRuns) -> list[SampleRun]:
         """Enough to make light of the hop to a thread."""
-        return list(itertools.islice(iter(lambda: self.take(batches), None), 4))
+        return list(itertools.islice(iter(lambda: self.take(runs), None), 4))
 
-    def sound(self, batch: Batch) -> Iterable[Sample]:
-        """The good samples. `on_error` hears of the others in their turn."""
-        if batch.has_errors or self._stopped:
-            return self._sift(batch.samples)
-        self._good += len(batch.samples)
-        return batch.samples
+    def good_samples(self, run: SampleRun) -> Iterable[Sample]:
+        """`on_error` hears of the others in their turn."""
+        if run.has_errors or self._stopped:
+            return self._without_errors(run.samples)
+        self._good += len(run.samples)
+        return run.samples
 
-    def _sift(self, samples: list[Any]) -> Generator[Sample, None, None]:
+    def _without_errors(self, samples: list[Any]) -> Generator[Sample, None, None]:
         for sample in samples:
             if self._stopped:
                 return
@@ -229,21 +241,26 @@ class SampleStream:
     """The samples between two samples' heads, by default all. Use up what `next` gives first."""
 
     def __init__(
-        self, shard: Shard, naming: Naming, views: bool, start: int = 0, stop: int | None = None
+        self,
+        shard: Shard,
+        naming: NamingRules,
+        views: bool,
+        start: int = 0,
+        stop: int | None = None,
     ) -> None:
         self._grouper = Grouper(shard.target.url, shard.shown)
         self._shard = shard
         self._naming = naming
         self._views = views
         self._span = start, stop
-        self._walk: Walk | None = None
-        self._links: Links | None = None
-        self._waiting: collections.deque[tuple[Members, _Cutter]] = collections.deque()
+        self._scanner: MemberScanner | None = None
+        self._links: LinkResolver | None = None
+        self._waiting: collections.deque[tuple[Members, _Slicer]] = collections.deque()
         self._end = start
         #: True from when the last sample is about to be given.
         self.has_ended = False
 
-    async def next(self) -> Batches | None:
+    async def next(self) -> SampleRuns | None:
         if self.has_ended:
             return None
         try:
@@ -253,44 +270,46 @@ class SampleStream:
         except FormatError:
             await self._shard.reject()
             raise
-        return await self._batches(*self._waiting.popleft())
+        return await self._runs(*self._waiting.popleft())
 
     async def _has_more(self) -> bool:
-        if self._walk is None:
+        if self._scanner is None:
             await self._shard.open()
-            is_sparing = self._views or self._naming.select is not None
-            wide = SPARE if is_sparing else WIDE
-            self._walk = Walk(self._shard, self._shard.source, *self._span, skim_from=wide)
-        while not self._waiting and (found := await self._walk.next()):
-            cutter = _cutter(found[1], self._shard.file, self._views)
-            self._waiting.extend((some, cutter) for some in _pieces(found[0], cutter))
+            may_skip_bytes = self._views or self._naming.select is not None
+            spacing = SKIM_IF_UNREAD if may_skip_bytes else SKIM_ALWAYS
+            self._scanner = MemberScanner(
+                self._shard, self._shard.source, *self._span, skim_from=spacing
+            )
+        while not self._waiting and (found := await self._scanner.next()):
+            slicer = _slicer_for(found[1], self._shard.file, self._views)
+            self._waiting.extend((some, slicer) for some in _pieces(found[0], slicer))
         return bool(self._waiting)
 
-    async def _batches(self, members: Members, cutter: _Cutter) -> Batches:
+    async def _runs(self, members: Members, slicer: _Slicer) -> SampleRuns:
         is_first = self._end == self._span[0]
         self._end = members.starts[-1] + tar.padded(members.sizes[-1])
-        if members.links or not _holds(cutter, members):
-            return await self._apart(members, cutter)
+        if members.links or not _holds(slicer, members):
+            return await self._apart(members, slicer)
         if pattern := self._naming.pattern(members.names):
-            return self._in_bulk(cutter, members, pattern)
+            return self._in_bulk(slicer, members, pattern)
         if is_first:
             # Scattered members are best reported before a transform trips on half a sample.
             parts, rows = self._naming.split_all(members.names)
             heads = members.heads if rows is None else [members.heads[row] for row in rows]
             Grouper("", self._shard.shown).feed(parts, heads, heads)
-        return self._one_by_one(cutter, members)
+        return self._one_by_one(slicer, members)
 
-    def _in_bulk(self, cutter: _Cutter, members: Members, pattern: Pattern) -> Batches:
+    def _in_bulk(self, slicer: _Slicer, members: Members, pattern: Pattern) -> SampleRuns:
         grouper, (row, keys, extensions) = self._grouper, pattern
         url, width, heads = self._shard.target.url, len(extensions), members.heads
         stop = row + width * len(keys)
-        yield from self._one_by_one(cutter, _between(members, 0, row))
+        yield from self._one_by_one(slicer, _between(members, 0, row))
         yield grouper.flush(heads[row])
         if not grouper.admits(pattern):
-            yield from self._one_by_one(cutter, _between(members, row, None))
+            yield from self._one_by_one(slicer, _between(members, row, None))
             return
         ends = heads[row + width : stop + 1 : width]
-        opened, base, _ = cutter
+        opened, base, _ = slicer
         starts = [start - base for start in members.starts] if base else members.starts
         columns = [
             (name, iter(starts[at:stop:width]), iter(members.sizes[at:stop:width]))
@@ -299,11 +318,11 @@ class SampleStream:
         for low, high in _spans(ends):
             with opened as data:
                 samples = _cut(data, url, keys[low:high], columns)
-            yield Batch(samples, ends[low:high])
-        yield from self._one_by_one(cutter, _between(members, stop, None))
+            yield SampleRun(samples, ends[low:high])
+        yield from self._one_by_one(slicer, _between(members, stop, None))
 
-    def _one_by_one(self, cutter: _Cutter, members: Members) -> Batches:
-        opened, base, _ = cutter
+    def _one_by_one(self, slicer: _Slicer, members: Members) -> SampleRuns:
+        opened, base, _ = slicer
         parts, rows = self._naming.split_all(members.names, self._grouper.key)
         heads, starts, sizes = (
             column if rows is None else [column[row] for row in rows] for column in members[1:4]
@@ -314,14 +333,14 @@ class SampleStream:
                 values = [data[start - base : start - base + size] for start, size in places]
             yield self._grouper.feed(parts[low:high], values, heads[low:high])
 
-    async def _apart(self, member: Members, cutter: _Cutter) -> Batches:
+    async def _apart(self, member: Members, slicer: _Slicer) -> SampleRuns:
         """One member whose bytes are elsewhere. The sample before it does not wait for them."""
         grouper = self._grouper
         parts, _ = self._naming.split_all(member.names, grouper.key)
         if not parts:
             return iter(())
         if grouper.key not in ("", parts[0][0]):
-            self._waiting.appendleft((member, cutter))
+            self._waiting.appendleft((member, slicer))
             return iter([grouper.flush(member.heads[0])])
         try:
             data = await self._fetch(member)
@@ -336,24 +355,24 @@ class SampleStream:
         [name], [head], [start], [size], links = member
         if not links:
             return await self._shard.member(head, start, size)
-        self._links = self._links or Links(self._shard)
+        self._links = self._links or LinkResolver(self._shard)
         start, size = await self._links.resolve(head, name, links[0])
         return await self._shard.anywhere.read(start, size, ahead=False)
 
 
-class _Cutter(NamedTuple):
-    #: Entered for each batch, it gives what to slice. That has the bytes from `base` to `reach`.
+class _Slicer(NamedTuple):
+    #: Entered for each run, it gives what to slice. That has the bytes from `base` to `reach`.
     opened: contextlib.AbstractContextManager[Any]
     base: int
     reach: int
 
 
-def _cutter(window: Window, file: LocalFile | None, views: bool) -> _Cutter:
-    if window is not IN_FILE:
-        data = memoryview(window.data) if views else window.data
-        return _Cutter(contextlib.nullcontext(data), window.base, window.base + len(data))
+def _slicer_for(chunk: Chunk, file: LocalFile | None, views: bool) -> _Slicer:
+    if chunk is not IN_FILE:
+        data = memoryview(chunk.data) if views else chunk.data
+        return _Slicer(contextlib.nullcontext(data), chunk.base, chunk.base + len(data))
     assert file is not None
-    return _Cutter(Views(file) if views else InPlace(file), 0, file.size)
+    return _Slicer(FileViews(file) if views else LeasedMapping(file), 0, file.size)
 
 
 def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[Sample]:
@@ -376,21 +395,19 @@ def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[S
 def _spans(offsets: list[int]) -> Iterator[tuple[int, int]]:
     low = 0
     while low < len(offsets):
-        high = min(
-            low + _BATCH_COUNT, bisect.bisect_left(offsets, offsets[low] + _BATCH_BYTES, low)
-        )
+        high = min(low + _RUN_COUNT, bisect.bisect_left(offsets, offsets[low] + _RUN_BYTES, low))
         yield low, high
         low = high
 
 
-def _holds(cutter: _Cutter, members: Members) -> bool:
-    return members.starts[-1] + members.sizes[-1] <= cutter.reach
+def _holds(slicer: _Slicer, members: Members) -> bool:
+    return members.starts[-1] + members.sizes[-1] <= slicer.reach
 
 
-def _pieces(members: Members, cutter: _Cutter) -> Iterator[Members]:
-    """Runs of members whose bytes are in the window, and each of the others alone."""
+def _pieces(members: Members, slicer: _Slicer) -> Iterator[Members]:
+    """Runs of members whose bytes are in the chunk, and each of the others alone."""
     if count := len(members.names):
-        alone = [*members.links] if _holds(cutter, members) else [*members.links, count - 1]
+        alone = [*members.links] if _holds(slicer, members) else [*members.links, count - 1]
         bounds = sorted({0, count, *alone, *(row + 1 for row in alone)})
         yield from (_between(members, *pair) for pair in itertools.pairwise(bounds))
 

@@ -1,4 +1,4 @@
-"""An open shard, and a walk over its members."""
+"""An open shard, and a scan over its members."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ import collections
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._formats import tar
-from aiocache._formats.compression import Inflater
-from aiocache._formats.tar import Members, TarParser, Window, packing_of
+from aiocache._formats.compression import Decompressor
+from aiocache._formats.tar import Chunk, Members, TarParser, tar_compression
 from aiocache._formats.tar_samples import bare
 from aiocache._sizes import KIB, MIB
-from aiocache.datasets._shards.local import InPlace, LocalFile
-from aiocache.datasets._shards.sources import WINDOW, Inflated, Local, Source, Unpacked, open_source
+from aiocache.datasets._shards.local import LeasedMapping, LocalFile
+from aiocache.datasets._shards.sources import (
+    CHUNK,
+    DecompressedBytes,
+    LocalBytes,
+    ShardBytes,
+    UnpackedCopy,
+    open_source,
+)
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 
-IN_FILE = Window(b"", 0, 0)
-#: With headers this far apart, a read for each costs less than a window: if the members' bytes
+IN_FILE = Chunk(b"", 0, 0)
+#: With headers this far apart, a read for each costs less than a chunk: if the members' bytes
 #: may not be needed, and if they are, when it saves copying them twice.
-SPARE, WIDE = 16 * KIB, 128 * KIB
+SKIM_IF_UNREAD, SKIM_ALWAYS = 16 * KIB, 128 * KIB
 #: How far to go at a time in a local file: at first, while nothing is known of how far apart its
 #: headers are; then by skimming or over small members; and over large ones that are mapped.
 _FIRST, _NEAR, _FAR = MIB, 8 * MIB, 64 * MIB
@@ -34,7 +41,7 @@ class Shard:
     """
 
     def __init__(
-        self, operations: Operations, target: Target, source: Source | None = None
+        self, operations: Operations, target: Target, source: ShardBytes | None = None
     ) -> None:
         self.operations = operations
         self.target = target
@@ -42,7 +49,7 @@ class Shard:
         self.compression: str | None = None
         #: Of the file as it is stored, if known.
         self.size: int | None = None
-        self.source = self.anywhere = self.stored = source or Source()
+        self.source = self.anywhere = self.stored = source or ShardBytes()
         self._is_open = source is not None
 
     async def open(self) -> None:
@@ -51,28 +58,28 @@ class Shard:
         self._is_open = True
         stored = await open_source(self.operations, self.target)
         self.source = self.anywhere = self.stored = stored
-        self.compression = packing_of(await stored.read(0, tar.BLOCK))
+        self.compression = tar_compression(await stored.read(0, tar.BLOCK))
         self.size = stored.known_size
         if self.compression is not None:
-            self.source = await self.inflated()
-            self.anywhere = Unpacked(self.operations, self.target, self.inflated)
+            self.source = await self.decompressed()
+            self.anywhere = UnpackedCopy(self.operations, self.target, self.decompressed)
 
-    async def inflated(self) -> Source:
+    async def decompressed(self) -> ShardBytes:
         """The tar's bytes afresh from their start."""
         await self.open()
         if self.compression is None:
             return self.stored
-        return Inflated(
-            self.operations, self.stored, Inflater(self.compression, self.shown, self.size)
+        return DecompressedBytes(
+            self.operations, self.stored, Decompressor(self.compression, self.shown, self.size)
         )
 
     @property
     def file(self) -> LocalFile | None:
         """The local file, if the tar's bytes lie in it as they are."""
-        return self.source.file if isinstance(self.source, Local) else None
+        return self.source.file if isinstance(self.source, LocalBytes) else None
 
     async def member(self, head: int, start: int, size: int) -> bytes:
-        """The bytes of a member that reaches past the window it was found in."""
+        """The bytes of a member that reaches past the chunk it was found in."""
         if self.source.may_reach(start + size):
             if len(data := await self.source.read(start, size)) == size:
                 return data
@@ -88,17 +95,17 @@ class Shard:
             source.close()
 
 
-class Walk:
-    """The members from `start`, a window at a time, up to `stop` or the checked end of the tar.
+class MemberScanner:
+    """The members from `start`, a chunk at a time, up to `stop` or the checked end of the tar.
 
-    Given `skim_from`, a local file's members may be left where they lie: their window is `IN_FILE`.
+    Given `skim_from`, a local file's members may be left where they lie: their chunk is `IN_FILE`.
     That is so if it can be mapped, or its headers are that many bytes apart or more.
     """
 
     def __init__(
         self,
         shard: Shard,
-        source: Source,
+        source: ShardBytes,
         start: int = 0,
         stop: int | None = None,
         *,
@@ -109,58 +116,60 @@ class Walk:
         self._stop = stop
         self._blocking = shard.operations.runner.blocking
         self._skim_from = skim_from
-        self._in_place = InPlace(source.file) if skim_from and isinstance(source, Local) else None
+        self._mapping = (
+            LeasedMapping(source.file) if skim_from and isinstance(source, LocalBytes) else None
+        )
 
-    async def next(self) -> tuple[Members, Window] | None:
+    async def next(self) -> tuple[Members, Chunk] | None:
         parser = self._parser
         parser.raise_failure()
         if self._stop is not None:
             left = self._stop - parser.offset
-            return await self._in_window(min(left, WINDOW)) if left > 0 else None
-        if self._in_place is None:
-            return await self._in_window(WINDOW)
-        if (members := await self._blocking(self._in_file, self._in_place)) is not None:
+            return await self._in_chunk(min(left, CHUNK)) if left > 0 else None
+        if self._mapping is None:
+            return await self._in_chunk(CHUNK)
+        if (members := await self._blocking(self._in_file, self._mapping)) is not None:
             return members, IN_FILE
         if parser.spacing >= self._skim_from:
-            return await self._in_window(_UNUSUAL)
-        return await self._in_window(WINDOW if parser.spacing else _FIRST)
+            return await self._in_chunk(_UNUSUAL)
+        return await self._in_chunk(CHUNK if parser.spacing else _FIRST)
 
-    def _in_file(self, in_place: InPlace) -> Members | None:
-        parser, file = self._parser, in_place.file
+    def _in_file(self, mapping: LeasedMapping) -> Members | None:
+        parser, file = self._parser, mapping.file
         offset = parser.offset
-        with in_place:
-            if in_place.mapped is not None and offset + parser.need <= file.size:
-                in_place.shed(offset)
+        with mapping:
+            if mapping.mapped is not None and offset + parser.need <= file.size:
+                mapping.drop_pages_before(offset)
                 reach = _FIRST if not parser.spacing else _NEAR if parser.is_dense else _FAR
                 stop = min(offset + max(reach, parser.need), file.size)
-                return parser.feed(Window(in_place.mapped, 0, stop))
+                return parser.feed(Chunk(mapping.mapped, 0, stop))
             if parser.spacing < self._skim_from:
                 return None
             members = parser.skim(file.pread, offset + _NEAR)
             return members if members.names else None
 
-    async def _in_window(self, count: int) -> tuple[Members, Window] | None:
+    async def _in_chunk(self, count: int) -> tuple[Members, Chunk] | None:
         parser, source = self._parser, self._source
         offset, need = parser.offset, parser.need
-        window = await source.window(offset, count)
-        if window.stop < offset + need:
-            rest = await source.read(offset, need) if window.stop > offset else b""
+        chunk = await source.chunk(offset, count)
+        if chunk.stop < offset + need:
+            rest = await source.read(offset, need) if chunk.stop > offset else b""
             if len(rest) < need:
                 parser.finish(rest)
                 return None
-            window = Window(rest, offset, offset + need)
-        if self._stop is not None and offset + need <= self._stop < window.stop:
-            window = window._replace(stop=self._stop)
-        return await self._blocking(parser.feed, window), window
+            chunk = Chunk(rest, offset, offset + need)
+        if self._stop is not None and offset + need <= self._stop < chunk.stop:
+            chunk = chunk._replace(stop=self._stop)
+        return await self._blocking(parser.feed, chunk), chunk
 
 
-class Links:
+class LinkResolver:
     """Finds what hard links point to. Few shards have any, so names are gathered only once one is
-    met, by a second walk that follows the first."""
+    met, by a second scan that follows the first."""
 
     def __init__(self, shard: Shard) -> None:
         self._shown = shard.shown
-        self._walk = Walk(shard, shard.anywhere, skim_from=SPARE)
+        self._scanner = MemberScanner(shard, shard.anywhere, skim_from=SKIM_IF_UNREAD)
         self._waiting: collections.deque[tuple[str, int, int, int, str | None]]
         self._waiting = collections.deque()
         self._places: dict[str, tuple[int, int]] = {}
@@ -182,7 +191,7 @@ class Links:
 
     async def _is_before(self, head: int) -> bool:
         while not self._waiting:
-            if (found := await self._walk.next()) is None:
+            if (found := await self._scanner.next()) is None:
                 return False
             names, heads, starts, sizes, links = found[0]
             targets = map(links.get, range(len(names)))

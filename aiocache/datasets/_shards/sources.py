@@ -11,8 +11,8 @@ from aiocache._core.download import ranges
 from aiocache._core.keys import Target
 from aiocache._core.operations import MENDS, Operations, unmendable
 from aiocache._core.reading import Reader
-from aiocache._formats.compression import Inflater
-from aiocache._formats.tar import Window
+from aiocache._formats.compression import Decompressor
+from aiocache._formats.tar import Chunk
 from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.datasets._shards.local import LocalFile
@@ -26,38 +26,38 @@ from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
-#: Read from the cache at a time. Each window costs about 100 microseconds besides its bytes.
-WINDOW = 4 * MIB
+#: Read from the cache at a time. Each chunk costs about 100 microseconds besides its bytes.
+CHUNK = 4 * MIB
 #: Fed to a decompressor at a time. It copies what is left over at the end of each of its streams.
-_BITE = MIB // 4
-_NOTHING = Window(b"", 0, 0)
+_FEED_SIZE = MIB // 4
+_NOTHING = Chunk(b"", 0, 0)
 
 
-class Source:
-    """It holds on to its latest piece, so a reader that moves forward gets each byte once."""
+class ShardBytes:
+    """It holds on to its latest chunk, so a reader that moves forward gets each byte once."""
 
     def __init__(self) -> None:
         self._held = _NOTHING
 
-    async def _piece(self, offset: int, count: int) -> Window:
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
         """Some bytes that include `offset`, about `count` of them, or none at the end."""
         raise NotImplementedError
 
     def may_reach(self, stop: int) -> bool:
         return True
 
-    async def window(self, offset: int, count: int = 0) -> Window:
+    async def chunk(self, offset: int, count: int = 0) -> Chunk:
         """It ends at or before `offset` only if the source does."""
         if not self._held.base <= offset < self._held.stop:
             self._held = _NOTHING
-            self._held = await self._piece(offset, count or WINDOW)
+            self._held = await self._next_chunk(offset, count or CHUNK)
         return self._held
 
     async def read(self, offset: int, count: int, *, ahead: bool = True) -> bytes:
         """Fewer than `count` bytes only at the end."""
         pieces, end = [], offset + count
         while offset < end:
-            data, base, stop = await self.window(offset, 0 if ahead else end - offset)
+            data, base, stop = await self.chunk(offset, 0 if ahead else end - offset)
             if stop <= offset:
                 break
             assert isinstance(data, bytes)
@@ -75,7 +75,7 @@ class Source:
         self._held = _NOTHING
 
 
-class Local(Source):
+class LocalBytes(ShardBytes):
     def __init__(self, operations: Operations, file: LocalFile) -> None:
         super().__init__()
         self.file = file
@@ -88,16 +88,16 @@ class Local(Source):
     async def size(self) -> int:
         return self.file.size
 
-    async def _piece(self, offset: int, count: int) -> Window:
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
         data = await self.read(offset, count)
-        return Window(data, offset, offset + len(data))
+        return Chunk(data, offset, offset + len(data))
 
     async def read(self, offset: int, count: int, *, ahead: bool = True) -> bytes:
         stop = max(offset, min(offset + count, self.file.size))
         return await self._runner.blocking(self.file.read, offset, stop)
 
 
-class Cached(Source):
+class CachedBytes(ShardBytes):
     """An object in the cache or on its way there, checked block by block."""
 
     def __init__(self, reader: Reader) -> None:
@@ -113,12 +113,12 @@ class Cached(Source):
         size = self.known_size
         return size is None or stop <= size
 
-    async def _piece(self, offset: int, count: int) -> Window:
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
         start, stop = offset // BLOCK * BLOCK, -(-(offset + count) // BLOCK) * BLOCK
         data = await self._reader.read(start, stop - start)
         if data and start + len(data) <= offset:  # The download has yet to reach it.
             start, data = offset, await self._reader.read(offset, stop - offset)
-        return Window(data, start, start + len(data))
+        return Chunk(data, start, start + len(data))
 
     async def size(self) -> int:
         return await self._reader.size()
@@ -133,7 +133,7 @@ class Cached(Source):
             self._reader.close()
 
 
-class Ranges(Source):
+class RangeBytes(ShardBytes):
     """A shard of which only some parts are wanted. `held` maps offsets to parts fetched before."""
 
     def __init__(self, operations: Operations, url: str, held: dict[int, Any]) -> None:
@@ -142,63 +142,67 @@ class Ranges(Source):
         self._url = url
         self._parts = held
 
-    async def _piece(self, offset: int, count: int) -> Window:
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
         data = self._parts.pop(offset, None)
         if not isinstance(data, bytes):
             data = await self._operations.get(self._url, offset, offset + count, None)
-        return Window(data, offset, offset + len(data))
+        return Chunk(data, offset, offset + len(data))
 
 
-class Inflated(Source):
+class DecompressedBytes(ShardBytes):
     """What a compressed shard unpacks to. It can only go forward."""
 
-    def __init__(self, operations: Operations, packed: Source, inflater: Inflater) -> None:
+    def __init__(
+        self, operations: Operations, packed: ShardBytes, decompressor: Decompressor
+    ) -> None:
         super().__init__()
         self._runner = operations.runner
         self._packed = packed
-        self._inflater = inflater
+        self._decompressor = decompressor
 
     def may_reach(self, stop: int) -> bool:
-        self._inflater.expect(stop)
+        self._decompressor.expect(stop)
         return True
 
-    async def _piece(self, offset: int, count: int) -> Window:
-        inflater = self._inflater
-        assert offset >= inflater.taken
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
+        decompressor = self._decompressor
+        assert offset >= decompressor.taken
         while True:
-            if piece := await self._runner.blocking(inflater.take):
-                if inflater.taken > offset:
-                    return Window(piece, inflater.taken - len(piece), inflater.taken)
+            if piece := await self._runner.blocking(decompressor.take):
+                if decompressor.taken > offset:
+                    return Chunk(piece, decompressor.taken - len(piece), decompressor.taken)
                 continue
-            data, base, stop = await self._packed.window(inflater.fed)
-            if stop <= inflater.fed:
-                inflater.finish()
+            data, base, stop = await self._packed.chunk(decompressor.fed)
+            if stop <= decompressor.fed:
+                decompressor.finish()
                 return _NOTHING
-            inflater.feed(data[inflater.fed - base : min(stop, inflater.fed + _BITE) - base])
+            decompressor.feed(
+                data[decompressor.fed - base : min(stop, decompressor.fed + _FEED_SIZE) - base]
+            )
 
 
-async def open_source(operations: Operations, target: Target) -> Local | Cached:
+async def open_source(operations: Operations, target: Target) -> LocalBytes | CachedBytes:
     if not target.key:
-        return Local(operations, await operations.runner.blocking(LocalFile, target.url))
+        return LocalBytes(operations, await operations.runner.blocking(LocalFile, target.url))
     with contextlib.ExitStack() as undo:
         reader = Reader(operations, target)
         undo.callback(reader.close)
         await reader.open()
         undo.pop_all()
-    return Cached(reader)
+    return CachedBytes(reader)
 
 
-class Unpacked(Source):
+class UnpackedCopy(ShardBytes):
     """A compressed shard at any offset: it is unpacked into the cache, once per machine.
 
-    `inflate` gives the unpacked bytes from their start. `expected` is about how many.
+    `decompress` gives the unpacked bytes from their start. `expected` is about how many.
     """
 
     def __init__(
         self,
         operations: Operations,
         target: Target,
-        inflate: Callable[[], Awaitable[Source]],
+        decompress: Callable[[], Awaitable[ShardBytes]],
         expected: int = GROWTH,
     ) -> None:
         super().__init__()
@@ -206,16 +210,16 @@ class Unpacked(Source):
         self._runner = operations.runner
         self._tiers = operations.handle.attach()
         self._target = target
-        self._inflate = inflate
+        self._decompress = decompress
         self._expected = expected
         self._blob: Blob | None = None
 
-    async def _piece(self, offset: int, count: int) -> Window:
+    async def _next_chunk(self, offset: int, count: int) -> Chunk:
         for _ in range(MENDS):
             blob = await self.blob()
             try:
                 data = await self._runner.blocking(blob.read, offset, offset + count)
-                return Window(data, offset, offset + len(data))
+                return Chunk(data, offset, offset + len(data))
             except (Damaged, Missing):
                 self._tiers.counts[Count.damaged] += 1
                 await self._runner.blocking(placement.drop, self._tiers, blob)
@@ -266,9 +270,9 @@ class Unpacked(Source):
                 avoid.append(blob.log)
 
     async def _fill(self, blob: Blob) -> None:
-        source, size, count = await self._inflate(), 0, WINDOW
-        while count == WINDOW:
-            if count := len(data := await source.read(size, WINDOW)):
+        source, size, count = await self._decompress(), 0, CHUNK
+        while count == CHUNK:
+            if count := len(data := await source.read(size, CHUNK)):
                 await self._runner.blocking(placement.write, self._tiers, blob, size, data)
                 size += count
         await self._runner.blocking(placement.finish, self._tiers, blob, size)

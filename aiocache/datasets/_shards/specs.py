@@ -11,7 +11,7 @@ from aiocache._core import listings
 from aiocache._core.keys import Url, as_text
 from aiocache._core.operations import Operations
 from aiocache._formats import braces
-from aiocache.datasets._shards.manifest import Listed, is_manifest, read_manifest
+from aiocache.datasets._shards.manifest import ShardInfo, is_manifest, read_manifest
 from aiocache.errors import NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.globs import is_pattern
@@ -26,14 +26,14 @@ _SEPARATOR = re.compile(r"::(?![0-9A-Fa-f:.]*\])")
 _SHARD_NAME = re.compile(r"(?i)\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$")
 
 
-class Literally(str):
+class LiteralUrl(str):
     """One shard's URL, which someone else has expanded already."""
 
 
 def expand(given: Shards) -> Iterator[str]:
     """The URLs and paths that a spec, or each of several, stands for."""
     for spec in [given] if isinstance(given, str | bytes | os.PathLike) else given:
-        if isinstance(spec, Literally):
+        if isinstance(spec, LiteralUrl):
             yield spec
             continue
         text = as_text(spec)
@@ -99,27 +99,27 @@ class ShardList:
         self._operations = operations
         self._names = expand(given)
         self._matched: Iterator[str] = iter(())
-        self._listed: Iterator[Listed] = iter(())
+        self._listed: Iterator[ShardInfo] = iter(())
 
-    async def next(self) -> Listed | None:
+    async def next(self) -> ShardInfo | None:
         while (listed := next(self._listed, None)) is None:
             name = await self._next_name()
-            if name is None or isinstance(name, Literally) or not is_manifest(name):
-                return None if name is None else Listed(str(name))
+            if name is None or isinstance(name, LiteralUrl) or not is_manifest(name):
+                return None if name is None else ShardInfo(str(name))
             self._listed = iter(await read_manifest(self._operations, name))
         return listed
 
     async def _next_name(self) -> str | None:
         while (name := next(self._matched, None)) is None:
             name = await self._operations.runner.blocking(next, self._names, None)
-            if name is None or isinstance(name, Literally) or not is_pattern(name):
+            if name is None or isinstance(name, LiteralUrl) or not is_pattern(name):
                 break
             self._matched = iter(
                 _shards_among(await listings.matches(self._operations, name), name)
             )
         return name
 
-    async def all(self) -> list[Listed]:
+    async def all(self) -> list[ShardInfo]:
         found = []
         while listed := await self.next():
             self._operations.target(listed.url)

@@ -16,22 +16,26 @@ from typing import Any, Literal, NamedTuple
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
-from aiocache._formats.tar_samples import Naming, Sample, checked_transform
+from aiocache._formats.tar_samples import NamingRules, Sample, checked_transform
 from aiocache._process.shareable import SharedBuffer, check_epoch, is_starting_worker
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
 from aiocache.datasets._frameworks.ranks import Job, Ranks, this_worker
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._order.permutation import draw
-from aiocache.datasets._passes import is_wrappers_count, lightning_epoch
+from aiocache.datasets._passes import check_unchanged, is_wrappers_count, lightning_epoch
 from aiocache.datasets._remote import default_cache
-from aiocache.datasets._shards.assignment import Dealing, Order, Plan, Seat
+from aiocache.datasets._shards.assignment import Assignment, OrderSettings, PassSettings, WorkerId
 from aiocache.datasets._shards.indexer import Indexer
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
-from aiocache.datasets._shards.worker_pass import Cursor, Feed, Pass, Progress
+from aiocache.datasets._shards.worker_pass import AssignmentReader, Cursor, Progress, WorkerPass
 from aiocache.errors import CacheWarning
 
 _STATE_FORMAT = 2
+_HOW_TO_RESUME = (
+    "To resume mid-epoch, keep these as they were and give each rank its own state. Or start at the"
+    " next epoch."
+)
 _HOW_TO_COUNT = (
     "Write a manifest with `aiocache index` and pass its URL in place of the shards', or pass"
     " index=True to read and index them all first."
@@ -45,7 +49,7 @@ _PASSES = 8
 
 
 class _Position(NamedTuple):
-    dealing: Dealing
+    settings: PassSettings
     counted: bool
     progress: Progress
 
@@ -95,13 +99,13 @@ class ShardDataset:
     ) -> None:
         self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
         self._errors = ErrorPolicy(on_error, "skip")
-        self._loader = Loader(Ranks(rank, world_size))
+        self._loader = LoaderInfo(Ranks(rank, world_size))
         self.cache = default_cache() if cache is None else cache
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
         self.transform = checked_transform(transform)
         self._views = views
-        self._indexer = indexer = Indexer(self.cache, Naming(last_dot, select, rename))
+        self._indexer = indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
         self._shards = drive(ShardList(seam.operations(self.cache), urls).all())
         self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None
@@ -170,9 +174,9 @@ class ShardDataset:
         self._loader.notice_accelerate(self)
         if not is_wrappers_count(epoch, self._epochs.set_by_user):
             self._epochs.set(epoch, by_user=True)
-            if self._position is not None and self._position.dealing.epoch != epoch:
+            if self._position is not None and self._position.settings.epoch != epoch:
                 self._position = None
-            if self._loaded is not None and self._loaded.dealing.epoch != epoch:
+            if self._loaded is not None and self._loaded.settings.epoch != epoch:
                 self._loaded = None
 
     def _follow_epoch(self, epoch: int) -> None:
@@ -187,48 +191,52 @@ class ShardDataset:
         (job, counts), worker, order = self._job(), this_worker(), self._order
         if self._loader.is_idle:  # Its workers are started all the same.
             return iter(())
-        seat = Seat(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
+        worker_id = WorkerId(job.own_rank(), job.ranks, *(worker[:2] if worker else (0, 0)))
         self._passes += 1
         if loaded is None:
-            token = worker and draw(seat.rank, worker.seed, self._passes)
-            epoch, serial = self._epochs.join(token, seat.worker, told)
+            token = worker and draw(worker_id.rank, worker.seed, self._passes)
+            epoch, serial = self._epochs.join(token, worker_id.worker, told)
             unit = order.batch_size if order.batch_size > 1 else self._loader.batch_size
-            dealing = Dealing(epoch, seat, unit)
+            settings = PassSettings(epoch, worker_id, unit)
         else:
-            dealing, serial = loaded.dealing, 0
-            _agree("rank and worker", _described(dealing.seat), _described(seat))
+            settings, serial = loaded.settings, 0
+            check_unchanged(_described(settings.worker_id), _described(worker_id), _HOW_TO_RESUME)
             counts = self._counts if loaded.counted else None
-        if counts is None and seat.ranks > 1 and not seat.worker:
+        if counts is None and worker_id.ranks > 1 and not worker_id.worker:
             warnings.warn(
-                f"The shards' sample counts are not known, so the {seat.ranks} ranks may yield"
+                f"The shards' sample counts are not known, so the {worker_id.ranks} ranks may yield"
                 f" different numbers of batches, and the job may hang. {_HOW_TO_COUNT}",
                 CacheWarning,
                 stacklevel=2,
             )
-        plan = Plan(order, dealing, len(self._shards), counts)
-        start = Cursor(sample=plan.first, left=-1 if plan.quota is None else plan.quota)
+        assignment = Assignment(order, settings, len(self._shards), counts)
+        quota = assignment.quota
+        start = Cursor(sample=assignment.first, left=-1 if quota is None else quota)
         progress = Progress(start) if loaded is None else loaded.progress
-        self._position = _Position(dealing, counts is not None, progress)
-        streams = max(1, job.ranks // (job.machines or 1)) * max(1, seat.workers)
-        samples = Pass(
-            Feed(self._indexer, self._shards, self._views, plan, progress.cursor, streams),
-            progress,
-            plan.quota,
-            order.buffer_size,
-            draw(order.seed, dealing.epoch, seat.rank, seat.worker),
-            self.transform,
-            Skipping(self._errors, self.cache),
+        self._position = _Position(settings, counts is not None, progress)
+        streams = max(1, job.ranks // (job.machines or 1)) * max(1, worker_id.workers)
+        reader = AssignmentReader(
+            self._indexer, self._shards, self._views, assignment, progress.cursor, streams
+        )
+        seed = draw(order.seed, settings.epoch, worker_id.rank, worker_id.worker)
+        skipping = Skipping(self._errors, self.cache)
+        samples = WorkerPass(
+            reader, progress, quota, order.buffer_size, seed, self.transform, skipping
         ).run()
-        return self._past_a_peek(samples, progress, seat, serial) if serial else samples
+        return self._counting_epoch(samples, progress, worker_id, serial) if serial else samples
 
-    def _past_a_peek(
-        self, samples: Generator[Any, None, None], progress: Progress, seat: Seat, serial: int
+    def _counting_epoch(
+        self,
+        samples: Generator[Any, None, None],
+        progress: Progress,
+        worker_id: WorkerId,
+        serial: int,
     ) -> Iterator[Any]:
         """The samples. Once more are asked for than a look at one batch takes, the epoch counts."""
-        peek = self._loader.peek(seat.worker, seat.workers)
+        peek = self._loader.peek(worker_id.worker, worker_id.workers)
         with contextlib.closing(samples):
             yield from itertools.islice(samples, peek)
-            if progress.given == peek or not seat.worker:  # A later worker may just have few.
+            if progress.given == peek or not worker_id.worker:  # A later worker may just have few.
                 self._epochs.mark_used(serial)
             yield from samples
 
@@ -239,8 +247,8 @@ class ShardDataset:
         position = self._loaded or self._position
         if position is None:
             return {**state, "epoch": self._epochs.upcoming}
-        dealing, counted, progress = position
-        state |= {**dealing._asdict(), "seat": list(dealing.seat)}
+        (epoch, worker_id, unit, fixed), counted, progress = position
+        state |= {"epoch": epoch, "seat": list(worker_id), "unit": unit, "fixed_shares": fixed}
         return {**state, "samples": sum(self._count()) if counted else -1, **progress.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -256,13 +264,15 @@ class ShardDataset:
         if (asked := self._epochs.set_by_user) is not None and state["epoch"] < asked:
             return
         if "seat" in state:
-            for name, value in self._settings().items():
-                _agree(name, state["settings"][name], value)
+            check_unchanged(state["settings"], self._settings(), _HOW_TO_RESUME)
             if counted := state["samples"] >= 0:
-                _agree("number of samples", state["samples"], sum(self._count()))
-            dealing = Dealing(*(state[name] for name in Dealing._fields))
-            dealing = dealing._replace(seat=Seat(*dealing.seat))
-            self._loaded = _Position(dealing, counted, Progress.load(state))
+                saved, present = (
+                    {"number of samples": n} for n in (state["samples"], sum(self._count()))
+                )
+                check_unchanged(saved, present, _HOW_TO_RESUME)
+            worker_id = WorkerId(*state["seat"])
+            settings = PassSettings(state["epoch"], worker_id, state["unit"], state["fixed_shares"])
+            self._loaded = _Position(settings, counted, Progress.load(state))
         self._epochs.set(state["epoch"], is_used="seat" in state)
 
     def _settings(self) -> dict[str, Any]:
@@ -276,7 +286,7 @@ class ShardDataset:
 
 def _checked_order(
     shuffle: bool, buffer_size: int, seed: int, batch_size: int | None, remainder: str
-) -> Order:
+) -> OrderSettings:
     if shuffle not in (False, True):
         raise ValueError(f"shuffle={shuffle!r} must be True or False. The size is buffer_size=.")
     if remainder not in ("pad", "drop"):
@@ -286,23 +296,14 @@ def _checked_order(
     if batch_size is not None and operator.index(batch_size) < 1:
         raise ValueError(f"batch_size={batch_size!r} must be None, or 1 or more samples.")
     held = max(1, int(buffer_size)) if shuffle else 1
-    return Order(bool(shuffle), held, operator.index(seed), int(batch_size or 1), remainder)
+    return OrderSettings(bool(shuffle), held, operator.index(seed), int(batch_size or 1), remainder)
 
 
-def _described(seat: Seat) -> str:
-    return f"rank {seat.rank} of {seat.ranks}, worker {seat.worker} of {seat.workers}"
+def _described(worker_id: WorkerId) -> dict[str, str]:
+    return {"rank and worker": "rank {} of {}, worker {} of {}".format(*worker_id)}
 
 
-def _agree(what: str, saved: object, present: object) -> None:
-    if saved != present:
-        raise ValueError(
-            f"The state was saved with {what} = {saved}, but now it is {present}. To resume"
-            " mid-epoch, keep these as they were and give each rank its own state. Or start at the"
-            " next epoch."
-        )
-
-
-class Loader:
+class LoaderInfo:
     """What is known of the DataLoader. It is kept with the dataset, since a spawned or persistent
     worker cannot see for itself."""
 
@@ -408,9 +409,9 @@ class ShardEpochs:
         with self._header() as header:
             if header[1]:
                 return header[0], 0
-            places = range(_HEADER.size, len(memory), _PASS.size)
+            spans = range(_HEADER.size, len(memory), _PASS.size)
             passes = sorted(
-                ((*_PASS.unpack_from(memory, at), at) for at in places), key=lambda p: p[2]
+                ((*_PASS.unpack_from(memory, at), at) for at in spans), key=lambda p: p[2]
             )
             found, epoch, serial, bits, at = next(
                 (p for p in passes[::-1] if p[0] == token), passes[0]

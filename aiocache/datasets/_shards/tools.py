@@ -12,17 +12,17 @@ from typing import Any, BinaryIO, NamedTuple
 
 from aiocache._core import seam
 from aiocache._core.runners import drive
-from aiocache._formats.tar_samples import Naming
+from aiocache._formats.tar_samples import NamingRules
 from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
-from aiocache.datasets._shards.index import Layout, lay_out
+from aiocache.datasets._shards.index import SampleTable, build_table
 from aiocache.datasets._shards.indexer import AT_ONCE, Indexer
-from aiocache.datasets._shards.manifest import FORMAT, Listed, is_manifest, portable_names
+from aiocache.datasets._shards.manifest import FORMAT, ShardInfo, is_manifest, portable_names
 from aiocache.datasets._shards.specs import ShardList, Shards
 from aiocache.fetchers import urls
 
 
-class Written(NamedTuple):
+class ManifestSummary(NamedTuple):
     manifest: str
     index_file: str
     shards: int
@@ -38,10 +38,10 @@ def shard_urls(cache: SyncCache, specs: Shards) -> Iterator[str]:
 
 def index_shard(cache: SyncCache, url: str) -> int:
     """Check and index a shard, and return its number of samples. A bad one is not kept."""
-    indexer = Indexer(cache, Naming())
-    layout = indexer.run(lambda: indexer.layout(Listed(url)))[1]
-    layout.check(urls.redact(url))
-    count: int = layout.count
+    indexer = Indexer(cache, NamingRules())
+    table = indexer.run(lambda: indexer.table(ShardInfo(url)))[1]
+    table.check(urls.redact(url))
+    count: int = table.count
     return count
 
 
@@ -50,7 +50,7 @@ def write_manifest(
     specs: Shards,
     path: str | os.PathLike[str],
     on_shard: Callable[[str, int], object] | None = None,
-) -> Written:
+) -> ManifestSummary:
     """Write the manifest `path`, and its index beside it. After a failure both are as they were.
 
     `on_shard` is told each shard's URL and count. It runs on the event loop, so it must be quick.
@@ -62,7 +62,7 @@ def write_manifest(
     shards = [listed.url for listed in drive(ShardList(seam.operations(cache), specs).all())]
     names, made_from = portable_names(shards, os.path.dirname(path))
     with replacing(path) as manifest, replacing(index_path) as index:
-        entries = _write_listings(Indexer(cache, Naming()), shards, index, on_shard)
+        entries = _write_listings(Indexer(cache, NamingRules()), shards, index, on_shard)
         ours = {"format": FORMAT, "index": f"./{os.path.basename(index_path)}"}
         top = {
             "__kind__": "wids-shard-index-v1",
@@ -71,7 +71,9 @@ def write_manifest(
             "shardlist": [{"url": n, **entry} for n, entry in zip(names, entries, strict=True)],
         }
         manifest.write(json.dumps(top, indent=1).encode() + b"\n")
-    return Written(path, index_path, len(shards), sum(entry["nsamples"] for entry in entries))
+    return ManifestSummary(
+        path, index_path, len(shards), sum(entry["nsamples"] for entry in entries)
+    )
 
 
 def _write_listings(
@@ -82,23 +84,25 @@ def _write_listings(
 ) -> list[dict[str, Any]]:
     """In the shards' order, so that the same shards give the same files."""
 
-    async def examine(url: str) -> tuple[str, bytes, Layout]:
-        digest, listing = await indexer.listing(Listed(url), portable=True)
+    async def examine(url: str) -> tuple[str, bytes, SampleTable]:
+        digest, listing = await indexer.listing(ShardInfo(url), portable=True)
         blocking = indexer.operations.runner.blocking
-        layout = Layout(memoryview(await blocking(lay_out, listing, Naming(), urls.redact(url))))
-        await blocking(layout.check, urls.redact(url))
+        table = SampleTable(
+            memoryview(await blocking(build_table, listing, NamingRules(), urls.redact(url)))
+        )
+        await blocking(table.check, urls.redact(url))
         if on_shard is not None:
-            on_shard(url, layout.count)
-        return digest, listing, layout
+            on_shard(url, table.count)
+        return digest, listing, table
 
     entries = []
     for first in range(0, len(shards), 4 * AT_ONCE):
         some = shards[first : first + 4 * AT_ONCE]
         job = functools.partial(each_of, examine, some, AT_ONCE)
-        for digest, listing, layout in indexer.run(job):
+        for digest, listing, table in indexer.run(job):
             place = [index.tell(), index.tell() + len(listing), digest]
-            entry = {"nsamples": layout.count, "filesize": layout.size, "aiocache_index": place}
-            entries.append({**entry, "aiocache_whole": layout.whole} if layout.is_whole else entry)
+            entry = {"nsamples": table.count, "filesize": table.size, "aiocache_index": place}
+            entries.append({**entry, "aiocache_whole": table.whole} if table.is_whole else entry)
             index.write(listing)
     return entries
 

@@ -1,7 +1,7 @@
 """One worker's pass over one epoch: the shuffle buffer, `on_error`, and the state to resume from.
 
 Between any two samples the state is whole: the cursor is past all that has been read, and what has
-been read but not given out is in the buffer, with its place in `places`. What has failed stays
+been read but not given out is in the buffer, with its offsets in `spans`. What has failed stays
 where it is until `on_error` has let it go, so a state that is saved after an error loses nothing.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,26 +21,26 @@ from aiocache._core.runners import drive
 from aiocache._formats.tar_samples import scattered
 from aiocache._process.tasks import each_of
 from aiocache.datasets._on_error import Skipping
-from aiocache.datasets._shards.assignment import Leg, Plan
+from aiocache.datasets._shards.assignment import Assignment, ShardPart
 from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated
-from aiocache.datasets._shards.manifest import Listed
+from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.samples import SampleStream, ShardPrefetcher
 from aiocache.datasets._shards.shard import Shard
-from aiocache.datasets._shards.sources import Ranges
+from aiocache.datasets._shards.sources import RangeBytes
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers.urls import redact
 
 #: A shard's number, and where a sample starts and stops in it.
-Place = tuple[int, int, int]
+SampleSpan = tuple[int, int, int]
 
 _RANGES_AT_ONCE = 256
 
 
 @dataclass
 class Cursor:
-    """The next sample to read is number `sample` of its leg's shard."""
+    """The next sample to read is number `sample` of its part's shard."""
 
-    leg: int = 0
+    part: int = 0
     sample: int = 0
     #: Where that sample starts, or -1 if that is not known yet.
     offset: int = -1
@@ -59,13 +59,15 @@ class ShardFailed(Exception):
         self.error = error
 
 
-class Feed:
+class AssignmentReader:
+    """The samples of an assignment in the order they lie in, from any point of it."""
+
     def __init__(
         self,
         indexer: Indexer,
-        shards: Sequence[Listed],
+        shards: Sequence[ShardInfo],
         views: bool,
-        plan: Plan,
+        assignment: Assignment,
         cursor: Cursor,
         streams: int,
     ) -> None:
@@ -73,42 +75,42 @@ class Feed:
         self._operations = seam.operations(indexer.cache)
         self._shards = shards
         self._views = views
-        self._plan = plan
+        self._assignment = assignment
         self._cursor = cursor
         self._ahead = ShardPrefetcher(self._operations, streams)
 
-    def samples(self) -> Generator[tuple[Any, Place], None, None]:
+    def samples(self) -> Generator[tuple[Any, SampleSpan], None, None]:
         """Each sample, or an error in its place. The cursor is always past what was last given."""
         cursor = self._cursor
-        while cursor.left and (leg := self._plan.leg(cursor.leg)) is not None:
+        while cursor.left and (part := self._assignment.part(cursor.part)) is not None:
             try:
-                with contextlib.closing(self._shard(self._shards[leg.shard])) as shard:
-                    yield from self._leg(leg, shard)
+                with contextlib.closing(self._shard(self._shards[part.shard])) as shard:
+                    yield from self._read_part(part, shard)
             except Exception as error:
                 raise ShardFailed(error) from None
 
     def skip_shard(self) -> None:
         cursor = self._cursor
-        if cursor.left > 0 and (leg := self._plan.leg(cursor.leg)) is not None:
-            cursor.left -= min(cursor.left, max(0, leg.stop - cursor.sample))
-        self._next_leg()
+        if cursor.left > 0 and (part := self._assignment.part(cursor.part)) is not None:
+            cursor.left -= min(cursor.left, max(0, part.stop - cursor.sample))
+        self._next_part()
 
-    def _shard(self, listed: Listed) -> Shard:
+    def _shard(self, listed: ShardInfo) -> Shard:
         return Shard(self._operations, self._operations.target(listed.url))
 
-    def _next_leg(self) -> None:
+    def _next_part(self) -> None:
         cursor = self._cursor
-        leg = self._plan.leg(cursor.leg + 1)
-        cursor.leg, cursor.sample, cursor.offset = cursor.leg + 1, leg.first if leg else 0, -1
+        part = self._assignment.part(cursor.part + 1)
+        cursor.part, cursor.sample, cursor.offset = cursor.part + 1, part.first if part else 0, -1
 
-    def _leg(self, leg: Leg, shard: Shard) -> Iterator[tuple[Any, Place]]:
-        number, _, stop = leg
-        cursor, plan, listed = self._cursor, self._plan, self._shards[number]
-        count = listed.samples if plan.quota is not None else None
-        start, skip = self._entry(listed, shard)
+    def _read_part(self, part: ShardPart, shard: Shard) -> Iterator[tuple[Any, SampleSpan]]:
+        number, _, stop = part
+        cursor, assignment, listed = self._cursor, self._assignment, self._shards[number]
+        count = listed.samples if assignment.quota is not None else None
+        start, skip = self._start_of(listed, shard)
         stream = SampleStream(shard, self._indexer.naming, self._views, start)
         position = cursor.sample - skip
-        for sample, end in self._each(number, shard, stream):
+        for sample, end in self._samples_and_ends(number, shard, stream):
             head, start, position = start, end, position + 1
             if count is not None and (position == count) != stream.has_ended:
                 raise miscounted(listed, position if stream.has_ended else f"more than {count}")
@@ -116,8 +118,8 @@ class Feed:
                 continue
             cursor.sample, cursor.offset, cursor.size = position, start, shard.size
             if stream.has_ended or position == stop:
-                self._next_leg()  # Now, so that a run resumed from here never opens this shard.
-            if (position - 1) % plan.sharers == plan.turn:
+                self._next_part()  # Now, so that a run resumed from here never opens this shard.
+            if (position - 1) % assignment.sharers == assignment.turn:
                 cursor.left -= cursor.left > 0
                 yield sample, (number, head, start)
             if stream.has_ended:
@@ -127,10 +129,10 @@ class Feed:
                 return
         if count is not None:
             raise miscounted(listed, position)
-        self._next_leg()
+        self._next_part()
 
-    def _entry(self, listed: Listed, shard: Shard) -> tuple[int, int]:
-        """Where to start reading the leg's shard, and how many samples to pass over from there."""
+    def _start_of(self, listed: ShardInfo, shard: Shard) -> tuple[int, int]:
+        """Where to start reading the part's shard, and how many samples to pass over from there."""
         cursor, indexer = self._cursor, self._indexer
         if cursor.offset >= 0:
             if _differs(shard, cursor.size):
@@ -138,49 +140,49 @@ class Feed:
                     f"{shard.shown} has changed since the state was saved. Start at the next epoch."
                 )
             return cursor.offset, 0
-        layout = indexer.at_hand(listed) or indexer.made_before(listed)
-        if layout is None and cursor.sample and listed.published:
-            layout = indexer.run(lambda: indexer.layout(listed))[1]
-        if layout is None:
+        table = indexer.cached_table(listed) or indexer.table_if_indexed(listed)
+        if table is None and cursor.sample and listed.published:
+            table = indexer.run(lambda: indexer.table(listed))[1]
+        if table is None:
             return 0, cursor.sample
-        if layout.is_scattered:
+        if table.is_scattered:
             raise scattered(shard.shown)
         if not cursor.sample:
             return 0, 0
-        if _differs(shard, layout.size):
+        if _differs(shard, table.size):
             raise outdated(listed)
-        return layout.head(cursor.sample), 0
+        return table.head(cursor.sample), 0
 
-    def _each(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
+    def _samples_and_ends(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
         cursor = self._cursor
-        batches = drive(stream.next())
+        runs = drive(stream.next())
         if shard.compression is not None and number not in cursor.compressed:
             cursor.compressed.append(number)
-        coming = self._plan.after(cursor.leg, cursor.sample, cursor.left)
+        coming = self._assignment.after(cursor.part, cursor.sample, cursor.left)
         drive(self._ahead.opened(shard, (self._shards[each].url for each in coming)))
-        while batches is not None:
-            for batch in batches:
-                yield from zip(batch.samples, batch.ends, strict=True)
-            batches = drive(stream.next())
+        while runs is not None:
+            for run in runs:
+                yield from zip(run.samples, run.ends, strict=True)
+            runs = drive(stream.next())
 
-    def again(self, places: Sequence[Place]) -> list[Any]:
+    def reread(self, spans: Sequence[SampleSpan]) -> list[Any]:
         """These samples, or errors in their places. Of a plain shard nothing else is fetched."""
         by_shard = collections.defaultdict(list)
-        for place in sorted(set(places)):
-            by_shard[place[0]].append(place)
-        found: dict[Place, Any] = {}
+        for span in sorted(set(spans)):
+            by_shard[span[0]].append(span)
+        found: dict[SampleSpan, Any] = {}
         for number, some in by_shard.items():
             listed = self._shards[number]
             try:
                 with contextlib.closing(self._reopened(number, some)) as shard:
-                    for place in some:
-                        found[place] = self._one(listed, shard, *place[1:])
+                    for span in some:
+                        found[span] = self._sample_at(listed, shard, *span[1:])
             except Exception as error:
                 found = {**dict.fromkeys(some, error), **found}
         # Padding may put one sample in the buffer twice, and a transform may change it.
-        return [dict(each) if type(each := found[place]) is dict else each for place in places]
+        return [dict(each) if type(each := found[span]) is dict else each for span in spans]
 
-    def _reopened(self, number: int, places: list[Place]) -> Shard:
+    def _reopened(self, number: int, spans: list[SampleSpan]) -> Shard:
         listed, indexer = self._shards[number], self._indexer
         target = self._operations.target(listed.url)
         if (
@@ -190,17 +192,17 @@ class Feed:
         ):
             return self._shard(listed)
 
-        async def fetch(place: Place) -> tuple[int, bytes]:
-            return place[1], await indexer.operations.get(listed.url, place[1], place[2], None)
+        async def fetch(span: SampleSpan) -> tuple[int, bytes]:
+            return span[1], await indexer.operations.get(listed.url, span[1], span[2], None)
 
-        held = dict(indexer.run(lambda: each_of(fetch, places, _RANGES_AT_ONCE)))
-        return Shard(self._operations, target, Ranges(self._operations, listed.url, held))
+        held = dict(indexer.run(lambda: each_of(fetch, spans, _RANGES_AT_ONCE)))
+        return Shard(self._operations, target, RangeBytes(self._operations, listed.url, held))
 
-    def _one(self, listed: Listed, shard: Shard, start: int, stop: int) -> Any:
+    def _sample_at(self, listed: ShardInfo, shard: Shard, start: int, stop: int) -> Any:
         stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)
         found: list[Any] = []
-        while (batches := drive(stream.next())) is not None:
-            found += (sample for batch in batches for sample in batch.samples)
+        while (runs := drive(stream.next())) is not None:
+            found += (sample for run in runs for sample in run.samples)
         if len(found) != 1:
             raise outdated(listed)
         return found[0]
@@ -221,7 +223,7 @@ def _differs(shard: Shard, size: int | None) -> bool:
 @dataclass
 class Progress:
     cursor: Cursor
-    places: list[Place] = field(default_factory=list)
+    spans: list[SampleSpan] = field(default_factory=list)
     #: Samples taken out of the buffer, and those of them that were given out.
     drawn: int = 0
     given: int = 0
@@ -229,23 +231,22 @@ class Progress:
 
     def save(self) -> dict[str, Any]:
         """Only numbers, and nothing that the pass will go on to change."""
-        places: list[int] = []
-        for place in self.places:
-            places += place
         cursor = {**vars(self.cursor), "compressed": list(self.cursor.compressed)}
-        return {**vars(self), "cursor": cursor, "places": places}
+        cursor["leg"] = cursor.pop("part")
+        counts = {"drawn": self.drawn, "given": self.given, "stopped": self.stopped}
+        return {"cursor": cursor, "places": list(itertools.chain(*self.spans)), **counts}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Progress:
-        numbers, cursor = iter(saved["places"]), Cursor(**saved["cursor"])
-        places = list(zip(numbers, numbers, numbers, strict=True))
-        cursor = dataclasses.replace(cursor, compressed=list(cursor.compressed))
-        return cls(cursor, places, saved["drawn"], saved["given"], saved["stopped"])
+        numbers, fields = iter(saved["places"]), dict(saved["cursor"])
+        fields.update(part=fields.pop("leg"), compressed=list(fields["compressed"]))
+        spans = list(zip(numbers, numbers, numbers, strict=True))
+        return cls(Cursor(**fields), spans, saved["drawn"], saved["given"], saved["stopped"])
 
 
 @dataclass
-class Pass:
-    feed: Feed
+class WorkerPass:
+    reader: AssignmentReader
     progress: Progress
     #: How many samples it must give, if that is known.
     quota: int | None
@@ -256,12 +257,12 @@ class Pass:
 
     def run(self) -> Generator[Any, None, None]:
         progress = self.progress
-        with contextlib.closing(self.feed):
-            buffer = [] if progress.stopped else self.feed.again(progress.places)
+        with contextlib.closing(self.reader):
+            buffer = [] if progress.stopped else self.reader.reread(progress.spans)
             while not progress.stopped:
                 try:
-                    with contextlib.closing(self.feed.samples()) as samples:
-                        yield from self._mix(buffer, samples)
+                    with contextlib.closing(self.reader.samples()) as samples:
+                        yield from self._shuffled(buffer, samples)
                 except ShardFailed as failed:
                     error = failed.error
                 else:
@@ -270,16 +271,18 @@ class Pass:
                     progress.cursor.left = self.quota - progress.given
                     continue
                 self._skip(error, is_shard=True)
-                self.feed.skip_shard()
+                self.reader.skip_shard()
 
-    def _mix(self, buffer: list[Any], samples: Iterator[tuple[Any, Place]]) -> Iterator[Any]:
+    def _shuffled(
+        self, buffer: list[Any], samples: Iterator[tuple[Any, SampleSpan]]
+    ) -> Iterator[Any]:
         progress, size, seed, transform = self.progress, self.buffer_size, self.seed, self.transform
-        places = progress.places
+        spans = progress.spans
         while not progress.stopped:
             if len(buffer) < size:
-                for sample, place in samples:
+                for sample, span in samples:
                     buffer.append(sample)
-                    places.append(place)
+                    spans.append(span)
                     if len(buffer) >= size:
                         break
             if not buffer:
@@ -293,8 +296,8 @@ class Pass:
             except Exception as error:
                 self._skip(_explained(error, sample), is_shard=False)
                 is_good = False
-            buffer[at], places[at] = buffer[-1], places[-1]
-            del buffer[-1], places[-1]
+            buffer[at], spans[at] = buffer[-1], spans[-1]
+            del buffer[-1], spans[-1]
             progress.drawn += 1
             if is_good:
                 progress.given += 1

@@ -14,7 +14,7 @@ from aiocache import CacheWarning, CorruptDataError, FormatError, NotFoundError
 from aiocache.datasets import IndexedShardDataset, ShardDataset
 from aiocache.datasets._frameworks.ranks import Worker
 from aiocache.datasets._shards import streaming
-from aiocache.datasets._shards.assignment import Dealing, Order, Plan, Seat
+from aiocache.datasets._shards.assignment import Assignment, OrderSettings, PassSettings, WorkerId
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, hard_link, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import KB, in_forks
@@ -34,10 +34,12 @@ def sit(monkeypatch):
 
 
 def planned(order, seat, counts, epoch=0, unit=None):
-    plan = Plan(order, Dealing(epoch, seat, unit or order.batch_size), len(counts), counts)
-    legs = (plan.leg(leg) for leg in itertools.count())
-    ring = ((leg.shard, n) for leg in legs for n in range(leg.first, leg.stop))
-    skipped = plan.quota and plan.first - plan.leg(0).first
+    plan = Assignment(
+        order, PassSettings(epoch, seat, unit or order.batch_size), len(counts), counts
+    )
+    parts = (plan.part(part) for part in itertools.count())
+    ring = ((part.shard, n) for part in parts for n in range(part.first, part.stop))
+    skipped = plan.quota and plan.first - plan.part(0).first
     return list(itertools.islice(ring, skipped, skipped + plan.quota))
 
 
@@ -45,7 +47,7 @@ def planned(order, seat, counts, epoch=0, unit=None):
     st.lists(st.integers(0, 30), min_size=1, max_size=6),
     seats,
     st.builds(
-        Order,
+        OrderSettings,
         st.booleans(),
         st.just(1),
         st.integers(0, 9),
@@ -57,7 +59,7 @@ def test_every_rank_gets_the_same_whole_batches(counts, job, order):
     ranks, workers = job
     parts = [
         [
-            planned(order, Seat(rank, ranks, worker, workers), counts)
+            planned(order, WorkerId(rank, ranks, worker, workers), counts)
             for worker in range(workers or 1)
         ]
         for rank in range(ranks)
@@ -102,9 +104,9 @@ def test_counts_from_a_wids_list_are_used_and_checked(cache, origin, sit):
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=6), seats, st.integers(1, 5))
 def test_a_rank_has_the_same_share_in_every_epoch_and_one_short_batch(counts, job, unit):
-    (ranks, workers), order = job, Order(True, 1, 0, 1, "pad")
+    (ranks, workers), order = job, OrderSettings(True, 1, 0, 1, "pad")
     for rank in range(ranks):
-        seats = [Seat(rank, ranks, worker, workers) for worker in range(workers or 1)]
+        seats = [WorkerId(rank, ranks, worker, workers) for worker in range(workers or 1)]
         epochs = [[planned(order, seat, counts, e, unit) for seat in seats] for e in range(3)]
         assert len({frozenset(itertools.chain(*parts)) for parts in epochs}) == 1
         assert sum(len(part) % unit > 0 for part in epochs[0]) <= 1

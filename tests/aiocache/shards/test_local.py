@@ -10,7 +10,7 @@ import pytest
 
 from aiocache import CorruptDataError, FormatError
 from aiocache.datasets import IndexedShardDataset, iter_samples
-from aiocache.datasets._shards.local import InPlace, LocalFile
+from aiocache.datasets._shards.local import LeasedMapping, LocalFile
 from tests.shards import hard_link, plain, samples_of, shard_of, tar_of
 from tests.support import KB, python, run_python, until
 
@@ -100,7 +100,7 @@ def test_a_cut_in_the_instant_of_a_copy_does_not_kill(directory, path):
 
 def test_a_writer_waits_for_one_batch_only(tmp_path):
     (path := tmp_path / "a.tar").write_bytes(bytes(100 * KB))
-    in_place = InPlace(LocalFile(str(path)))
+    in_place = LeasedMapping(LocalFile(str(path)))
     with in_place as data:
         if in_place.mapped is None:
             pytest.skip("This file system has no leases.")

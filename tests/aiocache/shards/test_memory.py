@@ -30,7 +30,7 @@ def test_ten_times_the_samples_take_no_more_private_memory(
 ):
     # So that the smaller shard already fills all that is bounded.
     monkeypatch.setattr(tar_samples, "_REMEMBERED", 100)
-    for name in ("_FIRST", "_NEAR", "WINDOW"):
+    for name in ("_FIRST", "_NEAR", "CHUNK"):
         monkeypatch.setattr(shard, name, 256 * KB)
     headers = [tarfile.TarInfo(f"{n:08}.cls").tobuf(tarfile.USTAR_FORMAT) for n in range(20_000)]
     peaks = []
