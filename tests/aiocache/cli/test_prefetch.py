@@ -208,3 +208,12 @@ def test_a_folder_that_cannot_be_made_is_refused_at_once(command, origin, tmp_pa
     (tmp_path / "file").touch()
     _, err = command("prefetch", origin.add("/a", b"a"), "--dir", tmp_path / "file/x", status=2)
     assert "Nothing can be kept" in err and not origin.log
+
+
+def test_it_imports_nothing_that_only_other_commands_need(command, origin, monkeypatch):
+    monkeypatch.setenv("PYTHONVERBOSE", "1")
+    _, err = command("prefetch", origin.add("/a", b"x"))
+    imported = {line.split("'")[1] for line in err.splitlines() if line.startswith("import '")}
+    assert "aiocache.cli._prefetch.command" in imported
+    unused = {"numpy", "tqdm", "aiocache.datasets", "aiocache.cluster", "aiocache.cli._doctor"}
+    assert not imported & unused
