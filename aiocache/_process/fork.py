@@ -5,9 +5,9 @@ exits, and disowned in a forked child, which must leave its parent's locks and s
 
 A child has only the thread that forked, so a lock that another thread held stays held for ever.
 Our own locks are made anew (`per_process`). Those of the import system and of OpenSSL cannot be,
-so a fork is put off while one of our threads is in such a call. Otherwise it does not wait for
-downloads, hooks or credentials. A data loader's fork also pauses the event loop, which leaves no
-instant between that test and the fork.
+so a fork is put off while one of our threads is in such a call, and the event loop is paused so
+that it starts no other. Otherwise a fork does not wait for downloads, hooks or credentials. A data
+loader's fork always pauses the loop, which leaves no instant between that test and the fork.
 """
 
 from __future__ import annotations
@@ -70,8 +70,8 @@ def in_child(callback: Callable[[], None]) -> None:
     _child_hooks.append(callback)
 
 
-def before_loader_fork(pause: Callable[[], Callable[[], None]]) -> None:
-    """Call `pause` before a data loader forks a worker, and its result in the parent afterwards."""
+def pause_at_fork(pause: Callable[[], Callable[[], None]]) -> None:
+    """Call `pause` before a fork that needs our threads still, and its result afterwards."""
     _pause_hooks.append(pause)
 
 
@@ -187,6 +187,13 @@ def _stack(frame: FrameType | None) -> Iterator[tuple[str, str]]:
         frame = frame.f_back
 
 
+def _may_be_in_openssl(module: str, function: str) -> bool:
+    """For a thread's innermost Python call. Some of OpenSSL's have no wrapper in `ssl`."""
+    if module == "ssl":
+        return function != "SSLSocket.read"  # That waits for the network, and holds no lock.
+    return module.startswith("aiocache.") and hasattr(sys.modules.get(module), "ssl")
+
+
 def _longest_wait() -> float:
     """The seconds by which a fork may be put off for what our other threads are doing, or 0."""
     frames, wait = sys._current_frames(), 0.0
@@ -195,22 +202,24 @@ def _longest_wait() -> float:
         calls = list(_stack(frames.get(thread.ident or 0)))
         if any(function == "_find_and_load" for _, function in calls):
             return _IMPORT_WAIT
-        # A blocking read is waiting for the network, and holds no lock.
-        in_openssl = calls and calls[0][0] == "ssl" and calls[0][1] != "SSLSocket.read"
         # A child would keep the pipes of a command that is being started from ever closing.
-        if in_openssl or ("subprocess", "Popen.__init__") in calls:
+        if (calls and _may_be_in_openssl(*calls[0])) or ("subprocess", "Popen.__init__") in calls:
             wait = _CALL_WAIT
     return wait
 
 
 def _before_fork() -> None:
     callers = [module for module, _ in _stack(sys._getframe().f_back)]
-    will_exec = callers[:1] == ["subprocess"]
-    if not will_exec and any(module.startswith(_LOADERS) for module in callers):
-        _resumes[threading.get_ident()] = [pause() for pause in _pause_hooks]
-    began = time.monotonic()
     _guard.acquire()
-    while not will_exec and time.monotonic() - began < _longest_wait():
+    if callers[:1] == ["subprocess"]:  # The child is about to exec.
+        return
+    if not (_longest_wait() or any(module.startswith(_LOADERS) for module in callers)):
+        return
+    began = time.monotonic()
+    _guard.release()  # Our threads may need it to get out of their calls.
+    _resumes[threading.get_ident()] = [pause() for pause in _pause_hooks]
+    _guard.acquire()
+    while time.monotonic() - began < _longest_wait():
         _guard.release()
         time.sleep(0.0005)
         _guard.acquire()

@@ -126,7 +126,7 @@ def is_current() -> bool:
 
 
 def _pause() -> Callable[[], None]:
-    """Stop the loop between two callbacks, where it holds no lock that a worker would inherit
+    """Stop the loop between two callbacks, where it holds no lock that a child would inherit
     locked, such as OpenSSL's. Returns what resumes it."""
     paused, resume = queue.SimpleQueue[None](), queue.SimpleQueue[None]()
 
@@ -147,5 +147,5 @@ def _forget() -> None:
     _loop = _thread = None
 
 
-fork.before_loader_fork(_pause)
+fork.pause_at_fork(_pause)
 fork.in_child(_forget)
