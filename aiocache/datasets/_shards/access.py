@@ -127,36 +127,41 @@ class RandomAccess:
             self._closed.pop(number, None)
             return None
         if closed.path:
-            sample = _sample_at(closed.path, url, table, position)
+            sample = self._sample_at(closed.path, url, table, position)
         else:
             if closed.pread is None or is_due:
                 closed.pread = self._operations.handle.attach().reader(closed.key)
-            sample = closed.pread and _sample(url, table, position, closed.pread)
+            sample = closed.pread and _sample(url, table, position, self._typed(closed.pread))
         if sample is None:
             self._closed.pop(number, None)
             if not self._is_cached(url):  # Others have been evicted too, and need fetching ahead.
                 self._closed.clear()
-        elif self._views:
-            return {name: memoryview(v) if type(v) is bytes else v for name, v in sample.items()}
         return sample
+
+    def _sample_at(self, path: str, url: str, table: SampleTable, position: int) -> Sample | None:
+        try:
+            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                sample = _sample(url, table, position, self._typed(functools.partial(os.pread, fd)))
+                version = table.unread_version
+                return None if version and version != file_stamp(os.fstat(fd)) else sample
+            finally:
+                os.close(fd)
+        except OSError:
+            return None
 
     def _read_slowly(self, number: int, position: int) -> Sample:
         shard, table = self._shards[number], self._table(number)
-        if table.has_repeats:
-            table.check(redact(shard.url), position)
-        key, found = table.sample(position)
-        members = list(found)
         ranges = self.batch.get(sample_id := (number, position))
         if isinstance(ranges, Exception):
             raise ranges
         for _ in range(2):
             block = self._wanted_block(sample_id, table)
             ranges = ranges or drive(self._fetch(self._operations, sample_id, table, block))
-            if (contents := _checked(members, ranges, shard, table)) is not None:
-                sample: Sample = {"__key__": key, "__url__": shard.url}
-                for member, data in zip(members, contents, strict=True):
-                    sample[table.extensions[member[3]]] = memoryview(data) if self._views else data
-                return sample
+            pread = functools.partial(_read_ranges, ranges)
+            if sample := _sample(shard.url, table, position, self._typed(pread)):
+                if not table.unread_version or LocalFile(shard.url).stamp == table.unread_version:
+                    return sample
             # The cached copy may be of another version than the index, and the source's be right.
             drive(self._operations.invalidate(shard.url))
             ranges = None
@@ -211,8 +216,8 @@ class RandomAccess:
             return None
         block = self._blocks.of(number, position)
         if pread := self._blocks.reader(block) or self._find_block(block):
-            pread = _converted(pread, memoryview) if self._views else pread
-            return _Open(self._tables.get(number) or self._table(number), pread, None, None)
+            table = self._tables.get(number) or self._table(number)
+            return _Open(table, self._typed(pread), None, None)
         self.has_missed = self.has_missed or not self._is_cached(self._shards[number].url)
         shard, table = self._shards[number], self._table(number)
         target = self._operations.target(shard.url)
@@ -248,18 +253,21 @@ class RandomAccess:
             if self._views and found.mapping is not None:
                 pread = _slicer(memoryview(found.mapping), found)
             else:
-                pread = _converted(found.pread, memoryview) if self._views else found.pread
+                pread = self._typed(found.pread)
             unread = found if table.unread_version else None
             return _Open(table, pread, unread, found, 0, weight, _Closed(local_path(target.url)))
         if isinstance(found, Blob):
-            pread = functools.partial(os.pread, found.content.fd)
-            pread = _converted(pread, memoryview) if self._views else pread
+            pread = self._typed(functools.partial(os.pread, found.content.fd))
             closed = _Closed(found.path) if found.path else None
             return _Open(table, pread, None, found.content, found.size or 0, weight, closed)
         view = found if isinstance(found, memoryview) else memoryview(found.data)
         pread = _slicer(view) if self._views else _copier(view)
         weight = _PRIVATE if isinstance(view.obj, bytes) else 1
         return _Open(table, pread, None, view, table.size, weight, _Closed(key=target.key))
+
+    def _typed(self, pread: Pread) -> Pread:
+        """Gives `memoryview`s if the dataset is to."""
+        return (lambda size, start: memoryview(pread(size, start))) if self._views else pread
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
@@ -382,23 +390,6 @@ def _sample(url: str, table: SampleTable, position: int, pread: Pread) -> Sample
     return sample
 
 
-def _sample_at(path: str, url: str, table: SampleTable, position: int) -> Sample | None:
-    try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
-            sample = _sample(url, table, position, functools.partial(os.pread, fd))
-            version = table.unread_version
-            return None if version and version != file_stamp(os.fstat(fd)) else sample
-        finally:
-            os.close(fd)
-    except OSError:
-        return None
-
-
-def _converted(pread: Pread, kind: Any) -> Pread:
-    return lambda size, start: kind(pread(size, start))
-
-
 def _copier(view: memoryview) -> Pread:
     return lambda size, start: view[start : start + size].tobytes()
 
@@ -419,16 +410,6 @@ def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:
     return spans
 
 
-def _checked(
-    members: list[Member], ranges: Ranges, shard: ShardInfo, table: SampleTable
-) -> list[bytes] | None:
-    if table.unread_version and LocalFile(shard.url).stamp != table.unread_version:
-        return None
-    contents = []
-    for start, size, checksum, _ in members:
-        base, held = next((each for each in reversed(ranges) if each[0] <= start), (0, b""))
-        data = held[start - base : start - base + size]
-        if len(data) != size or not (table.unread_version or xxh3(data) == checksum):
-            return None
-        contents.append(data)
-    return contents
+def _read_ranges(ranges: Ranges, size: int, start: int) -> bytes:
+    base, held = next((each for each in reversed(ranges) if each[0] <= start), (0, b""))
+    return held[start - base : start - base + size]
