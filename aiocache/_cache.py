@@ -13,7 +13,7 @@ from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import LoopRunner
-from aiocache._core.schedule.streaming import Stream
+from aiocache._core.streaming import Stream
 from aiocache._process.tasks import clean_up
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep

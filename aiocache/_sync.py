@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from aiocache._cache import Cache
-from aiocache._core import keys, references, values
+from aiocache._core import held, keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.keys import Url
@@ -15,10 +15,9 @@ from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
-from aiocache._core.schedule import batches
-from aiocache._core.schedule.streaming import Stream
 from aiocache._process import fork
 from aiocache.errors import CacheError
+from aiocache._core.streaming import Stream
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep
@@ -43,8 +42,10 @@ class SyncCache(CacheBase):
     ) -> bytes:
         handle = self._handle
         if not start and stop is None and sha256 is None:
-            if handle.held and (held := handle.held.get(url)):
-                if (data := batches.take(self._operations, url, held)) is not None:
+            if handle.held and (
+                result := handle.held.get(url if type(url) is str else keys.as_text(url))
+            ):
+                if (data := held.take(self._operations, result)) is not None:
                     return data
             if key := handle.keys.of_url(url):
                 since = handle.keys.always_since or handle.keys.since()

@@ -45,6 +45,17 @@ class Version(NamedTuple):
         return cls(etag, modified, bool(ranges))
 
 
+class FirstRequest:
+    """Marks the first request for an object, which may be on its way already."""
+
+    #: What the source signed it with, and its number in a trace, if it has been sent.
+    signed: object = None
+    number = 0
+
+    def close(self) -> None:
+        """Give up whatever it still holds."""
+
+
 class Request(NamedTuple):
     url: str
     start: int = 0
@@ -53,6 +64,7 @@ class Request(NamedTuple):
     expect: Version | None = None
     #: Raise `NotModified` if the object is still this version.
     unless: Version | None = None
+    first: FirstRequest | None = None
 
     @property
     def is_range(self) -> bool:
@@ -108,6 +120,7 @@ class HostBoard(Protocol):
     def release_slot(self, host: bytes, slot: int) -> bool: ...
     def delay(self, host: bytes, rate: float | None) -> float: ...
     def pause(self, host: bytes, seconds: float) -> None: ...
+    def share(self, host: bytes, held: int, wanted: int) -> int: ...
 
 
 class Observer(Protocol):

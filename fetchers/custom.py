@@ -12,6 +12,7 @@ from aiocache._process.threads import in_thread
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import (
     Body,
+    FirstRequest,
     NoRanges,
     Refused,
     Request,
@@ -56,17 +57,17 @@ class CustomSource:
             except _PASSING as error:
                 await attempts.after_error(error)
 
-    async def _get(self, url: str, headers: dict[str, str]) -> Reply:
+    async def _get(self, url: str, headers: dict[str, str], first: FirstRequest | None) -> Reply:
         found = await self.call(registered[self._scheme].locate, url, passing=_PASSING)
         if not isinstance(found, str) or not urls.is_http(found):
             raise Refused(f"The locate function of {self._scheme}:// must give an http(s) URL")
-        return await self._client.get(found, headers, f"{self._scheme}://")
+        return await self._client.get(found, headers, first, f"{self._scheme}://")
 
     async def _read(self, read: Hook, url: str) -> Body:
-        gates = self._client.gates
-        host = gates.host(f"{self._scheme}://")
+        limits = self._client.limits
+        host = limits.host(f"{self._scheme}://")
         with contextlib.ExitStack() as stack:
-            stack.callback(gates.leave, host, await gates.enter(host))
+            stack.callback(limits.leave, host, await limits.enter(host))
             self._client.observer.requested()
             content = await self.call(read, url, passing=_PASSING)
             stack.callback(self._close_soon, content)

@@ -19,7 +19,7 @@ from aiocache.stores import budgets
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.housekeeping import Housekeeper
 from aiocache.stores.ipc.claims import Claims, HostBoard
-from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, version_at
+from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, is_value, version_at
 from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.index import Slot
@@ -29,7 +29,7 @@ from aiocache.stores.log.table import MAIN
 from aiocache.stores.log.transaction import guarded
 from aiocache.stores.log.writer import Writer
 from aiocache.stores.memory import MemoryTier
-from aiocache.stores.mover import Item, LockBusy, Mover
+from aiocache.stores.mover import Item, Mover
 from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, TierConfig
 
@@ -49,10 +49,12 @@ class Summary(NamedTuple):
 
 
 class Tiers:
-    #: What names this handle in a trace. 0 if it does not trace.
-    trace_id = 0
+    """A user's read goes through `get*` or `view_quick`, and any other look through `peek`,
+    or with `is_read=False`. Only reads are traced."""
 
-    def __init__(self, config: TierConfig, *, quiet: bool = False) -> None:
+    def __init__(self, config: TierConfig, *, quiet: bool = False, traced: bool = False) -> None:
+        #: What names this handle in a trace. 0 if it does not trace.
+        self.trace_id = _trace.serial() if traced else 0
         self.session = session = Session(config, quiet=quiet)
         self.machine = session.machine
         self.counts = self.machine.counts
@@ -122,37 +124,47 @@ class Tiers:
         return None
 
     def _read_blob(self, key: bytes, size: int, offset: int) -> bytes:
-        blob = self.peek_slow(key, ANY_TIME)
+        blob = self.get_slow(key, ANY_TIME, is_read=False)
         return blob.content.read(offset, size) if isinstance(blob, Blob) else b""
 
     def get(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
         """With `partial`, a blob is returned even if it is not complete."""
         return self.get_quick(key, since) or self.get_slow(key, since, partial=partial)
 
-    def get_quick(self, key: bytes, since: float) -> Entry | None:
-        if key in self.memory.entries and (entry := self._from_memory(key, since)):
+    def get_quick(self, key: bytes, since: float, is_read: bool = True) -> Entry | None:
+        if key in self.memory.entries and (entry := self._from_memory(key, since, is_read)):
             return entry
         if self.shared is not None:
             entry = self.shared.get(key)
             if entry is not None and entry.checked >= since and not entry.flags & BLOB:
                 self.counts[_SHARED_HITS] += 1
+                if self.trace_id and is_read:
+                    self._trace_hit(_trace.SHARED, key, len(entry.data))
                 return entry
         return None
 
     def view_quick(self, key: bytes, since: float) -> memoryview | None:
-        if key in self.memory.entries and (entry := self._from_memory(key, since)):
+        if key in self.memory.entries and (entry := self._from_memory(key, since, True)):
             return memoryview(entry.data)
         if self.shared is not None and (view := self.shared.view(key, since)) is not None:
             self.counts[_SHARED_HITS] += 1
+            if self.trace_id:
+                self._trace_hit(_trace.SHARED, key, len(view))
             return view
         return None
 
-    def _from_memory(self, key: bytes, since: float) -> Entry | None:
+    def _from_memory(self, key: bytes, since: float, is_read: bool) -> Entry | None:
         entry = self.memory.get(key, self.version(key))
         if entry is None or entry.checked < since:
             return None
         self.counts[_MEMORY_HITS] += 1
+        if self.trace_id and is_read:
+            self._trace_hit(_trace.MEMORY, key, len(entry.data))
         return entry
+
+    def _trace_hit(self, tier: int, key: bytes, size: int) -> None:
+        if not is_value(key):  # No download stands behind a miss of the user's own value.
+            _trace.emit(_trace.HIT, tier, self.trace_id, key, size)
 
     def holds_quick(self, key: bytes) -> bool:
         """Whether a packed entry is probably in memory or shared memory. Not a read."""
@@ -161,7 +173,33 @@ class Tiers:
         held = self.memory.entries.get(key)
         return held is not None and held[1] == self.version(key)
 
-    def get_slow(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
+    def listed(self, keys: list[bytes]) -> set[bytes]:
+        """Those that some tier may have, in any state. The disk's index is read once for all."""
+        shared, disk, memory = self.session.shared, self.disk, self.memory.entries
+
+        def on_disk() -> set[bytes] | None:
+            assert disk is not None
+            buckets = disk.header().buckets
+            listed = disk.index.listed(keys, buckets)
+            return listed if disk.index.load()[0].buckets == buckets else None
+
+        # Entries move from the shared tier to the disk, so that is the order to look in.
+        near = {key for key in keys if key in memory or (shared and shared.slot_of(key))}
+        found = set() if disk is None else guarded(disk, on_disk)
+        return set(keys) if found is None else near | found
+
+    def packed_on_disk(self, keys: list[bytes]) -> set[bytes]:
+        """Those whose record is on disk, whole. It may overlook some, and leaves out blobs."""
+        disk = self.disk
+        slots = disk and guarded(disk, lambda: disk.index.slots(keys, disk.header().buckets))
+        if disk is None or not slots:
+            return set()
+        packed = (item for item in slots.items() if not item[1][5] & BLOB)
+        return {key for key, slot in packed if disk.entry_at(slot, key, with_data=False)}
+
+    def get_slow(
+        self, key: bytes, since: float, *, partial: bool = False, is_read: bool = True
+    ) -> Entry | Blob | None:
         """What `get_quick` does not find: a blob, or an entry on disk, which is then promoted."""
         version, part = self.version(key), None
         slot = self.session.shared and self.session.shared.slot_of(key)
@@ -175,14 +213,17 @@ class Tiers:
                 if isinstance(found, Entry) and log is self.disk:
                     self._promote(found._replace(flags=self.flags), version)
                 self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
+                if self.trace_id and is_read:
+                    size = found.size if isinstance(found, Blob) else len(found.data)
+                    self._trace_hit(
+                        _trace.DISK if log is self.disk else _trace.SHARED, key, size or 0
+                    )
                 return found
         return part if partial else None
 
-    # The same, for looks that are nobody's read. `TracedTiers` leaves these out of the trace.
-    peek_quick, peek_slow = get_quick, get_slow
-
     def peek(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
-        return self.peek_quick(key, since) or self.peek_slow(key, since, partial=partial)
+        found = self.get_quick(key, since, False)
+        return found or self.get_slow(key, since, partial=partial, is_read=False)
 
     def _read(self, log: Log, key: bytes) -> Entry | Blob | None:
         for _ in range(2):
@@ -260,34 +301,33 @@ class Tiers:
         if entry and self.disk is not None and not entry.flags & BLOB:
             self.mover.move(self.disk, [(entry._replace(flags=self.flags), version)], Arrival.NEW)
 
-    def store_many(self, items: Sequence[Item], *, quick: bool) -> int:
-        """Keep downloads. Returns how many from the front are dealt with: all, unless `quick`,
-        when the next needs a call that may wait. -1 means that only the lock was busy."""
-        if not quick:
-            lanes = self._place(items)
-        elif self.shared is None:
-            lanes = [] if self.disk else [None] * len(items)
-        else:
-            try:
-                lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None)
-            except LockBusy:
-                return -1
-            if self.disk is not None and lanes:
-                self.janitor.wake()
-                lanes = list(itertools.takewhile(bool, lanes))
-        # What `epoch` keeps in the shared tier is read once per epoch: a copy would only cost.
-        kept = MAIN if self.flags & records.EPOCH and self.shared is not None else -1
-        for item, lane in zip(items, lanes, strict=False):
-            if lane != kept:
-                self.remember(*item)
-        return len(lanes)
+    def store_many(self, items: Sequence[Item], *, quick: bool) -> list[int | None]:
+        """Share downloads with other processes, and return their lanes as `_place` does.
 
-    def store_quick(self, entry: Entry, version: int) -> bool:
-        """Keep one download. False if it takes `store`, which may wait."""
-        return self.store_many([(entry, version)], quick=True) == 1
+        With `quick`, that is only for those at the front which take no wait, and it may raise
+        `LockBusy`. Each entry should then go to `remember`, unless it `stays`.
+        """
+        if not quick:
+            return self._place(items)
+        if self.shared is None:
+            return [] if self.disk else [None] * len(items)
+        lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None)
+        if self.disk is not None and lanes:
+            self.janitor.wake()
+            return lanes if all(lanes) else list(itertools.takewhile(bool, lanes))
+        return lanes
+
+    def store_on_disk(self, items: Sequence[Item]) -> list[int | None]:
+        """`store_many` past the shared tier."""
+        return [0 if lane else None for lane in self.mover.move(self.disk, items, Arrival.NEW)]
+
+    def stays(self, lane: int | None) -> bool:
+        """What `epoch` keeps in the shared tier is read once per epoch: a copy would only cost."""
+        return lane == MAIN and bool(self.flags & records.EPOCH)
 
     def store(self, entry: Entry, version: int) -> None:
-        self.store_many([(entry, version)], quick=False)
+        if not self.stays(self._place([(entry, version)])[0]):
+            self.remember(entry, version)
 
     def _place(self, items: Sequence[Item]) -> list[int | None]:
         """For each entry, its lane in the shared tier; else 0 if it is on disk; else None."""
@@ -295,8 +335,8 @@ class Tiers:
         if self.disk is not None and any(lanes):
             self.janitor.wake()
         rest = [item for item, lane in zip(items, lanes, strict=True) if lane is None]
-        on_disk = iter(self.mover.move(self.disk, rest, Arrival.NEW))
-        return [lane or (0 if next(on_disk) else None) for lane in lanes]
+        on_disk = iter(self.store_on_disk(rest))
+        return [lane or next(on_disk) for lane in lanes]
 
     def remember(self, entry: Entry, version: int) -> None:
         """Put `entry` in memory. What that evicts is spilled, unless the next tier has it."""
@@ -346,6 +386,8 @@ class Tiers:
             self.session.membership.leave(self.mover.flush)
             self.session.close_logs()
             self.memory.clear()
+            if self.trace_id:
+                _trace.emit(_trace.DETACH, 0, self.trace_id)
 
 
 def _read_packed(log: Log, slot: Slot, size: int, offset: int) -> bytes:

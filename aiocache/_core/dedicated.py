@@ -9,16 +9,13 @@ import contextlib
 import ctypes
 import gc
 import resource
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiocache._core.schedule.engine import Engine
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import CacheError
 from aiocache.stores import upkeep
-from aiocache.stores.log.eviction import Arrival
 from aiocache.stores.log.log import Log
-from aiocache.stores.mover import Item
 from aiocache.stores.tiers import Tiers
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -71,12 +68,4 @@ def tune_for_downloads(reused: int = MIB) -> None:
 
 
 def write_straight_to_disk(engine: Engine) -> None:
-    """Nobody here reads what is fetched. Publishing it in shared memory first would copy it twice,
-    and push out what a running job is reading."""
-    tiers = engine.tiers
-
-    def store_many(items: Sequence[Item], *, quick: bool) -> int:
-        return 0 if quick else len(tiers.mover.move(tiers.disk, items, Arrival.NEW))
-
-    if tiers.disk is not None:
-        engine.publisher.store_many = store_many
+    engine.services.publisher.straight_to_disk = True

@@ -36,10 +36,9 @@ class Handle:
             if self.closed:
                 raise _closed()
             if self.tiers is None:
+                self.tiers = Tiers(self.settings.tier_config, quiet=quiet, traced=self.traced)
                 if self.traced:
-                    self.tiers = tracing.attach(self.settings, quiet=quiet)
-                else:
-                    self.tiers = Tiers(self.settings.tier_config, quiet=quiet)
+                    tracing.describe(self.settings, self.tiers)
                 fork.own(self)
             return self.tiers
 
@@ -55,8 +54,7 @@ class Handle:
             for other in self._engines.copy():
                 if other.is_closed():
                     self._drop_engine(other)
-            kind = tracing.TracedEngine if self.traced else Engine
-            engine = self._engines[loop] = kind(self.settings, self.keys, self.attach())
+            engine = self._engines[loop] = Engine(self.settings, self.keys, self.attach())
             if not self.closed:
                 return engine
             self._drop_engine(loop)  # A `close` in another thread may have missed it.

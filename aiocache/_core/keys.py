@@ -10,8 +10,8 @@ from __future__ import annotations
 import os
 import re
 import time
+from dataclasses import dataclass
 from hashlib import sha256
-from typing import NamedTuple
 
 from aiocache._core.settings import Settings
 from aiocache.fetchers import urls
@@ -24,13 +24,18 @@ Url = str | os.PathLike[str]
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
-class Target(NamedTuple):
+@dataclass(slots=True)
+class Target:
+    """An object that is wanted. Its URL is hashed once, and what a look-up finds is kept here."""
+
     url: str
     #: Empty for a local file that is read in place.
     key: bytes
     #: A cached copy will do if its source confirmed it at or after this time.
     since: float = ANY_TIME
     sha256: str | None = None
+    #: If no tier had any trace of it: the claims' ticket from just before that look.
+    ticket: int | None = None
 
 
 class Keys:

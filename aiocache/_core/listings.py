@@ -84,15 +84,15 @@ class _Listing:
 
     async def _ask(self, engine: Engine, key: bytes, since: float) -> _Kept:
         """Those who ask while a listing is under way, in any process, share it."""
-        await engine.claim(key)
+        await engine.claims.claim(key)
         try:
             kept = await engine.io(self._load, engine.tiers, key)
             if kept is None or not since <= kept.made <= time.time():
-                found = await self._glob.search(engine.lister(self._root), self._root)
+                found = await self._glob.search(engine.services.lister(self._root), self._root)
                 kept = await engine.io(_keep, engine.tiers, key, found)
             return kept
         finally:
-            engine.claimant.release(key)
+            engine.claims.release(key)
 
     def _newest(self, tiers: Tiers) -> _Kept | None:
         """Of this pattern, or of a prefix that holds all of its matches."""

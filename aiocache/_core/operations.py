@@ -8,16 +8,15 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from aiocache import _trace
 from aiocache._core import keys
 from aiocache._core.download import ranges
-from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.handle import Handle
 from aiocache._core.keys import Target, Url
 from aiocache._core.runners import Runner
-from aiocache._core.schedule import background
-from aiocache._core.schedule.engine import Engine, Miss
-from aiocache._core.schedule.flights import LOOK_AGAIN, Stored
+from aiocache._core.schedule import lookup
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.pending import Stored
+from aiocache._core.schedule.scheduler import MOST_WAITING
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
@@ -34,24 +33,6 @@ T = TypeVar("T")
 MENDS = 4
 #: Hints of up to this many URLs are checked in the caller, so a warm cache never starts a loop.
 _CHECKED_HINTS = 512
-
-
-def look_up(tiers: Tiers, target: Target) -> Stored | Miss:
-    """From the cache or a local file, else what the engine needs to fetch it. It blocks."""
-    if not target.key:
-        data = local.read(target.url)
-        if target.sha256 is not None and (actual := digest_of(data)) != target.sha256:
-            raise wrong_digest(target, actual)
-        return Entry(b"", data, b"", 0.0, 0, 0)
-    ticket = tiers.claims.ticket(target.key)
-    found = tiers.get(target.key, target.since, partial=True)
-    if found is not None:
-        if (not isinstance(found, Blob) or found.is_complete()) and is_wanted(found, target):
-            return found
-        ticket = LOOK_AGAIN
-    if tiers.trace_id:
-        _trace.emit(_trace.MISS, _trace.WHOLE, tiers.trace_id, target.key)
-    return target, ticket
 
 
 def note_damage(tiers: Tiers, blob: Blob) -> None:
@@ -82,10 +63,8 @@ class Operations:
         self.target = handle.keys.target
 
     async def load(self, target: Target, *, to_disk: bool = False) -> Stored:
-        found = await self.runner.blocking(look_up, self.handle.attach(), target)
-        if isinstance(found, Entry | Blob):
-            return found
-        return await self.runner.on_loop(lambda engine: engine.fetch(found, to_disk=to_disk))
+        found = await self.runner.blocking(lookup.read, self.handle.attach(), target)
+        return found or await self.runner.on_loop(lambda e: e.fetch(target, to_disk=to_disk))
 
     async def use(
         self,
@@ -104,7 +83,7 @@ class Operations:
                 return await self.runner.blocking(how, found)
             except (Damaged, Missing):
                 await self.runner.blocking(note_damage, self.handle.attach(), found)
-                found = None
+                found = target.ticket = None
         raise unmendable(target)
 
     async def get(self, url: Url, start: int, stop: int | None, sha256: str | None) -> bytes:
@@ -185,7 +164,8 @@ class Operations:
     ) -> list[Any]:
         """For each target an entry, bytes, a blob that is yet to be read, or an error.
 
-        Blobs are read as they are found, unless `keep` is there to say what stands for each.
+        Blobs are read as they are found, unless `keep` is there to say what stands for each. Then
+        None also stands for a download that stays in the shared tier.
         """
 
         async def unpack(blob: Blob) -> Blob | None:
@@ -194,7 +174,7 @@ class Operations:
         found = await self.runner.blocking(
             _look_up_all, self.handle.attach(), targets, return_exceptions, keep or _read_now
         )
-        missed = [position for position, each in enumerate(found) if type(each) is tuple]
+        missed = [position for position, each in enumerate(found) if type(each) is Target]
         if missed:
             misses = [found[position] for position in missed]
             fetched = await self.runner.on_loop(
@@ -222,26 +202,13 @@ class Operations:
                 found[position] = error
         return found
 
-    def not_at_hand(self, given: list[Url]) -> list[Url]:
-        """Those that may need the disk or the network. Local files and bad URLs are left out."""
-        holds, key_of = self.handle.attach().holds_quick, self.handle.keys.of_url
-        may_be_stale = self.handle.settings.revalidate_after is not None
-        wanted = []
-        for url in given:
-            try:
-                if (key := key_of(url)) and (may_be_stale or not holds(key)):
-                    wanted.append(url)
-            except Exception:
-                continue  # The read itself will report it.
-        return wanted
-
     def hint(self, given: Iterable[Url]) -> None:
-        hinted = list(itertools.islice(each_url(given), background.MOST_WAITING))
-        self.handle.attach()
+        hinted = list(itertools.islice(each_url(given), MOST_WAITING))
+        tiers = self.handle.attach()
         if len(hinted) <= _CHECKED_HINTS:
-            hinted = self.not_at_hand(hinted)
+            hinted = [target.url for target in lookup.unfound(tiers, self.handle.keys, hinted)]
         if hinted:
-            self.runner.post(lambda engine: engine.background.hint(hinted))
+            self.runner.post(lambda engine: engine.hint(hinted))
 
     async def lease(self, url: Url) -> Lease | str:
         target, tiers = self.target(url), self.handle.attach()
@@ -302,10 +269,11 @@ def _look_up_all(
     tiers: Tiers, targets: list[Target], return_exceptions: bool, unpack: Callable[[Blob], object]
 ) -> list[Any]:
     results: list[Any] = []
+    lookup.locate(tiers, targets)
     for target in targets:
         try:
-            found = look_up(tiers, target)
-            results.append(unpack(found) if isinstance(found, Blob) else found)
+            found = lookup.read(tiers, target)
+            results.append(unpack(found) if isinstance(found, Blob) else found or target)
         except Exception as error:
             if not return_exceptions:
                 raise
@@ -350,6 +318,6 @@ def _known_size(tiers: Tiers, target: Target) -> int | None:
 
 async def _ask_size(engine: Engine, target: Target) -> int | None:
     """For a cache that has no tier in which to keep an outline."""
-    body = await engine.open(Request(target.url, 0, 1))
+    body = await engine.services.open(Request(target.url, 0, 1))
     body.close()
     return body.size

@@ -15,11 +15,10 @@ from aiocache._core import keys
 from aiocache._core.download.digests import is_wanted
 from aiocache._core.download.large import NotKept
 from aiocache._core.keys import Target, Url
-from aiocache._core.operations import Operations, each_url, look_up
-from aiocache._core.schedule.background import Item
+from aiocache._core.operations import Operations, each_url
+from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
-from aiocache._core.schedule.flights import LOOK_AGAIN, Flight
-from aiocache._core.schedule.lookup import maybe_cached, packed_on_disk
+from aiocache._core.schedule.pending import PendingDownload, Priority, Waiter
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
 from aiocache.stores.blobs import placement
@@ -53,7 +52,7 @@ class PrefetchReport:
         return not self.failed and not self.not_kept
 
 
-class Prefetch:
+class Prefetch(Waiter):
     """Call `add` any number of times, then `drain`, then `finish`; and `close` whatever happens.
 
     The counts may be read from any thread. `on_failure` gets the URL as given, its digest and the
@@ -81,8 +80,9 @@ class Prefetch:
         self.total = self.downloaded = self.downloaded_bytes = 0
         self.already_cached = self.failed = self.not_kept = 0
         self._failures: list[tuple[str, Exception]] = []
-        self._outstanding = 0
-        self._landed: list[Target] = []
+        #: What it waits for, and as which of the caller's targets. Only the loop changes it.
+        self._outstanding: dict[PendingDownload, list[Target]] = {}
+        self._arrived: list[Target] = []
         # What should be cached, to count at the end what still is. It has no name in any folder.
         self._spool = tempfile.SpooledTemporaryFile(4 * MIB)  # noqa: SIM115
 
@@ -95,14 +95,15 @@ class Prefetch:
 
     async def add(self, batch: list[Wanted]) -> None:
         """Returns when there is room for more."""
-        items = await self._runner.blocking(self._sort, batch)
+        missing = await self._runner.blocking(self._sort, batch)
 
         async def enqueue(engine: Engine) -> None:
-            self._outstanding += len(items)
-            engine.background.add(items)
-            await engine.background.until(engine.background.has_room)
+            for target in missing:
+                download = engine.scheduler.request(target, Priority.BACKGROUND, self)
+                self._outstanding.setdefault(download, []).append(target)
+            await engine.scheduler.until(engine.scheduler.wants_more)
 
-        if items:
+        if missing:
             await self._runner.on_loop(enqueue)
         if self._unchecked > _UNCHECKED:
             await self._runner.blocking(self._await_checks, _UNCHECKED)
@@ -110,7 +111,7 @@ class Prefetch:
     async def drain(self) -> None:
         """Wait until everything added is on disk, or has failed."""
         if self._outstanding:
-            await self._runner.on_loop(lambda e: e.background.until(lambda: not self._outstanding))
+            await self._runner.on_loop(lambda e: e.scheduler.until(lambda: not self._outstanding))
         if self._unchecked:
             await self._runner.blocking(self._await_checks, 0)
         await self._runner.blocking(self._tiers.mover.flush)
@@ -129,9 +130,15 @@ class Prefetch:
 
     def close(self) -> None:
         if self._outstanding:
-            self._runner.post(lambda engine: engine.background.withdraw(self))
+            self._runner.post(self._withdraw)
         self._checkers.shutdown(wait=False, cancel_futures=True)
         self._spool.close()
+
+    def _withdraw(self, engine: Engine) -> None:
+        while self._outstanding:
+            download, targets = self._outstanding.popitem()
+            for _ in targets:
+                engine.scheduler.leave(download, self)
 
     @property
     def arriving(self) -> int:
@@ -140,8 +147,8 @@ class Prefetch:
             return 0
 
         def note(engine: Engine) -> None:
-            flights = (flight for flight, _ in engine.background._flying.values())
-            self._partial = [f.partial for f in flights if isinstance(f.partial, Blob)]
+            own = (each for each in engine.scheduler.started if each in self._outstanding)
+            self._partial = [each.partial for each in own if isinstance(each.partial, Blob)]
 
         self._runner.post(note)  # For the next call: a progress bar must not wait for the loop.
         total = 0
@@ -151,25 +158,20 @@ class Prefetch:
                     total += blob.size - sum(stop - start for start, stop in blob.gaps())
         return total
 
-    def _sort(self, batch: list[Wanted]) -> list[Item]:
+    def _sort(self, batch: list[Wanted]) -> list[Target]:
+        """Those that need a download."""
         self.total += len(batch)
-        targets = list(self._targets(batch))
-        # Tickets come first, so that a download that ends during the look-up is noticed.
-        tickets = [self._tiers.claims.ticket(t.key) if t.key else LOOK_AGAIN for t in targets]
-        listed = maybe_cached(self._tiers, [target.key for target in targets if target.key])
-        items: list[Item] = []
-        for target, fresh in zip(targets, tickets, strict=True):
+        lookup.locate(self._tiers, targets := list(self._targets(batch)))
+        missing = []
+        for target in targets:
             try:
-                ticket = fresh if target.key and target.key not in listed else self._ticket(target)
+                is_there = target.ticket is None and self._is_in_place(target)
             except Exception as error:
                 self._fail(target.url, target.sha256, error)
                 continue
-            if ticket is not None:
-                items.append((target, ticket, self))
-            else:
-                self._arrive(target, None)
+            self._arrive(target, None) if is_there else missing.append(target)
         self._write_spool()
-        return items
+        return missing
 
     def _targets(self, batch: list[Wanted]) -> Iterator[Target]:
         for url, digest in batch:
@@ -178,22 +180,21 @@ class Prefetch:
             except Exception as error:
                 self._fail(str(url), digest, error)
 
-    def _ticket(self, target: Target) -> int | None:
-        """None if the object is where it should be already."""
+    def _is_in_place(self, target: Target) -> bool:
         tiers = self._tiers
         if not target.key:
-            local.size(target.url) if target.sha256 is None else look_up(tiers, target)
-            return None
+            local.size(target.url) if target.sha256 is None else lookup.read(tiers, target)
+            return True
         found = tiers.summary(target.key, disk_only=tiers.disk is not None, touch=True)
         if found is None and tiers.disk is not None:
             self._persist(target)
             found = tiers.summary(target.key, disk_only=True)
         if found is None or found.checked < target.since:
-            return LOOK_AGAIN
-        if target.sha256 is not None:
-            cached = tiers.peek(target.key, target.since)
-            return None if cached is not None and is_wanted(cached, target) else LOOK_AGAIN
-        return None
+            return False
+        if target.sha256 is None:
+            return True
+        cached = tiers.peek(target.key, target.since)
+        return cached is not None and is_wanted(cached, target)
 
     def _persist(self, target: Target) -> None:
         tiers = self._tiers
@@ -205,14 +206,16 @@ class Prefetch:
                 with contextlib.suppress(Damaged, Missing):
                     placement.copy(tiers, blob, tiers.disk, version)
 
-    def landed(self, target: Target, flight: Flight) -> None:
-        self._outstanding -= 1
-        outcome = flight.outcome()
-        if isinstance(outcome, Exception):
-            return self._fail(target.url, target.sha256, outcome)
-        # Of two seats on one flight, only the first counts its download.
-        size, flight.downloaded = flight.downloaded, None
-        return self._arrive(target, size)
+    def finished(self, download: PendingDownload) -> None:
+        target = (targets := self._outstanding[download]).pop(0)
+        if isinstance(download.outcome, Exception):
+            self._fail(target.url, target.sha256, download.outcome)
+        else:
+            # Of two who wait for one download, only the first counts it.
+            size, download.downloaded = download.downloaded, None
+            self._arrive(target, size)
+        if not targets:
+            del self._outstanding[download]
 
     def _arrive(self, target: Target, size: int | None) -> None:
         if self._check is None:
@@ -241,7 +244,7 @@ class Prefetch:
 
     def _succeed(self, target: Target, size: int | None) -> None:
         if target.key:
-            self._landed.append(target)
+            self._arrived.append(target)
         with self._counting:
             if size is None:
                 self.already_cached += 1
@@ -258,11 +261,11 @@ class Prefetch:
             self._on_failure(url, digest, error)
 
     def _write_spool(self) -> None:
-        if count := len(self._landed):
+        if count := len(self._arrived):
             some = [
-                (target.url, target.key.hex(), target.sha256) for target in self._landed[:count]
+                (target.url, target.key.hex(), target.sha256) for target in self._arrived[:count]
             ]
-            del self._landed[:count]
+            del self._arrived[:count]
             self._spool.write(json.dumps(some).encode() + b"\n")
 
     def _count_lost(self) -> None:
@@ -271,7 +274,7 @@ class Prefetch:
         self._spool.seek(0)
         for some in map(json.loads, self._spool):
             wanted = [bytes.fromhex(name) for _, name, _ in some]
-            kept = packed_on_disk(tiers, wanted)
+            kept = tiers.packed_on_disk(wanted)
             for key, (url, _, digest) in zip(wanted, some, strict=True):
                 if key not in kept and not tiers.summary(key, disk_only=tiers.disk is not None):
                     self._lose(url, digest)

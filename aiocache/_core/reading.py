@@ -8,12 +8,13 @@ import os
 
 from xxhash import xxh3_128
 
-from aiocache._core.download.connections import Filler
 from aiocache._core.download.large import NotKept
+from aiocache._core.download.parts import BlobFiller
 from aiocache._core.keys import Target
-from aiocache._core.operations import MENDS, Operations, look_up, note_damage, unmendable
+from aiocache._core.operations import MENDS, Operations, note_damage, unmendable
+from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
-from aiocache._core.schedule.flights import LOOK_AGAIN, Beginning, Flight
+from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority, Waiter
 from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
@@ -23,7 +24,7 @@ from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.log.records import Entry
 
-Source = Entry | Blob | Beginning
+Content = Entry | Blob | BodyStart
 
 #: A read this far ahead of the download fetches its own bytes rather than wait.
 _FAR = 16 * MIB
@@ -32,7 +33,7 @@ _JUMP, _LONGEST_JUMP = MIB, 16 * MIB
 _SPANS_KEPT = 4096
 
 
-class Reader:
+class Reader(Waiter):
     """Its source can change under it: a download starts over, or damage is mended. It goes on only
     if the new source has the same validator or, lacking one, the same bytes where it has read."""
 
@@ -40,10 +41,10 @@ class Reader:
         self._runner = operations.runner
         self._handle = operations.handle
         self._target = target
-        self._source: Source | None = None
-        self._flight: Flight | None = None
+        self._content: Content | None = None
+        self._pending: PendingDownload | None = None
         self._local: io.BufferedReader | None = None
-        self._boarded_in = fork.generation()
+        self._joined_in = fork.generation()
         self._seen = -1
         #: The last range that this reader fetched for itself, or None if the source refuses.
         self._jumped: tuple[int, int] | None = (0, 0)
@@ -60,17 +61,17 @@ class Reader:
         if not self._target.key:
             self._local = await self._runner.blocking(local.open_file, self._target.url)
             return
-        found = await self._runner.blocking(look_up, self._handle.attach(), self._target)
-        if isinstance(found, Entry | Blob):
-            self._source = found
-        while self._source is None:
+        self._content = await self._runner.blocking(
+            lookup.read, self._handle.attach(), self._target
+        )
+        while self._content is None:
             await self._advance(0)
 
     @property
     def known_size(self) -> int | None:
         if self._local is not None:
             return os.fstat(self._local.fileno()).st_size
-        return None if self._source is None else _size_of(self._source)
+        return None if self._content is None else _size_of(self._content)
 
     async def size(self) -> int:
         while (size := self.known_size) is None:
@@ -92,7 +93,7 @@ class Reader:
 
     async def _read(self, start: int, count: int) -> bytes:
         while True:
-            source = self._source
+            source = self._content
             if isinstance(source, Entry):
                 return source.data[start : start + count]
             if isinstance(source, Blob):
@@ -108,11 +109,11 @@ class Reader:
         try:
             data = blob.read_some(start, start + count)
         except (Damaged, Missing) as error:
-            if isinstance(error, Damaged) or (self._flight is None and blob.is_complete()):
+            if isinstance(error, Damaged) or (self._pending is None and blob.is_complete()):
                 self._mend(blob)
             return None
         # The last byte waits for the seal, so a reader that finishes has cached the object.
-        if self._flight is not None and blob.size is not None and start + len(data) >= blob.size:
+        if self._pending is not None and blob.size is not None and start + len(data) >= blob.size:
             return data if 0 in blob.checksums(0, blob.size) else None
         return data
 
@@ -124,59 +125,60 @@ class Reader:
 
     async def _advance(self, offset: int) -> None:
         """Wait for more of the object, and take up whatever source now has it."""
-        source, blocking = self._source, self._runner.blocking
+        source, blocking = self._content, self._runner.blocking
         if isinstance(source, Blob) and self._jumped and offset >= _FAR:
             if await blocking(_is_far, source, offset):
                 await self._runner.on_loop(functools.partial(self._jump, source, offset))
                 return
         found = await self._runner.on_loop(self._follow)
-        if found is None and self._flight is not None and self._flight.elsewhere:
+        if found is None and self._pending is not None and self._pending.is_elsewhere:
             found = await blocking(self._find_theirs)
         if found is not None:
             self._adopt(found)
 
-    def _find_theirs(self) -> Source | None:
+    def _find_theirs(self) -> Content | None:
         """What another process is downloading."""
-        if isinstance(self._source, Blob) and self._source.is_live():
-            return self._source
-        return self._handle.attach().peek_slow(self._target.key, self._target.since, partial=True)
+        if isinstance(self._content, Blob) and self._content.is_live():
+            return self._content
+        return self._handle.attach().peek(self._target.key, self._target.since, partial=True)
 
     async def _jump(self, blob: Blob, offset: int, engine: Engine) -> None:
         assert blob.size is not None and self._jumped is not None
-        self._board(engine)
+        self._join(engine)
         start, (low, high) = offset // _JUMP * _JUMP, self._jumped
         length = min(2 * (high - low), _LONGEST_JUMP) if start == high else _JUMP
         self._jumped = start, min(start + length, blob.size)
         try:
-            await Filler(engine, None, self._target.url, blob).fetch(*self._jumped)
+            await BlobFiller(engine.services, None, self._target.url, blob).fetch(*self._jumped)
         except (Changed, NoRanges, placement.NoRoom):
             self._jumped = None  # The download will meet the same, and deal with it.
 
-    def _board(self, engine: Engine) -> Flight:
+    def _join(self, engine: Engine) -> PendingDownload:
         if self._closed:
             raise ValueError("I/O operation on closed file.")
-        if self._flight is None or self._boarded_in != fork.generation():
-            self._flight, self._seen = engine.board(self._target, LOOK_AGAIN), 0
-            self._flight.followed = self._flight.to_disk = True
-            self._boarded_in = fork.generation()
-        return self._flight
+        if self._pending is None or self._joined_in != fork.generation():
+            self._target.ticket, self._seen = None, 0
+            self._pending = pending = engine.scheduler.request(self._target, Priority.DEMAND, self)
+            pending.is_followed = pending.to_disk = pending.wants_entry = True
+            self._joined_in = fork.generation()
+        return self._pending
 
-    async def _follow(self, engine: Engine) -> Source | None:
-        flight = self._board(engine)
-        await flight.news(self._seen, 0.005 if flight.elsewhere else 0.25)
-        self._seen = flight.progress
-        if not flight.task.done():
-            return flight.partial
+    async def _follow(self, engine: Engine) -> Content | None:
+        pending = self._join(engine)
+        await pending.news(self._seen, 0.005 if pending.is_elsewhere else 0.25)
+        self._seen = pending.progress
+        if not pending.is_done:
+            return pending.partial
         self._leave(engine)
-        outcome = flight.outcome()
+        outcome = pending.outcome
         if isinstance(outcome, NotKept):
             return None
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
-    def _adopt(self, found: Source) -> None:
-        old, self._source = self._source, found
+    def _adopt(self, found: Content) -> None:
+        old, self._content = self._content, found
         if self._version is None or found is old:
             return
         if isinstance(old, Blob) and isinstance(found, Blob) and old.entry.data == found.entry.data:
@@ -185,7 +187,7 @@ class Reader:
         resized = None not in (size, self._size) and size != self._size
         validator = self._version.validator
         if resized or version.differs(self._version) or validator not in ("", version.validator):
-            self._source = None
+            self._content = None
             raise self._changed()
         self._unproven = not validator
 
@@ -209,7 +211,7 @@ class Reader:
                 raise
 
     def _note(self, start: int, data: bytes) -> None:
-        source = self._source
+        source = self._content
         if source is None or isinstance(source, Entry):
             return
         if self._version is None:
@@ -225,30 +227,30 @@ class Reader:
             f"{urls.redact(self._target.url)} changed while it was being read. Open it again."
         )
 
-    def _leave(self, _: Engine) -> None:
-        if self._flight is not None:
-            flight, self._flight = self._flight, None
-            if self._boarded_in == fork.generation():
-                flight.leave()
+    def _leave(self, engine: Engine) -> None:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            if self._joined_in == fork.generation():
+                engine.scheduler.leave(pending, self)
 
     def close(self) -> None:
         """A download that nobody else wants stops here. A large one can be continued later."""
-        self._closed, source, self._source = True, self._source, None
+        self._closed, source, self._content = True, self._content, None
         if self._local is not None:
             self._local.close()
-        elif self._flight is not None or source is None:
+        elif self._pending is not None or source is None:
             self._runner.post(self._leave)
 
 
-def _size_of(source: Source) -> int | None:
+def _size_of(source: Content) -> int | None:
     return len(source.data) if isinstance(source, Entry) else source.size
 
 
-def _version_of(source: Source) -> Version:
-    return source.version if isinstance(source, Beginning) else Version.decode(source.meta)
+def _version_of(source: Content) -> Version:
+    return source.version if isinstance(source, BodyStart) else Version.decode(source.meta)
 
 
-def _from_chunks(source: Beginning, start: int, count: int) -> bytes:
+def _from_chunks(source: BodyStart, start: int, count: int) -> bytes:
     """Never the last byte: whoever has read that may count on the object being cached."""
     if source.size is not None:
         count = min(count, source.size - 1 - start)

@@ -14,6 +14,7 @@ import queue
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
+from aiocache._core import tracing
 from aiocache._core.handle import Handle
 from aiocache._core.schedule.engine import Engine
 from aiocache._process import loop_thread
@@ -129,6 +130,30 @@ class ThreadRunner:
 
     async def wait(self, signal: Signal) -> None:
         signal.wait()
+
+
+class _TracedRunner:
+    """Whatever holds up its caller is a wait."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    async def blocking(self, function: Callable[..., T], *args: Any) -> T:
+        return await tracing.blocked(self._runner.blocking, function, *args)
+
+    async def on_loop(self, job: Job[T]) -> T:
+        return await tracing.waiting(self._runner.on_loop(job))
+
+    async def wait(self, signal: Signal) -> None:
+        await tracing.waiting(self._runner.wait(signal))
+
+
+def for_caller(kind: Callable[[Handle], Runner], handle: Handle) -> Runner:
+    """The runner for work that a user waits for, as against work done ahead of them."""
+    return _TracedRunner(kind(handle)) if handle.traced else kind(handle)
 
 
 class _Flag:

@@ -14,8 +14,7 @@ from aiocache._core.base import CacheBase
 from aiocache._core.download import ranges
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache._core.runners import LoopRunner, ThreadRunner, drive
-from aiocache._core.traced_runner import for_caller
+from aiocache._core.runners import LoopRunner, ThreadRunner, drive, for_caller
 from aiocache._process.tasks import clean_up
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.tiers import Tiers
@@ -84,10 +83,6 @@ def reserve_window(cache: CacheBase, partitions: range, size: int) -> bool:
     """Have the tiers keep `size` bytes of recent downloads for each of a shuffle's partitions.
     False if none can."""
     return cache._handle.attach().reserve_window(partitions, size)
-
-
-def drop_hints(cache: CacheBase) -> None:
-    cache._operations.runner.post(lambda engine: engine.background.drop_hints())
 
 
 def held_version(cache: CacheBase, target: Target, since: float) -> HeldVersion | None:

@@ -1,4 +1,4 @@
-"""The engine of a handle that traces. A subclass, so that other handles pay nothing."""
+"""The events that take more than one call to `_trace.emit`: a handle, a request, and a wait."""
 
 from __future__ import annotations
 
@@ -9,19 +9,23 @@ import multiprocessing
 import os
 import re
 import socket
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 from aiocache import _trace
-from aiocache._core.keys import Keys, Target
-from aiocache._core.schedule.engine import Engine
-from aiocache._core.schedule.flights import Stored
 from aiocache._core.settings import Settings
 from aiocache._sizes import KIB
 from aiocache._trace import emit
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified, Request
+from aiocache.fetchers.base import Body, Changed, NoRanges, NotModified
 from aiocache.stores.tiers import Tiers
-from aiocache.stores.traced import TracedTiers
 
+T = TypeVar("T")
+
+#: Nanoseconds. Shorter calls are look-ups in the page cache, and would only swell the trace.
+_NOTICEABLE = 200_000
 #: A long body is reported each time that this much more of it has come.
 _PROGRESS = 512 * KIB
 _LONGEST_URL = 240
@@ -32,8 +36,8 @@ _is_bare = re.compile(rf"https?://[^@?#]{{0,{_LONGEST_URL - 8}}}").fullmatch
 _request: contextvars.ContextVar[int] = contextvars.ContextVar("request", default=0)
 
 
-def attach(settings: Settings, *, quiet: bool) -> Tiers:
-    tiers, http = TracedTiers(settings.tier_config, quiet=quiet), settings.http
+def describe(settings: Settings, tiers: Tiers) -> None:
+    http = settings.http
     described = {
         "machine": socket.gethostname(),
         "process": multiprocessing.current_process().name[:100],
@@ -48,7 +52,6 @@ def attach(settings: Settings, *, quiet: bool) -> Tiers:
         "rate": http.rate,
     }
     _trace.emit_text(_trace.CACHE, tiers.trace_id, json.dumps(described, default=float))
-    return tiers
 
 
 def shown(url: str) -> str:
@@ -61,43 +64,46 @@ def shown(url: str) -> str:
     return text if len(text) <= _LONGEST_URL else f"{text[:half]}...{text[-half:]}"
 
 
-class TracedEngine(Engine):
-    def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
-        super().__init__(settings, keys, tiers)
-        self._key_of = keys.of_url
+def begin_request(tiers: Tiers, url: str, key: bytes, is_range: bool) -> int:
+    number = _trace.serial()
+    _trace.emit_text(_trace.URL, number, url if _is_bare(url) else shown(url))
+    emit(_trace.REQUEST, is_range, number, key, tiers.trace_id)
+    return number
 
-    async def fetch_range(self, target: Target, start: int, stop: int | None) -> Stored:
-        emit(_trace.MISS, _trace.RANGE, self.tiers.trace_id, target.key)
-        return await super().fetch_range(target, start, stop)
 
-    async def open(self, request: Request) -> Body:
-        number, url = _trace.serial(), request.url
-        try:
-            key = self._key_of(url)
-        except Exception:
-            key = b""  # The source will say what is wrong with the URL.
-        _trace.emit_text(_trace.URL, number, url if _is_bare(url) else shown(url))
-        emit(_trace.REQUEST, request.is_range, number, key, self.tiers.trace_id)
-        _request.set(number)
-        try:
-            body = await Engine.open(self, request)
-        except BaseException as error:
-            emit(_trace.END, _outcome(error), number)
-            raise
-        emit(_trace.REPLY, 0, number)
-        return _TracedBody(body, number)
+async def opened(number: int, opening: Awaitable[Body]) -> Body:
+    _request.set(number)
+    try:
+        body = await opening
+    except BaseException as error:
+        emit(_trace.END, _outcome(error), number)
+        raise
+    emit(_trace.REPLY, 0, number)
+    return _TracedBody(body, number)
 
-    def requested(self) -> None:
-        Engine.requested(self)
-        emit(_trace.SEND, 0, _request.get())
 
-    def retried(self) -> None:
-        super().retried()
-        emit(_trace.RETRY, 0, _request.get())
+def note(kind: int) -> None:
+    """An event of the current task's request."""
+    emit(kind, 0, _request.get())
 
-    def throttled(self) -> None:
-        super().throttled()
-        emit(_trace.THROTTLE, 0, _request.get())
+
+async def waiting(step: Awaitable[T]) -> T:
+    """The reader is held up until `step` is over."""
+    number = _trace.serial()
+    emit(_trace.WAIT, _trace.READER, number, b"", threading.get_native_id())
+    try:
+        return await step
+    finally:
+        emit(_trace.WAITED, _trace.READER, number)
+
+
+async def blocked(call: Callable[..., Awaitable[T]], *args: Any) -> T:
+    began = time.monotonic_ns()
+    try:
+        return await call(*args)
+    finally:
+        if (took := time.monotonic_ns() - began) >= _NOTICEABLE:
+            emit(_trace.LOCAL, 0, threading.get_native_id(), b"", took)
 
 
 def _outcome(error: BaseException) -> int:

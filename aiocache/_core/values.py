@@ -85,7 +85,7 @@ class Claim:
         self._won = self._over = False
 
     async def win(self, engine: Engine) -> None:
-        await engine.claim(self._key)
+        await engine.claims.claim(self._key)
         self._won = True
         if self._over:
             self.give_up(engine)
@@ -95,4 +95,4 @@ class Claim:
         self._over = True
         if self._won:
             self._won = False
-            engine.claimant.release(self._key)
+            engine.claims.release(self._key)

@@ -25,7 +25,6 @@ from aiocache._core.download.digests import digest_of, is_wanted
 from aiocache._core.keys import Target
 from aiocache._core.operations import note_damage
 from aiocache._core.schedule.engine import Engine
-from aiocache._core.schedule.lookup import maybe_cached
 from aiocache._process.files import Buffer
 from aiocache.cluster._messages import Item
 from aiocache.cluster._ray import GONE
@@ -78,7 +77,7 @@ class BadChunk(Exception):
 
 def stat(tiers: Tiers, targets: Sequence[Target | None]) -> list[ObjectInfo | None]:
     """What is kept of each. A copy with another digest than the one asked for is nothing."""
-    listed = maybe_cached(tiers, [target.key for target in targets if target and target.key])
+    listed = tiers.listed([target.key for target in targets if target and target.key])
     return [_stat_one(tiers, t) if t and t.key in listed else None for t in targets]
 
 
@@ -134,7 +133,7 @@ def store_whole(tiers: Tiers, arrived: Sequence[tuple[Target, Chunk | None]]) ->
             entry = tiers.entry(target.key, bytes(chunk.data), chunk.of.meta)
             if is_wanted(entry, target):
                 entries[number] = entry._replace(checked=entry.checked - chunk.of.age)
-    for key in maybe_cached(tiers, [entry.key for entry in entries.values()]):
+    for key in tiers.listed([entry.key for entry in entries.values()]):
         _forget(tiers, key)
     kept = dict.fromkeys(entries, False)
     for _ in range(PUT_TRIES):
@@ -189,7 +188,7 @@ class LargeCopy:
 
     def _create(self) -> Blob:
         tiers, key, info = self._tiers, self._target.key, self._info
-        if maybe_cached(tiers, [key]):
+        if tiers.listed([key]):
             _forget(tiers, key)
         avoid: list[Log] = [tiers.shared] if tiers.disk and tiers.shared else []
         for _ in range(PUT_TRIES):
@@ -271,14 +270,14 @@ class Receiver:
     async def _pull_large(self, source: Any, target: Target, info: ObjectInfo) -> bool | None:
         engine = self._engine
         async with self._large:
-            await engine.claim(target.key)
+            await engine.claims.claim(target.key)
             try:
                 [here] = await engine.io(stat, engine.tiers, [target])
                 if here and (here.fresh or here.is_same(info)):
                     return False  # A job on this node has fetched it meanwhile.
                 return await self._copy(source, target, info)
             finally:
-                engine.claimant.release(target.key)
+                engine.claims.release(target.key)
 
     async def _copy(self, source: Any, target: Target, info: ObjectInfo) -> bool | None:
         io, copy = self._engine.io, None

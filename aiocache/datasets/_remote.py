@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aiocache._core import seam
+from aiocache._core import held, seam
 from aiocache._core.keys import Url
-from aiocache._core.schedule import batches
+from aiocache._core.schedule import lookup
 from aiocache._process import fork
 from aiocache._process.shareable import is_starting_worker
-from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks.ranks import worker_count
+from aiocache.datasets._lookahead.fetching import SampleWindow
 from aiocache.datasets._lookahead.plan import SAMPLES_AHEAD, Follower, Plan, Sample, hashable
 from aiocache.datasets._lookahead.sequential import Guesser
 from aiocache.datasets._lookahead.tracking import reading, track
@@ -28,8 +28,6 @@ from aiocache.stores import folder
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
 _MOST_PLANS = 8
-#: What an object is taken to weigh until one has been downloaded.
-_SIZE_GUESS = 512 * KIB
 
 _defaults: dict[tuple[str, ...], SyncCache] = {}
 
@@ -97,20 +95,25 @@ class RemoteDataset:
         operations, pace = seam.operations(self.cache), self._own_pace()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
-        urls = operations.not_at_hand(self._urls_of(indices))
-        pace.has_missed |= bool(urls)
+        urls, handle = self._urls_of(indices), operations.handle
+        if not (pace.window and pace.window.slots):
+            targets = lookup.unfound(handle.attach(), handle.keys, urls)
+            pace.has_missed |= bool(targets)
         if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
-            self._reached(indices)
+            self._look_ahead_from(indices)
+        if pace.window and pace.window.slots:
+            targets = pace.window.missing(urls)
         outer = reading.dataset, reading.batch
         reading.dataset, reading.batch = self, indices
         try:
-            if urls:
-                batches.hold(operations, urls)
-                self._check_guess()
+            if targets:
+                held.hold(operations, targets)
             yield
         finally:
             reading.dataset, reading.batch = outer
-            batches.release(operations, urls)
+            held.release(operations, targets)
+            if pace.window is not None:
+                pace.window.done()
 
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
         urls: list[Url] = []
@@ -130,8 +133,13 @@ class RemoteDataset:
         return urls
 
     def _reached(self, indices: Sequence[Any]) -> None:
-        """These samples are about to be read: look ahead from them."""
-        self._check_guess()
+        """These samples are about to be read one by one."""
+        self._look_ahead_from(indices)
+        if (pace := self.__pace) is not None and pace.generation == fork.generation():
+            if pace.window is not None:
+                pace.window.reach(self._urls_of(indices) if pace.window.slots else [])
+
+    def _look_ahead_from(self, indices: Sequence[Any]) -> None:
         first = indices[0] if type(indices[0]) is int else hashable(indices[0])
         for tour, number in reversed(self._subscriptions):  # An older plan may have it by chance.
             if tour.reached((number, first), whole_batch=len(indices) > 1):
@@ -185,29 +193,21 @@ class RemoteDataset:
         """Start fetching what these samples need."""
         urls = self._urls_of(indices)
         self._own_pace().urls_per_sample = max(1.0, len(urls) / len(indices))
-        self.cache.hint(urls)
+        self._window().expect(urls)
+
+    def _window(self) -> SampleWindow:
+        pace = self._own_pace()
+        if pace.window is None or pace.window.cache is not self.cache:
+            pace.window = SampleWindow(self.cache)
+        return pace.window
 
     def _room(self) -> int:
         """How many samples this process may fetch ahead and be sure to find them still cached."""
-        pace, mean = self._own_pace(), self._mean_size()
-        pace.has_guessed_size |= mean is None
-        room = seam.holding_room(self.cache)
-        return int(room / ((mean or _SIZE_GUESS) * pace.urls_per_sample))
+        return int(self._window().capacity(self._known_size()) / self._own_pace().urls_per_sample)
 
-    def _mean_size(self) -> float | None:
-        mean = seam.mean_download(self.cache)
-        return None if mean is None else mean + 512
-
-    def _check_guess(self) -> None:
-        """Hints sized for much smaller objects would push each other out of the cache."""
-        pace = self._own_pace()
-        if pace.has_guessed_size and (mean := self._mean_size()):
-            pace.has_guessed_size = False
-            if mean > 4 * _SIZE_GUESS:
-                seam.drop_hints(self.cache)
-                pace.guesser = Guesser(in_worker=worker_count() is not None)
-                for tour, _ in self._subscriptions:
-                    tour.retract()
+    def _known_size(self) -> float | None:
+        """The bytes of a sample, if the dataset knows better than its downloads show."""
+        return None
 
 
 class Pace:
@@ -216,9 +216,10 @@ class Pace:
     def __init__(self) -> None:
         self.generation = fork.generation()
         self.urls_per_sample = 1.0
-        self.has_missed = self.has_guessed_size = False
+        self.has_missed = False
+        self.window: SampleWindow | None = None
         self.guesser = Guesser(in_worker=worker_count() is not None)
-        self._window = SAMPLES_AHEAD
+        self._reach = SAMPLES_AHEAD
         #: Samples that were read well. Only a worker is sure to serve one loader all its life.
         self.good: collections.deque[int] = collections.deque(maxlen=32 if worker_count() else 0)
 
@@ -232,9 +233,9 @@ class Pace:
                 guesser.saw(int(index))
         except (TypeError, ValueError):
             return
-        if guesser.is_due(self._window):
-            self._window = max(2, min(SAMPLES_AHEAD // (worker_count() or 2), dataset._room()))
-            if coming := guesser.guess(self._window, len(dataset)):  # type: ignore[arg-type]
+        if guesser.is_due(self._reach):
+            self._reach = max(2, min(SAMPLES_AHEAD // (worker_count() or 2), dataset._room()))
+            if coming := guesser.guess(self._reach, len(dataset)):  # type: ignore[arg-type]
                 dataset._hint(coming)
 
 
@@ -273,14 +274,6 @@ class Tour:
             return self._follower.reached(sample, whole_batch=whole_batch)
         finally:
             self._lock.release()
-
-    def retract(self) -> None:
-        follower = self._follower if self._generation == fork.generation() else None
-        if follower is not None and self._lock.acquire(blocking=False):
-            try:
-                self._hint(follower.retract())
-            finally:
-                self._lock.release()
 
     def _hint(self, samples: list[Sample]) -> None:
         by_dataset: dict[int, list[Any]] = {}

@@ -77,7 +77,7 @@ def _names(operations: Operations, folder: str, *, any_one: bool) -> list[str]:
 
     async def ask(engine: Engine) -> list[str]:
         names: list[str] = []
-        async for page in engine.lister(root).pages(root, prefix, False):
+        async for page in engine.services.lister(root).pages(root, prefix, False):
             names += [key[len(prefix) :] for key in (*page.keys, *page.folders)]
             if any_one and names:
                 break

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from xml.etree.ElementTree import ParseError
 
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Changed, Refused, Request, refusal_of
+from aiocache.fetchers.base import Changed, FirstRequest, Refused, Request, refusal_of
 from aiocache.fetchers.buckets.base import Address, Fault, Grant, Page, Service
 from aiocache.fetchers.buckets.credentials import Credentials
 from aiocache.fetchers.buckets.refusals import explain
 from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.body import HttpBody
 from aiocache.fetchers.http.client import Client, Reply
-from aiocache.fetchers.http.connections import Response
+from aiocache.fetchers.http.connection import Response
+from aiocache.fetchers.http.host_limits import Host
+from aiocache.fetchers.http.plain import Listener, PlainRequest
 from aiocache.fetchers.http.transfer import Transfer
 
 #: How often one attempt may be sent again, to another region or with other credentials.
@@ -45,6 +48,23 @@ class BucketSource:
             raise refusal_of(url, refusal) from None
         call = _Call(self, url, bucket, functools.partial(service.locate, bucket, key))
         return await HttpBody(self.client, request, call.get, ranges=True).opened()
+
+    def send_plain(
+        self, url: str, host: Host, listener: Listener, subject: object
+    ) -> PlainRequest | None:
+        service, client = self.service, self.client
+        if (grant := service.grant) is None or time.time() >= grant.refresh_at:
+            return None
+        try:
+            bucket, key = service.split(url)
+            if not key or key.endswith("/"):
+                return None
+            address = service.locate(bucket, key)
+            headers = client.configured(origin := urls.origin(address.url))
+            url = service.sign(address, headers, grant.secret)
+        except (Refused, ValueError):
+            return None  # `open` will say what is wrong.
+        return client.send_plain(host, origin, url, headers, listener, subject, (address, grant))
 
     async def pages(self, root: str, prefix: str, deep: bool) -> AsyncIterator[Page]:
         """`root` is the URL of a bucket, with its slash."""
@@ -115,14 +135,17 @@ class _Call:
         #: The ETag that a redirect gave the object, and the one that the cached copy has.
         self._linked = self._held = ""
 
-    async def get(self, url: str, headers: dict[str, str]) -> Reply:
+    async def get(self, url: str, headers: dict[str, str], first: FirstRequest | None) -> Reply:
         client, service = self._source.client, self._source.service
         # Not all of them know If-Range, and the version in every reply is checked anyway.
         headers.pop("If-Range", None)
         resends, self._held = _RESENDS, headers.get("If-None-Match", "")
         while True:
             self._address, self._linked = self._locate(), ""
-            reply = await client.get(self._address.url, headers, service.host(url), self)
+            if first is not None and isinstance(first.signed, tuple):
+                self._address, self._grant = first.signed
+            reply = await client.get(self._address.url, headers, first, service.host(url), self)
+            first = None
             if self._linked:
                 self._relabel(reply.response)
             status, self.headers = reply.response.status, reply.response.headers
@@ -162,9 +185,7 @@ class _Call:
 
     def _relabel(self, response: Response) -> None:
         """The Hub's own ETag is a hash of the file. Each of its storage hosts may have another."""
-        headers = response.headers.copy()
-        headers["ETag"] = self._linked
-        response.headers = type(response.headers)(headers)
+        response.headers["ETag"] = self._linked
         if self._linked == self._held:
             response.status = 304
 

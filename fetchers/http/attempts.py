@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 import time
-
-import aiohttp
 
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.client import Client, Reply
+from aiocache.fetchers.http.connection import ProxyFailed
 
 #: Seconds for which a request waits for a descriptor to come free.
 _DESCRIPTOR_WAIT = 30.0
@@ -30,7 +30,8 @@ class Attempts:
         self._progressed = False
         self._served_before: int | None = None
 
-    def earn_anew(self) -> None:
+    def renew(self) -> None:
+        """The transfer has made progress, so it may be retried as often again."""
         self._failures, self._slept, self._progressed = 0, 0.0, True
 
     async def after_status(self, reply: Reply) -> None:
@@ -58,12 +59,12 @@ class Attempts:
             raise self.error(f"The server asks us to wait {asked:.0f} s. Try again then", status)
         if status in retry.THROTTLING or asked:
             self._client.observer.throttled()
-            self._client.gates.throttled(reply.host, asked)
+            self._client.limits.throttled(reply.host, asked)
         return asked or 0.0
 
     async def after_error(self, error: BaseException) -> None:
         if retry.out_of_descriptors(error) and self._slept < _DESCRIPTOR_WAIT:
-            self._client.gates.out_of_descriptors()
+            self._client.limits.out_of_descriptors()
             self._slept += 0.1
             await asyncio.sleep(0.1)
         elif not (retry.error_may_pass(error) and await self._pause()):
@@ -78,13 +79,9 @@ class Attempts:
                 " raise HttpOptions(stall_timeout=...)"
             )
         said, remedy = str(error), "Check the server and the network"
-        if isinstance(error, aiohttp.ClientHttpProxyError):
-            said, remedy = f"the proxy answered {error.status}", "Check HTTPS_PROXY and NO_PROXY"
-        elif isinstance(error, aiohttp.ClientResponseError | aiohttp.http.HttpProcessingError):
-            said = "the reply is not valid HTTP"  # It may echo the request.
-        elif isinstance(error, aiohttp.ServerDisconnectedError):
-            said = "the server hung up"  # Its text can hold half the headers.
-        elif isinstance(error, aiohttp.ClientConnectorCertificateError):
+        if isinstance(error, ProxyFailed):
+            remedy = "Check HTTPS_PROXY and NO_PROXY"
+        elif isinstance(error, ssl.SSLCertVerificationError):
             remedy = "For a private authority, set SSL_CERT_FILE or HttpOptions(verify=path)"
         elif retry.out_of_descriptors(error):
             remedy = "Raise ulimit -n"

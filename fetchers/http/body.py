@@ -17,6 +17,7 @@ from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import (
     Changed,
+    FirstRequest,
     NoRanges,
     NotModified,
     Refused,
@@ -28,8 +29,10 @@ from aiocache.fetchers.base import (
 from aiocache.fetchers.http import decoding, retry
 from aiocache.fetchers.http.attempts import Attempts
 from aiocache.fetchers.http.client import Client, Reply
-from aiocache.fetchers.http.connections import Response
-from aiocache.fetchers.http.transfer import Interrupted, TooSlow, Transfer
+from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
+from aiocache.fetchers.http.host_limits import Host
+from aiocache.fetchers.http.plain import Listener, PlainRequest
+from aiocache.fetchers.http.transfer import Transfer
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-\d{1,19}|\*)/(\d{1,19})")
 #: Values of Content-Encoding that mean none. The last few are common mistakes in buckets.
@@ -38,7 +41,9 @@ _PLAIN = ("", "identity", "none", "aws-chunked", "utf-8", "binary")
 _PROGRESS = 4096
 _LONGEST_VALIDATOR = 1024
 _UNKNOWN = Version()
-_BREAKS = (*retry.NETWORK_ERRORS, Interrupted)
+
+#: Makes a request for a URL with these headers. A `FirstRequest` may take a direct connection.
+Get = Callable[[str, dict[str, str], FirstRequest | None], Awaitable[Reply]]
 
 
 class HttpSource:
@@ -47,6 +52,15 @@ class HttpSource:
 
     async def open(self, request: Request) -> HttpBody:
         return await HttpBody(self.client, request).opened()
+
+    def send_plain(
+        self, url: str, host: Host, listener: Listener, subject: object
+    ) -> PlainRequest | None:
+        if self.client.options.auth is not None or "@" in url:
+            return None
+        origin = host.name
+        headers = self.client.configured(origin) if self.client.options.headers else None
+        return self.client.send_plain(host, origin, url, headers, listener, subject)
 
     async def close(self) -> None:
         await self.client.close()
@@ -59,7 +73,7 @@ class HttpBody:
         self,
         client: Client,
         request: Request,
-        get: Callable[[str, dict[str, str]], Awaitable[Reply]] | None = None,
+        get: Get | None = None,
         *,
         ranges: bool = False,
         max_bytes: int | None = None,
@@ -97,13 +111,14 @@ class HttpBody:
             self._attempts.count += 1
             joins = self._joinable and self.version.validator
             start = self._position if joins else self._request.start
+            first = self._request.first if self._attempts.count == 1 else None
             try:
-                reply = await self._get(self._request.url, self._conditions(start))
+                reply = await self._get(self._request.url, self._conditions(start), first)
                 if reply.response.status not in (200, 203, 206, 304, 416):
                     await self._attempts.after_status(reply)
                     continue
                 self._reply = reply
-                self._client.gates.served(reply.host)
+                self._client.limits.served(reply.host)
                 if reply.response.status == 416:
                     return await self._accept_end(_content_range(reply.response)[1])
                 return self._accept(reply.response, start)
@@ -111,7 +126,7 @@ class HttpBody:
                 raise self._attempts.error(str(refusal), refusal.status) from refusal.__cause__
             except FetchError:
                 raise
-            except _BREAKS as error:
+            except NETWORK_ERRORS as error:
                 await self._after(error)
 
     def _conditions(self, start: int) -> dict[str, str]:
@@ -188,7 +203,7 @@ class HttpBody:
                     return self._hand_out(chunk)
             except FetchError:
                 raise
-            except _BREAKS as error:
+            except NETWORK_ERRORS as error:
                 await self._after(error)
                 await self.connect()
         return b""
@@ -250,7 +265,7 @@ class HttpBody:
         self.close()
         gained = self._position - self._position_at_failure
         if gained >= _PROGRESS and not isinstance(error, TooSlow):
-            self._attempts.earn_anew()
+            self._attempts.renew()
         self._position_at_failure = self._position
         await self._attempts.after_error(error)
 

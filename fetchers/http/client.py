@@ -1,17 +1,22 @@
-"""One HTTP exchange: its turn at the gate, its credentials and its redirects."""
+"""One HTTP exchange: its turn at the host, its credentials and its redirects."""
 
 from __future__ import annotations
 
 import base64
+import contextlib
+import functools
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 from urllib.parse import urljoin
 
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Observer, Refused
+from aiocache.fetchers.base import FirstRequest, Observer, Refused
 from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.auth import AuthHook, Proof
-from aiocache.fetchers.http.connections import Response, Wire
-from aiocache.fetchers.http.host_limits import Gates, Host
+from aiocache.fetchers.http.connection import HungUp, Response
+from aiocache.fetchers.http.host_limits import Host, Limits
+from aiocache.fetchers.http.plain import Buffers, Listener, PlainRequest, SentRequest
+from aiocache.fetchers.http.pool import Pool
 from aiocache.fetchers.http.routes import Routes
 from aiocache.fetchers.options import HttpOptions
 
@@ -22,7 +27,7 @@ _MOST_RENEWALS = 3
 
 
 class Reply(NamedTuple):
-    """A response, and the turn at its host's gate that it holds until `Client.finish`."""
+    """A response, and the turn at its host that it holds until `Client.finish`."""
 
     response: Response
     host: Host
@@ -40,33 +45,65 @@ class Signer(Protocol):
 
 
 class Client:
-    def __init__(self, options: HttpOptions, gates: Gates, observer: Observer) -> None:
+    def __init__(self, options: HttpOptions, limits: Limits, observer: Observer) -> None:
         self.options = options
         self.observer = observer
-        self.gates = gates
+        self.limits = limits
         self._routes = Routes(options.verify)
         self._auth = None if options.auth is None else AuthHook(options.auth)
-        self._wire = Wire(gates, options.stall_timeout)
+        self.pool = Pool(limits, self._routes, options.stall_timeout)
+        self._buffers = Buffers()
+
+    def send_plain(
+        self,
+        host: Host,
+        origin: str,
+        url: str,
+        headers: dict[str, str] | None,
+        listener: Listener,
+        subject: object,
+        signed: object = None,
+    ) -> PlainRequest | None:
+        """None unless the request can go out at once."""
+        try:
+            target = urls.wire_target(url)
+        except ValueError:
+            return None
+        if not self.limits.try_enter(host):
+            return None
+        if (connection := self.pool.take_direct(origin)) is None:
+            self.limits.leave(host, None)
+            return None
+        connection.send(target, headers)
+        return PlainRequest(self.limits, self._buffers, host, connection, listener, subject, signed)
 
     async def get(
-        self, url: str, headers: dict[str, str], gate: str = "", signer: Signer | None = None
+        self,
+        url: str,
+        headers: dict[str, str],
+        first: FirstRequest | None = None,
+        limited_as: str = "",
+        signer: Signer | None = None,
     ) -> Reply:
         """Follow redirects. Credentials go only to the origin that they were given for.
 
-        Requests to that origin count as those of the host `gate`, if one is named.
+        Requests to that origin count as those of the host `limited_as`, if one is named.
         """
         home = origin = _origin(url)
         login = urls.credentials(url)
         for _ in range(_MOST_REDIRECTS + 1):
             sent = headers
             if login is not None or self.options.headers or signer is not None:
-                sent = {**self._configured(origin, login if origin == home else None), **headers}
+                sent = {**self.configured(origin, login if origin == home else None), **headers}
+            name = limited_as if limited_as and origin == home else origin
+            send = functools.partial(self._send, url, origin, self.limits.host(name), sent)
             if origin != home:
-                reply = await self._send(url, origin, origin, sent)
+                reply = await send()
             elif self._auth is None or signer is not None:
-                reply = await self._send(url, origin, gate or origin, sent, signer=signer)
+                reply = await send(first, signer=signer)
             else:
-                reply = await self._send_with_auth(self._auth, url, origin, gate or origin, sent)
+                reply = await self._send_with_auth(self._auth, url, send, first)
+            first = None
             response = reply.response
             if response.status not in _REDIRECTS or not response.headers.get("Location"):
                 return reply
@@ -76,7 +113,7 @@ class Client:
             url, origin = _redirected(url, response.headers["Location"])
         raise Refused(f"There were more than {_MOST_REDIRECTS} redirects. Check the URL")
 
-    def _configured(self, origin: str, login: str | None) -> dict[str, str]:
+    def configured(self, origin: str, login: str | None = None) -> dict[str, str]:
         headers = dict(self.options.headers.get(origin, ())) if self.options.headers else {}
         if login is not None:
             pair = (login if ":" in login else f"{login}:").encode(errors="surrogateescape")
@@ -84,9 +121,13 @@ class Client:
         return headers
 
     async def _send_with_auth(
-        self, auth: AuthHook, url: str, origin: str, gate: str, headers: dict[str, str]
+        self,
+        auth: AuthHook,
+        url: str,
+        send: Callable[..., Awaitable[Reply]],
+        first: FirstRequest | None,
     ) -> Reply:
-        reply = await self._send(url, origin, gate, headers, auth)
+        reply = await send(first, auth)
         for renewals in range(_MOST_RENEWALS):
             status, refused = reply.response.status, reply.proof
             assert refused is not None
@@ -96,48 +137,48 @@ class Client:
             proof = await auth.renew(url, refused)
             if proof.headers == refused.headers:
                 raise Refused(retry.advice(status), status)
-            reply = await self._send(url, origin, gate, headers, proof=proof)
+            reply = await send(proof=proof)
         return reply
 
     async def _send(
         self,
         url: str,
         origin: str,
-        gate: str,
+        host: Host,
         headers: dict[str, str],
+        first: FirstRequest | None = None,
         auth: AuthHook | None = None,
         proof: Proof | None = None,
         signer: Signer | None = None,
     ) -> Reply:
-        routes = self._routes
-        proxy = routes.proxy_for(origin)
-        if origin.startswith("https:") or proxy:
-            self.gates.uses_tls |= origin.startswith("https:")
-            if routes.tls is True:
-                with self.gates.handshake():
-                    await routes.load_tls()
-        host = self.gates.host(gate)
-        slot = await self.gates.enter(host)
+        direct = first is not None and self._routes.proxy_for(origin) is None
+        self.limits.uses_tls |= origin.startswith("https:")
+        sent = first if isinstance(first, SentRequest) else None
+        host, slot = (sent.host, None) if sent else (host, await self.limits.enter(host))
         try:
+            if sent:
+                with contextlib.suppress(HungUp):
+                    return Reply(await sent.take().begun(), host, slot, None)
             if auth is not None:  # Only now, as a token could expire in the queue.
                 proof = await auth.ask(url)
             elif signer is not None:
                 url = await signer.sign(url, headers)
-            self.observer.requested()
+            if not sent:
+                self.observer.requested()
             headers = headers if proof is None else {**headers, **proof.headers}
-            target = urls.wire_target(url)
-            response = await self._wire.get(origin, target, headers, proxy, routes.tls)
+            get = self.pool.get_afresh if sent else self.pool.get
+            response = await get(host, origin, urls.wire_target(url), headers, direct=direct)
         except BaseException:
-            self.gates.leave(host, slot)
+            self.limits.leave(host, slot)
             raise
-        return tuple.__new__(Reply, (response, host, slot, proof))  # Half its constructor's cost.
+        return Reply(response, host, slot, proof)
 
     def finish(self, reply: Reply) -> None:
         reply.response.release()
-        self.gates.leave(reply.host, reply.slot)
+        self.limits.leave(reply.host, reply.slot)
 
     async def close(self) -> None:
-        await self._wire.close()
+        await self.pool.close()
 
 
 def _origin(url: str) -> str:

@@ -2,6 +2,8 @@
 
 Once a second host has been seen, a host may hold no more requests than remain free. A dead one can
 then take half of the process's allowance at most, and the others keep their speed.
+
+Unless the user sets limits, the processes of a machine also share out its connections to a host.
 """
 
 from __future__ import annotations
@@ -9,6 +11,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import os
 import resource
 import time
@@ -23,6 +26,10 @@ _TOTAL, _PER_HOST, _BACKGROUND = 1024, 640, 512
 _POLL = 0.002
 #: Seconds for which we hold back after descriptors have run out.
 _SHORTAGE = 60.0
+#: Connections to a host that a process may have before it asks for its share of the machine's.
+_UNASKED = 32
+#: Seconds after which a process that got less than it wanted asks again, and one that got all.
+_ASK_AGAIN, _RENEW = 0.02, 0.1
 
 
 def _descriptors() -> tuple[int, int]:
@@ -37,11 +44,16 @@ def _descriptors() -> tuple[int, int]:
 
 
 class Host:
-    def __init__(self, origin: str, limit: int) -> None:
-        self.name = origin.encode()
-        self.active = self.waiting = 0
+    def __init__(self, name: str, limit: int, limits: Limits) -> None:
+        self.name, self.tag = name, name.encode()
+        self._limits = limits
+        #: Requests in flight, those that wait for a turn, and connections, idle ones included.
+        self.active = self.waiting = self.connections = 0
         #: Connections that large objects have beyond their first.
-        self.lanes = 0
+        self.extra_connections = 0
+        #: This process's part of the machine's connections to it, and when that was last settled.
+        self.share: float = _UNASKED if limits.shares_hosts else math.inf
+        self.asked_at, self.was_refused = 0.0, False
         #: Falls to what the host is seen to serve when it throttles, and then creeps back.
         self.limit = float(limit)
         #: Requests that it has served: in all, and by the time that it last throttled.
@@ -53,8 +65,12 @@ class Host:
     def room(self) -> Room:
         return Room()
 
+    def note_reply(self, seconds: float) -> None:
+        if seconds < self._limits.quickest:
+            self._limits.quickest = seconds
 
-class Gates:
+
+class Limits:
     def __init__(
         self, options: HttpOptions, board: HostBoard, name_of: Callable[[str], str]
     ) -> None:
@@ -62,6 +78,9 @@ class Gates:
         self.name_of = name_of
         self._options = options
         self._board = board
+        self._is_simple = not (options.per_host or options.rate)
+        self.shares_hosts = not (options.per_host or options.concurrency)
+        self._sharing: set[Host] = set()
         spare, left = _descriptors()
         # A large download has two files open.
         self.places = Places(max(2, left // 5))
@@ -78,7 +97,7 @@ class Gates:
         self.answered, self.uses_tls = 0, False
         self._short_until = 0.0
         self._hosts: dict[str, Host] = {}
-        #: For each host whose gate is shut, the request that is first in its line.
+        #: For each host that has no turn free, the request that is first in its line.
         self._shut: dict[Host, asyncio.Future[None]] = {}
 
     @contextlib.contextmanager
@@ -96,8 +115,9 @@ class Gates:
     def host(self, origin: str) -> Host:
         if (host := self._hosts.get(origin)) is None:
             if len(self._hosts) > 8 * self._most + 4096:
-                self._hosts = {o: h for o, h in self._hosts.items() if h.active or h.waiting}
-            host = self._hosts[origin] = Host(origin, self._per_host)
+                known = self._hosts.items()
+                self._hosts = {o: h for o, h in known if h.active or h.waiting or h.connections}
+            host = self._hosts[origin] = Host(origin, self._per_host, self)
         return host
 
     def host_of(self, url: str) -> Host:
@@ -106,34 +126,87 @@ class Gates:
 
     @functools.cached_property
     def _local(self) -> Host:
-        return Host("", 0)
+        return Host("", 0, self)
 
-    def background_share(self, origin: str) -> int:
-        """How many background fetches a host may have, so that a demand read finds room at once."""
-        host = self.host(origin)
-        if host.waiting:
-            return 0
-        most = min(int(host.limit), self.total if len(self._hosts) == 1 else self.total // 2)
-        if self._options.concurrency or self._options.per_host:
-            return max(1, most)
-        return max(1, min(most, _BACKGROUND))
+    def free_turns(self, host: Host, coming: int, all_coming: int, *, background: bool) -> int:
+        """How many more requests a host may be given, beyond those that are about to ask for a
+        turn. Background ones leave room, so that a demand read finds some at once."""
+        taken, free = host.active + host.waiting + coming, self.total - self.active - all_coming
+        if 2 * taken >= host.share:
+            self._ask_for_share(host, taken)
+        most = min(host.limit, host.share)
+        if background:
+            if host.waiting:
+                return 0
+            most = min(most, _BACKGROUND) if self.shares_hosts else most
+        if len(self._hosts) > 1:
+            free = (free - taken + 1) // 2
+        return min(int(most) - taken, free)
+
+    def _ask_for_share(self, host: Host, taken: int) -> None:
+        now = time.monotonic()
+        if host.share < self._per_host and now - host.asked_at > _ASK_AGAIN * host.was_refused:
+            self._settle_share(host, min(self._per_host, 4 * taken), now)
+
+    def _settle_share(self, host: Host, wanted: int, now: float) -> None:
+        host.share = self._board.share(host.tag, host.connections, max(wanted, _UNASKED))
+        host.asked_at, host.was_refused = now, host.share < wanted
+        self._sharing.add(host)
+
+    def renew_shares(self) -> None:
+        """A share lapses unless this is called every second or so."""
+        for host in list(self._sharing):
+            if host.connections:
+                self._renew_share(host, time.monotonic())
+            else:
+                self._give_up_share(host)
+        if self._shut:
+            self._wake()
+
+    def _renew_share(self, host: Host, now: float) -> None:
+        wanted = max(host.connections, 2 * (host.active + host.waiting))
+        self._settle_share(host, min(self._per_host, wanted), now)
+
+    def _give_up_share(self, host: Host) -> None:
+        self._board.share(host.tag, 0, 0)
+        host.share, host.asked_at = _UNASKED, 0.0
+        self._sharing.remove(host)
+
+    def close(self) -> None:
+        for host in list(self._sharing):
+            self._give_up_share(host)
+
+    def is_wanted(self, host: Host) -> bool:
+        """Whether another request may be waiting for a turn that one to `host` holds."""
+        return bool(host.waiting or self._shut or self._options.per_host)
 
     def _is_open(self, host: Host) -> bool:
-        free = self.total - self.active
-        fair = host.active < free or len(self._hosts) == 1
-        return free > 0 and fair and host.active + 1 <= host.limit
+        active, free = host.active, self.total - self.active
+        if active >= host.share:
+            self._ask_for_share(host, active)
+        fair = active < free or len(self._hosts) == 1
+        return free > 0 and fair and active + 1 <= host.limit and active < host.share
+
+    def try_enter(self, host: Host) -> bool:
+        """Take a turn if there is no need to wait for it."""
+        if host.waiting or not (self._is_simple and self._is_open(host)):
+            return False
+        if self._board.delay(host.tag, None):
+            return False
+        host.active += 1
+        self.active += 1
+        return True
 
     async def enter(self, host: Host) -> int | None:
         """Wait for a turn. The result goes back to `leave`."""
-        options, slot = self._options, None
-        simple = not (host.waiting or options.per_host or options.rate)
-        if not (simple and self._is_open(host) and not self._board.delay(host.name, None)):
-            host.waiting += 1
-            try:
-                async with host.turn:
-                    slot = await self._wait(host)
-            finally:
-                host.waiting -= 1
+        if self.try_enter(host):
+            return None
+        host.waiting += 1
+        try:
+            async with host.turn:
+                slot = await self._wait(host)
+        finally:
+            host.waiting -= 1
         host.active += 1
         self.active += 1
         return slot
@@ -164,18 +237,18 @@ class Gates:
         if host.polite:
             host.polite = False
             return None, 2 * _POLL
-        if options.per_host and (slot := board.take_slot(host.name, options.per_host)) is None:
+        if options.per_host and (slot := board.take_slot(host.tag, options.per_host)) is None:
             return None, _POLL
-        delay = board.delay(host.name, options.rate)
+        delay = board.delay(host.tag, options.rate)
         if delay and slot is not None:
-            board.release_slot(host.name, slot)
+            board.release_slot(host.tag, slot)
         return slot, delay
 
     def leave(self, host: Host, slot: int | None) -> None:
         host.active -= 1
         self.active -= 1
         if slot is not None:
-            host.polite = self._board.release_slot(host.name, slot)
+            host.polite = self._board.release_slot(host.tag, slot)
         if self._shut:
             self._wake()
 
@@ -188,6 +261,8 @@ class Gates:
     def served(self, host: Host) -> None:
         host.served += 1
         self.answered += 1
+        if host.asked_at and (now := time.monotonic()) - host.asked_at > _RENEW:
+            self._renew_share(host, now)
         if host.limit < self._per_host:
             calm = host.served - host.throttled_at
             host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))
@@ -199,7 +274,7 @@ class Gates:
         host.limit = max(1.0, host.limit / 2, min(host.limit, host.active) - 1.0)
         host.throttled_at = host.served
         if pause:
-            self._board.pause(host.name, pause)
+            self._board.pause(host.tag, pause)
 
     def out_of_descriptors(self) -> None:
         self.total = max(1, min(self.total, self.active * 3 // 4))

@@ -9,13 +9,11 @@ import re
 import socket
 import ssl
 
-import aiohttp
+from aiocache.fetchers.http.connection import ProxyFailed
 
 #: Seconds that one request may spend waiting between attempts. A longer Retry-After is an error.
 LONGEST_WAIT = 300.0
 THROTTLING = (429, 503)
-#: What a failed request or a broken body may raise.
-NETWORK_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
 
 _jitter = random.SystemRandom()
 
@@ -25,14 +23,11 @@ def status_may_pass(status: int) -> bool:
 
 
 def error_may_pass(error: BaseException) -> bool:
-    if isinstance(error, aiohttp.ClientHttpProxyError):
-        return status_may_pass(error.status)
-    if isinstance(
-        error, aiohttp.ClientSSLError | ssl.SSLCertVerificationError | aiohttp.InvalidURL
-    ):
-        return isinstance(getattr(error, "__cause__", None), ssl.SSLEOFError)
-    cause = getattr(error, "os_error", error)
-    return not isinstance(cause, socket.gaierror) or cause.errno == socket.EAI_AGAIN
+    if isinstance(error, ProxyFailed):
+        return error.status is None or status_may_pass(error.status)
+    if isinstance(error, ssl.SSLError):
+        return isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return not isinstance(error, socket.gaierror) or error.errno == socket.EAI_AGAIN
 
 
 def out_of_descriptors(error: BaseException) -> bool:

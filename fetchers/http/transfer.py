@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import zlib
 
-import aiohttp
-
-from aiocache.fetchers.http import decoding, retry
-from aiocache.fetchers.http.connections import Response
+from aiocache.fetchers.http import decoding
+from aiocache.fetchers.http.connection import Interrupted, Response, TooSlow
 from aiocache.fetchers.options import HttpOptions
 
 #: Encoded bytes that may come beyond twice what they decode to. A body could be endless padding.
 _OVERHEAD = 1 << 20
-
-
-class Interrupted(Exception):
-    """The transfer broke in a way that another attempt may not."""
-
-
-class TooSlow(Interrupted):
-    pass
 
 
 class Transfer:
@@ -29,10 +18,7 @@ class Transfer:
         self._response = response
         self._options = options
         self._decoder = decoding.Decoder() if encoded else None
-        self._framed = (
-            response.content_length is not None
-            or "chunked" in response.headers.get("Transfer-Encoding", "").lower()
-        )
+        self._framed = response.is_framed()
         #: Whether it looks the same whole and cut. An encoding marks its own end.
         self.open_ended = not self._framed and not encoded
         self._received = self._decoded = 0
@@ -62,33 +48,12 @@ class Transfer:
         return piece
 
     async def _receive(self) -> bytes:
-        content, options = self._response.content, self._options
-        chunk = content.read_nowait() if content.exception() is None else _salvage(content)
-        if not chunk and not content.at_eof():
-            began = time.monotonic()
-            try:
-                chunk = await self._response.wait()
-            except (*retry.NETWORK_ERRORS, RuntimeError):
-                chunk = _salvage(content)
-            self._waited += time.monotonic() - began
+        options, began = self._options, time.monotonic()
+        chunk = await self._response.read()
+        self._waited += time.monotonic() - began
         self._arrived += len(chunk)
         if self._waited > options.stall_timeout and chunk:
             if self._arrived < options.min_rate * self._waited:
                 raise TooSlow(f"the body came more slowly than min_rate={options.min_rate} B/s")
             self._waited, self._arrived = 0.0, 0
         return chunk
-
-
-def _salvage(content: aiohttp.StreamReader) -> bytes:
-    """The bytes that came before a failure, and once they are gone, the failure.
-
-    aiohttp raises at once and has no public way to its buffer. Without these bytes, a server that
-    always breaks off early would never let a download get anywhere.
-    """
-    drain = getattr(content, "_read_nowait", None)
-    with contextlib.suppress(*retry.NETWORK_ERRORS):
-        if drain is not None and (buffered := drain(-1)):
-            return bytes(buffered)
-    if isinstance(error := content.exception(), aiohttp.ClientPayloadError) or error is None:
-        raise Interrupted("the body is cut short")
-    raise error

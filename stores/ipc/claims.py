@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from xxhash import xxh3_64_digest, xxh3_128_digest
@@ -22,14 +22,24 @@ from aiocache.stores.ipc.locks import LockTimeout, Mutex
 T = TypeVar("T")
 
 _CLAIM = struct.Struct("<8sQ")
-_FREE = bytes(_CLAIM.size)
-_WINDOW = 32 * _CLAIM.size
-_CLAIMS_START = 8 * layout.CLAIMS_AT
+_SIZE = _CLAIM.size
+_FREE = bytes(_SIZE)
+_WINDOW, _WINDOWS = 32 * _SIZE, layout.CLAIMS - 32
+_CLAIMS_START, _ENDED_AT = 8 * layout.CLAIMS_AT, layout.FINISHED_AT
 
 #: Tag, the earliest time for the next request, the end of a pause, who last found no free slot.
 _HOST = struct.Struct("<8sddQ")
 _HOST_WINDOW = 16
 _GIVE_UP_ON_LOCK = 2.0
+#: Connections that a machine has to one host, and the fewest that a process gets of them.
+CONNECTIONS, _FEWEST = 1024, 4
+#: Milliseconds for which a share lasts.
+_SHARE_LASTS = 3000
+_WORD = (1 << 64) - 1
+
+
+def _window_of(key: bytes) -> int:
+    return _CLAIMS_START + (key[10] << 8 | key[11]) % _WINDOWS * _SIZE
 
 
 @functools.lru_cache(1024)
@@ -66,51 +76,64 @@ class Claims:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self._memory = machine.memory
+        self._words = machine.words
         self._lock = _TryLock(machine, layout.CLAIMS_LOCK)
 
     def ticket(self, key: bytes) -> int:
-        """Changes whenever a claim on `key` ends. If it is the same after we win the claim as
-        before we missed in the tiers, nobody has stored the object in between."""
-        return self._machine.words[layout.FINISHED_AT + (key[12] << 6 | key[9] & 63)]
+        """Read it before looking in the tiers. Unless `has_ended` once the claim is won, nobody has
+        stored the object in between.
+
+        Keys share a word, which counts their ended claims and holds two bytes of the last three.
+        """
+        return self._words[_ENDED_AT + (key[12] << 6 | key[9] & 63)]
+
+    def has_ended(self, key: bytes, ticket: int) -> bool:
+        """Whether a claim on `key` may have ended since the ticket was read."""
+        if (word := self._words[_ENDED_AT + (key[12] << 6 | key[9] & 63)]) == ticket:
+            return False
+        count, mark = word - ticket & 0xFFFF, key[0] << 8 | key[1]
+        return not 0 < count <= 3 or any(word >> 16 * n & 0xFFFF == mark for n in (1, 2, 3)[:count])
 
     def is_claimed(self, key: bytes) -> bool:
-        at = self._locate(key)[1]
+        start = _window_of(key)
+        at = self._memory.find(key[:8], start, start + _WINDOW)
         return at >= 0 and self._is_held(at)
 
     def try_claim(self, key: bytes) -> bool:
-        start, at = self._locate(key)
-        if at >= 0 and self._is_held(at):
-            return False
-        won = self._lock.run(lambda: self._take(key, start))
-        return self._lock.is_stuck() if won is None else won
+        return not self.is_claimed(key) and self.claim_many([key]) == [True]
 
-    def _take(self, key: bytes, start: int) -> bool:
-        machine, memory = self._machine, self._memory
-        at = memory.find(key[:8], start, start + _WINDOW)
+    def claim_many(self, keys: Sequence[bytes]) -> list[bool] | None:
+        """Which were won. None if the table's lock is busy."""
+        self._machine.beat()
+        won = self._lock.run(lambda: list(map(self._take, keys)))
+        if won is None and self._lock.is_stuck():
+            return [not self.is_claimed(key) for key in keys]
+        return won
+
+    def _take(self, key: bytes) -> bool:
+        memory, start, tag = self._memory, _window_of(key), key[:8]
+        at = memory.find(tag, start, start + _WINDOW)
         if at < 0:
-            at = self._vacancy(start)
+            at = start if memory[start : start + _SIZE] == _FREE else self._vacancy(start)
         elif self._is_held(at):
             return False
         else:
-            self._finish(key)  # Its dead owner may have stored it.
+            self._end(key)  # Its dead owner may have stored it.
         if at >= 0:
-            machine.beat()
-            memory[at : at + _CLAIM.size] = _CLAIM.pack(key[:8], machine.token)
+            memory[at : at + _SIZE] = _CLAIM.pack(tag, self._machine.token)
         return True
 
     def release(self, key: bytes) -> None:
-        self._finish(key)
-        _, at = self._locate(key)
-        if at >= 0 and _CLAIM.unpack_from(self._memory, at)[1] == self._machine.token:
-            self._memory[at : at + _CLAIM.size] = _FREE
+        self._end(key)
+        start = _window_of(key)
+        at = self._memory.find(_CLAIM.pack(key[:8], self._machine.token), start, start + _WINDOW)
+        if at >= 0:
+            self._memory[at : at + _SIZE] = _FREE
 
-    def _finish(self, key: bytes) -> None:
-        machine = self._machine
-        machine.words[layout.FINISHED_AT + (key[12] << 6 | key[9] & 63)] = next(machine.unique)
-
-    def _locate(self, key: bytes) -> tuple[int, int]:
-        start = _CLAIMS_START + (key[10] << 8 | key[11]) % (layout.CLAIMS - 32) * _CLAIM.size
-        return start, self._memory.find(key[:8], start, start + _WINDOW)
+    def _end(self, key: bytes) -> None:
+        words, at = self._words, _ENDED_AT + (key[12] << 6 | key[9] & 63)
+        word = words[at]
+        words[at] = word >> 16 << 32 & _WORD | key[0] << 24 | key[1] << 16 | word + 1 & 0xFFFF
 
     def _is_held(self, at: int) -> bool:
         token = _CLAIM.unpack_from(self._memory, at)[1]
@@ -182,6 +205,21 @@ class HostBoard:
         row = self._row(host, now)
         until = max(_HOST.unpack_from(self._machine.memory, row)[2], now + seconds)
         struct.pack_into("<d", self._machine.memory, row + 16, until)
+
+    def share(self, host: bytes, held: int, wanted: int) -> int:
+        """How many connections this process may have to `host`, up to `wanted`. It has `held`.
+
+        That is an equal part, as far as the others have let go of theirs. A word holds the time at
+        which its share lapses, and then the count. Wanting none gives the share up.
+        """
+        words, now = self._machine.words, time.monotonic_ns() // 1_000_000
+        start = layout.SHARES_AT + _host_window(host)[0][2] % layout.HOST_GROUPS * layout.SHARERS
+        own, row = self._machine.token % layout.SHARERS, words[start : start + layout.SHARERS]
+        others = [word & 0xFFFF for n, word in enumerate(row) if word >> 16 > now and n != own]
+        fair = min(CONNECTIONS // (len(others) + 1), CONNECTIONS - sum(others))
+        share = min(wanted, max(_FEWEST, fair))
+        row[own] = now + _SHARE_LASTS << 16 | min(max(share, held), 0xFFFF) if wanted else 0
+        return share
 
     def _set(self, host: bytes, word: int, value: int) -> None:
         self._machine.words[self._row(host, time.monotonic()) // 8 + word] = value

@@ -48,7 +48,10 @@ BACKLOG = 8192
 #: The tags of the keys being written to the shared tier, then to the disk.
 INTENTS_AT = BACKLOG_AT + 3 * BACKLOG
 INTENTS = 256
-SIZE = 8 * (INTENTS_AT + 2 * INTENTS)
+#: For each of so many groups of hosts, a word for each of so many members: its connections.
+SHARES_AT = INTENTS_AT + 2 * INTENTS
+HOST_GROUPS, SHARERS = 64, 128
+SIZE = 8 * (SHARES_AT + HOST_GROUPS * SHARERS)
 
 #: A member that has not beaten for this long is stopped, and others take over its downloads.
 SILENCE = 4.0

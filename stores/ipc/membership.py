@@ -85,8 +85,7 @@ class Membership:
         if fresh := self.first and found != expected:
             self.remove_files(keep=CONTROL)  # A killed job's, from a folder that has since gone.
             os.ftruncate(file.fd, 0)
-        if self.first:
-            os.posix_fallocate(file.fd, 0, SIZE)
+        os.posix_fallocate(file.fd, 0, SIZE)
         number = next((n for n in range(MEMBERS) if self.locks.try_lock(FIRST_MEMBER + n)), None)
         if number is None:
             # No `OSError`: a handle that went on alone would leave old values with the others.

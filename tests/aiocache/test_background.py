@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from aiocache import HttpOptions, NotFoundError
-from aiocache._core.schedule.congestion import Signs, Window, Worth
+from aiocache._core.schedule.congestion import CongestionWindow, Observation, TlsLimit
 from tests.origin import Reply
 from tests.support import MB, in_forks, run_python
 
@@ -84,7 +84,7 @@ def test_many_large_objects_at_once_need_few_descriptors(origin, directory):
     ("change", "widens"),
     [
         ({}, True),
-        ({"flying": 10}, False),
+        ({"running": 10}, False),
         ({"late": 0.01}, False),
         ({"quickest": 0.1}, False),
         ({"connecting": 20}, False),
@@ -94,27 +94,33 @@ def test_many_large_objects_at_once_need_few_descriptors(origin, directory):
     ],
 )
 def test_the_window_widens_only_while_latency_is_the_limit(change, widens):
-    window, waiting = Window(), Signs(flying=0, connecting=0, late=0.0, silent=0.01, quickest=0.05)
+    window, waiting = (
+        CongestionWindow(),
+        Observation(running=0, connecting=0, late=0.0, silent=0.01, quickest=0.05),
+    )
     window.look(waiting)
     before = window.size
-    window.look(waiting._replace(**{"flying": before, **change}))
+    window.look(waiting._replace(**{"running": before, **change}))
     assert (window.size > before) == widens
 
 
-def test_the_window_stops_at_its_worth_unless_nothing_comes():
-    window, signs = Window(), Signs(flying=999, connecting=0, late=0.0, silent=0.01, quickest=0.05)
+def test_the_window_stops_at_its_limit_unless_nothing_comes():
+    window, seen = (
+        CongestionWindow(),
+        Observation(running=999, connecting=0, late=0.0, silent=0.01, quickest=0.05),
+    )
     for _ in range(10):
-        window.look(signs, 70.5)
+        window.look(seen, 70.5)
     assert window.size == 70
-    window.look(signs, 40)
+    window.look(seen, 40)
     assert window.size == 70
-    window.look(signs._replace(silent=0.5), 40)
+    window.look(seen._replace(silent=0.5), 40)
     assert window.size > 70
 
 
 @pytest.mark.parametrize(("work", "size"), [(0.9, 32), (0.7, 32), (0.5, 64), (0.0, 96)])
 def test_a_window_is_worth_what_would_keep_the_loop_busy(work, size):
-    worth = Worth(iter([0.0, work, work]).__next__)
+    worth = TlsLimit(iter([0.0, work, work]).__next__)
     worth.look(0.0, 0, 32, False)
     worth.look(0.5, 31, 32, False)
     assert worth.size == 32
@@ -124,7 +130,7 @@ def test_a_window_is_worth_what_would_keep_the_loop_busy(work, size):
 
 def test_neither_handshakes_nor_a_pause_count_toward_a_windows_worth():
     load = [0.0]
-    worth = Worth(lambda: load[0])
+    worth = TlsLimit(lambda: load[0])
     worth.look(0.0, 0, 32, True)
     load[0] = 10.0
     worth.look(10.0, 5, 32, False)

@@ -40,16 +40,17 @@ def descriptors():
 
 def held(cache):
     engine = cache._handle.engine()
-    gates, http = engine.gates, engine._sources.get("http")
-    hosts = [*gates._hosts.values(), gates._local]
+    limits, http = engine.services.limits, engine.services._sources.get("http")
+    hosts = [*limits._hosts.values(), limits._local]
     return {
-        "claims": engine.claimant._held,
-        "turns": gates.active + len(gates._shut) + sum(host.waiting for host in hosts),
-        "lanes": sum(host.lanes for host in hosts),
+        "claims": engine.claims._held,
+        "turns": limits.active + len(limits._shut) + sum(host.waiting for host in hosts),
+        "extra connections": sum(host.extra_connections for host in hosts),
         "memory": sum(len(host.room._shares) for host in hosts),
-        "places": gates.places._taken.total(),
-        "connections": http.client._wire._in_use if http else 0,
-        "tasks": len(asyncio.all_tasks() - {asyncio.current_task(), engine._keeper}),
+        "places": limits.places._taken.total(),
+        "connections": len(http.client.pool.in_use) if http else 0,
+        "tasks": len(asyncio.all_tasks() - {asyncio.current_task(), engine._lifetime}),
+        "downloads": len(engine.scheduler.started) + engine.scheduler.waiting,
     }
 
 
@@ -167,8 +168,8 @@ async def test_one_caller_leaving_does_not_cancel_anothers_download(origin, dire
         leaving = asyncio.create_task(cache.get(url))
         async with asyncio.TaskGroup() as group:
             staying = group.create_task(cache.get(url))
-            flights = cache._handle.engine()._flights
-            await settled(lambda: origin.log and sum(f.passengers for f in flights.values()) == 2)
+            pending = cache._handle.engine().scheduler.downloads
+            await settled(lambda: origin.log and sum(len(d.waiters) for d in pending.values()) == 2)
             await cancel(leaving)
             go.set()
         assert (staying.result(), len(origin.log)) == (b"data", 1)
@@ -180,7 +181,7 @@ async def test_cancelled_while_another_handle_has_the_claim(origin, directory):
         first = asyncio.create_task(other.get(url))
         await settled(lambda: origin.log)
         waiting = asyncio.create_task(cache.get(url))
-        await settled(lambda: cache._handle.engine().claimant._waiting)
+        await settled(lambda: cache._handle.engine().claims._waiting)
         await cancel(waiting)
         go.set()
         assert await first == b"data"

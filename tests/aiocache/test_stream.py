@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from aiocache import Cache, NotFoundError
-from aiocache._core.schedule import streaming
+from aiocache._core import streaming
 from tests.origin import Reply, content
 from tests.support import KB, MB, until
 

@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from aiocache import FetchError, HttpOptions
-from aiocache._core.schedule import background, congestion
+from aiocache._core.schedule import congestion
 from tests.origin import Reply, content
 from tests.support import MB, run_python
 
@@ -166,8 +166,8 @@ def test_a_private_authority_is_honoured(secure, open_cache, ca_file, monkeypatc
         monkeypatch.setenv(how, str(ca_file))
     cache, origin = open_cache(http=HttpOptions(verify=how != "verify" or ca_file)), secure()
     assert cache.get(origin.add("/a", content(MB), Reply(cut=MB // 2))) == content(MB)
-    assert cache.get(origin.add("/b", b"b")) == b"b"
-    assert origin.connections == 2
+    assert cache.get(origin.add("/b", b"b")) + cache.get(origin.add("/c", b"c")) == b"bc"
+    assert origin.connections == 3  # The one that was cut, aiohttp's for the rest, and one more.
 
 
 @pytest.mark.parametrize(
@@ -263,19 +263,19 @@ def test_tls_connections_that_share_a_buffer_keep_their_own_bytes(secure, open_c
     objects = origin.add_many(16, 600_000)
     origin.always["*"] = Reply(wait=threading.Barrier(16), pace=(50_000, 0.001))
     assert cache.get_many(objects) == list(objects.values())
-    [engine] = cache._handle._engines.values()
-    layers = [
-        line.protocol.transport._ssl_protocol for line in engine._source("http").client._wire._idle
-    ]
-    assert len(layers) == 16 and len({id(layer.get_buffer(-1).obj) for layer in layers}) == 1
+    again = origin.add_many(16, 600_000, "/again")  # Now on idle connections, by callbacks.
+    assert cache.get_many(again) == list(again.values())
+    assert origin.connections == 16
 
 
 @pytest.mark.parametrize("is_busy", [True, False])
 def test_hints_over_tls_widen_only_while_the_loop_has_time(
     secure, open_cache, ca_file, monkeypatch, is_busy
 ):
-    monkeypatch.setattr(background, "_load", lambda: 2 * time.monotonic() * is_busy)
-    monkeypatch.setattr(congestion.Window, "_may_widen", lambda window, signs: signs.silent < 0.2)
+    monkeypatch.setattr(congestion, "_load", lambda: 2 * time.monotonic() * is_busy)
+    monkeypatch.setattr(
+        congestion.CongestionWindow, "_may_widen", lambda window, signs: signs.silent < 0.2
+    )
     origin, cache = secure(), open_cache(http=HttpOptions(verify=ca_file))
     origin.always["*"] = Reply(delay=0.05)
     cache.hint(origin.add_many(2000, 10))

@@ -62,7 +62,7 @@ def test_a_connection_that_the_server_closed_costs_no_retry(origin, open_cache):
 def test_a_refused_connection_names_the_host(cache):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(FetchError, match=r"connect to host 127\.0\.0\.1") as caught:
+        with pytest.raises(FetchError, match=r"Connect call failed \('127\.0\.0\.1") as caught:
             cache.get(f"http://127.0.0.1:{closed.getsockname()[1]}/a")
     assert caught.value.attempts == 7
 

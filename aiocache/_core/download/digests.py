@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 
 from aiocache._core.keys import Target
-from aiocache._core.schedule.flights import Stored
+from aiocache._core.schedule.pending import Stored
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing

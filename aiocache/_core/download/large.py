@@ -8,11 +8,11 @@ import traceback
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiocache._core.download.connections import PARALLEL_FROM, Filler
 from aiocache._core.download.digests import digest_of, wrong_digest
+from aiocache._core.download.parts import PARALLEL_FROM, BlobFiller
 from aiocache._core.keys import Target
-from aiocache._core.schedule.flights import Flight
-from aiocache._core.schedule.services import Services
+from aiocache._core.schedule.pending import PendingDownload
+from aiocache._core.services import Services
 from aiocache._sizes import format_size
 from aiocache.errors import CacheError, CorruptDataError, NotFoundError
 from aiocache.fetchers import urls
@@ -31,10 +31,12 @@ class NotKept(CacheError):
 class BlobDownload:
     """After `Changed` or `NoRoom` it can be used again, and then avoids what failed."""
 
-    def __init__(self, services: Services, flight: Flight, target: Target, is_range: bool) -> None:
+    def __init__(
+        self, services: Services, pending: PendingDownload, target: Target, is_range: bool
+    ) -> None:
         self._services = services
         self._tiers = services.tiers
-        self._flight = flight
+        self._pending = pending
         self._target = target
         self._is_range = is_range
         self._in_parts = not is_range
@@ -45,27 +47,31 @@ class BlobDownload:
     async def keep(self, body: Body, size: int | None, held: bytes, version: int) -> Blob:
         """`held` has been read from `body` already. `version` is the key's in the tiers."""
         services, url = self._services, self._target.url
-        places = services.gates.places
-        self._flight.task.add_done_callback(_unpin)
+        places = services.limits.places
+        self._unpin_at_end()
         with contextlib.ExitStack() as stack:
-            waits = self._is_crowded()
+            waits = self.is_crowded()
             if waits:  # Its connection may be what the others need in order to finish.
                 body.close()
                 held = b""
-                while self._is_crowded():
+                while self.is_crowded():
                     await places.wait()
-            stack.enter_context(places.take(services.gates.host_of(url)))
+            stack.enter_context(places.take(services.limits.host_of(url)))
             if waits:
                 body = stack.enter_context(contextlib.closing(await services.open(Request(url))))
                 size = body.size
             return await self._fill(await self._new_blob(size, body.version, version), body, held)
 
-    def _is_crowded(self) -> bool:
-        flight, gates, url = self._flight, self._services.gates, self._target.url
-        if self._is_range or flight.followed or not urls.is_remote(url):
+    def _unpin_at_end(self) -> None:
+        assert self._pending.task is not None
+        self._pending.task.add_done_callback(_unpin)
+
+    def is_crowded(self) -> bool:
+        pending, limits, url = self._pending, self._services.limits, self._target.url
+        if self._is_range or pending.is_followed or not urls.is_remote(url):
             return False
-        background = not (flight.to_memory or flight.to_disk)
-        return not gates.places.is_free(gates.host_of(url), background=background)
+        background = not (pending.to_memory or pending.to_disk)
+        return not limits.places.is_free(limits.host_of(url), background=background)
 
     async def _fill(self, blob: Blob, body: Body, held: bytes) -> Blob:
         size = blob.size
@@ -75,7 +81,7 @@ class BlobDownload:
                 self._in_parts = False
                 await filler.fill([(0, size)], body)
             else:
-                size = await filler.pour(body, 0, None, held)
+                size = await filler.write_body(body, 0, None, held)
                 if blob.size not in (None, size):
                     raise Changed
             await self._services.io(self._finish, blob, size, body.confirmed)
@@ -85,18 +91,18 @@ class BlobDownload:
         """Go on with a download that was killed, or mend the damaged blocks of a finished one."""
         if blob.size is None or not Version.decode(blob.meta).joinable:
             raise Changed
-        self._flight.task.add_done_callback(_unpin)
+        self._unpin_at_end()
         async with self._filling(blob) as filler:
             await filler.fill(await self._services.io(blob.gaps))
             await self._services.io(self._finish, blob, blob.size, True)
         return blob
 
     @contextlib.asynccontextmanager
-    async def _filling(self, blob: Blob) -> AsyncIterator[Filler]:
+    async def _filling(self, blob: Blob) -> AsyncIterator[BlobFiller]:
         """After a failure, the blob stays only if another download could continue it."""
-        filler = Filler(self._services, self._flight, self._target.url, blob)
-        self._flight.partial = blob
-        self._flight.advance()
+        filler = BlobFiller(self._services, self._pending, self._target.url, blob)
+        self._pending.partial = blob
+        self._pending.advance()
         try:
             yield filler
         except BaseException as error:
@@ -123,16 +129,16 @@ class BlobDownload:
             raise
 
     def _make_blob(self, size: int | None, meta: bytes, version: int) -> Blob:
-        flight, key = self._flight, self._target.key
+        pending, key = self._pending, self._target.key
         if blob := placement.create(self._tiers, key, size, meta, version, self._avoid):
             return blob
-        if not (flight.to_memory or flight.to_disk):
+        if not (pending.to_memory or pending.to_disk):
             raise NotKept(
                 f"{urls.redact(self._target.url)} does not fit in the cache. Raise disk=, or free"
                 " some space."
             )
         try:
-            in_memory = not flight.to_disk or self._scratch_failed
+            in_memory = not pending.to_disk or self._scratch_failed
             return placement.scratch(key, size, meta, in_memory=in_memory)
         except placement.NoRoom:
             raise self._nowhere(size) from None

@@ -1,62 +1,107 @@
-"""Handing downloads to the tiers, all those of one turn of the loop under one hold of the lock."""
+"""Handing downloads to the tiers, many under one hold of the lock."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from aiocache.stores.log.records import Entry
+from aiocache.stores.mover import Item, LockBusy
+from aiocache.stores.tiers import Tiers
 
 #: A busy lock is tried again this often, a millisecond apart, before a thread waits for it.
 _TRIES = 50
 
+Lane = int | Exception | None
+#: It is given its subject, the entry, and the lane as `Tiers.store_many` gives it, or an error.
+Done = Callable[[Any, Entry, Lane], None]
+
 
 class Publisher:
-    def __init__(self, store_many: Callable[..., int], io: Callable[..., Awaitable[Any]]) -> None:
-        #: Like `Tiers.store_many`.
-        self.store_many = store_many
+    def __init__(self, tiers: Tiers, io: Callable[..., Awaitable[Any]]) -> None:
+        self._tiers = tiers
         self._io = io
         self._loop = asyncio.get_running_loop()
-        self._items: list[tuple[Entry, int]] = []
-        self._waiters: list[asyncio.Future[None]] = []
+        self._items: list[Item] = []
+        self._done: list[tuple[Done, object]] = []
         self._task: asyncio.Task[None] | None = None
+        #: The bytes added since the last `flush`.
+        self.size = 0
+        #: For a process in which nobody reads what is fetched. Shared memory would only be a second
+        #: copy, and push out what a running job is reading.
+        self.straight_to_disk = False
 
-    def store(self, entry: Entry, version: int) -> asyncio.Future[None]:
-        """Done when other processes can find the entry, or when no tier would take it."""
-        stored = self._loop.create_future()
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def add(self, entry: Entry, version: int, done: Done, subject: object) -> None:
+        """After a `flush`, `done` is called once other processes can find the entry."""
         self._items.append((entry, version))
-        self._waiters.append(stored)
-        if self._task is None:
-            self._task = self._loop.create_task(self._run())
-        return stored
+        self._done.append((done, subject))
+        self.size += len(entry.data)
 
-    async def _run(self) -> None:
+    async def store(self, entry: Entry, version: int) -> None:
+        stored = self._loop.create_future()
+        if not self.size:
+            self._loop.call_soon(self.flush)
+        self.add(entry, version, _settle_future, stored)
+        if not self._tiers.stays(await stored):
+            self._tiers.remember(entry, version)
+
+    def flush(self) -> None:
+        self.size = 0
+        if self._items and self._task is None and (self._store_now() is None or self._items):
+            self._task = self._loop.create_task(self._store_rest())
+
+    def _store_now(self) -> int | None:
+        """How many could be stored with no wait, or None if the lock is busy."""
+        if self.straight_to_disk and self._tiers.disk is not None:
+            return 0
+        lanes: Sequence[Lane]
+        try:
+            lanes = self._tiers.store_many(self._items, quick=True)
+        except LockBusy:
+            return None
+        except Exception as error:
+            lanes = [error] * len(self._items)
+        self._settle(lanes)
+        return len(lanes)
+
+    async def _store_rest(self) -> None:
         busy = 0
         try:
-            while items := self._items[:]:
-                try:
-                    count = self.store_many(items, quick=True)
-                    if count < 0 and busy < _TRIES:
-                        busy += 1
-                        await asyncio.sleep(0.001)
-                        continue
-                    if count <= 0:
-                        count = await self._io(lambda: self.store_many(items, quick=False))
-                except Exception as error:
-                    self._settle(len(items), error)
-                else:
-                    self._settle(count, None)
-                busy = 0
+            while self._items:
+                if (count := self._store_now()) is None and busy < _TRIES:
+                    busy += 1
+                    await asyncio.sleep(0.001)
+                elif not count:
+                    busy = 0
+                    self._settle(await self._io(self._store_slowly, self._items[:]))
         finally:
             self._task = None
 
-    def _settle(self, count: int, error: Exception | None) -> None:
-        for waiter in self._waiters[:count]:
-            if not waiter.done():
-                waiter.set_result(None) if error is None else waiter.set_exception(error)
-        del self._items[:count], self._waiters[:count]
+    def _store_slowly(self, items: list[Item]) -> Sequence[Lane]:
+        try:
+            if self.straight_to_disk and self._tiers.disk is not None:
+                return self._tiers.store_on_disk(items)
+            return self._tiers.store_many(items, quick=False)
+        except Exception as error:
+            return [error] * len(items)
+
+    def _settle(self, lanes: Sequence[Lane]) -> None:
+        count = len(lanes)
+        items, calls = self._items[:count], self._done[:count]
+        del self._items[:count], self._done[:count]
+        for (entry, _), (done, subject), lane in zip(items, calls, lanes, strict=True):
+            done(subject, entry, lane)
 
     async def close(self) -> None:
+        self.flush()
         if self._task is not None:
             await asyncio.wait([self._task])
+
+
+def _settle_future(stored: asyncio.Future[int | None], _: Entry, lane: Lane) -> None:
+    if not stored.done():
+        stored.set_exception(lane) if isinstance(lane, Exception) else stored.set_result(lane)

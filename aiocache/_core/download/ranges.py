@@ -14,13 +14,13 @@ import struct
 from typing import NamedTuple
 
 from aiocache._core import keys
-from aiocache._core.download.small import Download
+from aiocache._core.download.general import Download
 from aiocache._core.keys import Target
-from aiocache._core.schedule.flights import Flight, Stored
-from aiocache._core.schedule.services import Services
+from aiocache._core.schedule.pending import PendingDownload, Stored
+from aiocache._core.services import Services
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Changed, NotModified, Request, Version
+from aiocache.fetchers.base import Changed, FirstRequest, NotModified, Request, Version
 from aiocache.stores.blobs import placement
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
@@ -76,10 +76,10 @@ def find_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> St
 class RangeDownload:
     """Raises `NoRanges` if the source will only give the whole object."""
 
-    def __init__(self, services: Services, flight: Flight, target: Target) -> None:
+    def __init__(self, services: Services, pending: PendingDownload, target: Target) -> None:
         self._services = services
         self._tiers = services.tiers
-        self._flight = flight
+        self._pending = pending
         self._target = target
         self._version = self._tiers.version(target.key)
 
@@ -103,7 +103,9 @@ class RangeDownload:
         outline, unless = await services.io(self._recall, start, stop)
         expect = outline.version if outline else None
         try:
-            return await self._download(Request(target.url, start, stop, expect, unless), outline)
+            return await self._download(
+                Request(target.url, start, stop, expect, unless, FirstRequest()), outline
+            )
         except NotModified:
             assert outline is not None
             if found := await services.io(self._confirmed, outline, start, stop):
@@ -142,9 +144,7 @@ class RangeDownload:
                 if start >= stop:
                     return self._tiers.entry(target.key, b"")
                 part = Target(target.url, outline.key_of(target, start, stop))
-                download = download or Download(
-                    services, self._flight, part, self._version, is_range=True
-                )
+                download = download or Download(services, self._pending, part, self._version)
                 # A place that fails is not tried again, and the last one raises.
                 with contextlib.suppress(placement.NoRoom):
                     return await download.keep(body, stop - start)
@@ -165,8 +165,7 @@ class RangeDownload:
         meta = version.encode()
         token = hashlib.sha256(b"%d %d %b" % (self._version, size, meta)).digest()[:16]
         entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, size), meta)
-        if not tiers.store_quick(entry, self._version):
-            tiers.store(entry, self._version)
+        tiers.store(entry, self._version)
         return Outline(token, size, entry)
 
     def _forget(self) -> None:

@@ -13,7 +13,7 @@ _POLL, _RECHECK = 0.003, 0.25
 _BEAT = 0.5
 
 
-class Claimant:
+class LoopClaims:
     def __init__(self, tiers: Tiers) -> None:
         self._machine = tiers.machine
         self._claims = tiers.claims
@@ -24,13 +24,20 @@ class Claimant:
         self._rechecked = 0.0
         self._waiting: dict[asyncio.Future[None], tuple[bytes, int]] = {}
 
+    def claim_many(self, keys: list[bytes]) -> list[bool] | None:
+        """Which were won. None if the table's lock is busy."""
+        if won := self._claims.claim_many(keys):
+            self._held += sum(won)
+            if self._beating is None:
+                self._beat()
+        return won
+
     def try_claim(self, key: bytes) -> bool:
-        if not self._claims.try_claim(key):
-            return False
-        self._held += 1
-        if self._beating is None:
-            self._beat()
-        return True
+        return not self._claims.is_claimed(key) and self.claim_many([key]) == [True]
+
+    async def claim(self, key: bytes) -> None:
+        while not self.try_claim(key):
+            await self.wait(key)
 
     def release(self, key: bytes) -> None:
         self._held -= 1
@@ -55,7 +62,7 @@ class Claimant:
         if recheck := now - self._rechecked > _RECHECK:
             self._rechecked = now
         for woken, (key, ticket) in self._waiting.items():
-            over = claims.ticket(key) != ticket or (recheck and not claims.is_claimed(key))
+            over = claims.has_ended(key, ticket) or (recheck and not claims.is_claimed(key))
             if over and not woken.done():
                 woken.set_result(None)
         self._polling = self._loop.call_later(_POLL, self._poll) if self._waiting else None

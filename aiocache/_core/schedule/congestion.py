@@ -1,4 +1,4 @@
-"""How many background fetches to keep in flight. No I/O.
+"""How many downloads that nobody is waiting for yet to keep in flight.
 
 More requests help only while the process is waiting out the latency. Once it, the network or the
 server is the limit, each further connection costs a handshake and gains nothing. So the window
@@ -12,10 +12,12 @@ the window grows only to the size at which the loop's last round of downloads wo
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocache._sizes import MIB
+from aiocache.fetchers.http.host_limits import Limits
 
 #: Seconds between looks, and how late one may come and still count as on time.
 TICK, _ON_TIME = 0.005, 0.0015
@@ -34,12 +36,12 @@ _IN_FLIGHT = 64 * MIB
 _ROUND, _SLACK, _MOST_GROWTH = 0.15, 0.65, 3
 
 
-class Signs(NamedTuple):
+class Observation(NamedTuple):
     """What one look shows. Times are in seconds."""
 
-    flying: int
+    running: int
     connecting: int
-    #: How late the timer came, and how long ago the last flight landed.
+    #: How late the timer came, and how long ago the last download finished.
     late: float
     silent: float
     #: The quickest reply since the last look, or infinity.
@@ -50,25 +52,25 @@ def ceiling(most: int, mean_size: float) -> int:
     return max(1, min(most, int(_IN_FLIGHT / mean_size))) if mean_size else most
 
 
-class Window:
+class CongestionWindow:
     def __init__(self) -> None:
         self.size = _FIRST
         self._best = math.inf
 
-    def look(self, signs: Signs, worth: float = math.inf) -> None:
-        """Past `worth` no connection pays for its handshake, as long as replies are coming."""
-        self._best = min(self._best * _FORGETTING, signs.quickest)
-        if signs.flying >= self.size and self._may_widen(signs):
-            most = math.inf if signs.silent > SILENCE else max(self.size, worth)
+    def look(self, seen: Observation, limit: float = math.inf) -> None:
+        """Past `limit` no connection pays for its handshake, as long as replies are coming."""
+        self._best = min(self._best * _FORGETTING, seen.quickest)
+        if seen.running >= self.size and self._may_widen(seen):
+            most = math.inf if seen.silent > SILENCE else max(self.size, limit)
             self.size = int(min(self.size + _STEP, most))
 
-    def _may_widen(self, signs: Signs) -> bool:
-        if signs.connecting > max(4, signs.flying // 4):
-            return signs.silent > _LONG_SILENCE
-        if signs.silent > SILENCE and signs.connecting <= 0:
+    def _may_widen(self, seen: Observation) -> bool:
+        if seen.connecting > max(4, seen.running // 4):
+            return seen.silent > _LONG_SILENCE
+        if seen.silent > SILENCE and seen.connecting <= 0:
             return True
         # Until the first reply both are infinite, and the timer alone decides.
-        return signs.late < _ON_TIME and signs.quickest <= self._best * _QUEUED + _QUEUED_SECONDS
+        return seen.late < _ON_TIME and seen.quickest <= self._best * _QUEUED + _QUEUED_SECONDS
 
 
 class _Round(NamedTuple):
@@ -81,7 +83,7 @@ class _Round(NamedTuple):
     connecting: bool
 
 
-class Worth:
+class TlsLimit:
     """The window that would keep the loop busy, judged by rounds of a window's worth of replies.
 
     `load` gives the seconds for which the loop has been at work so far.
@@ -106,3 +108,39 @@ class Worth:
     def pause(self) -> None:
         """Nothing waits, so an idle loop is no sign of too small a window."""
         self._round = None
+
+
+class Congestion:
+    """The two together, told of what the loop's connections show."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._window, self._tls = CongestionWindow(), TlsLimit(_load)
+        self.size = self._window.size
+
+    def look(self, running: int, stalled: int, late: float, silent: float, is_short: bool) -> None:
+        """`stalled` of those running are to silent hosts. `is_short` says that more are waiting."""
+        limits = self._limits
+        seen = Observation(
+            running - stalled, limits.connecting - stalled, late, silent, limits.quickest
+        )
+        limits.quickest = math.inf
+        if not limits.uses_tls:
+            self._window.look(seen)
+        elif is_short:
+            self._tls.look(time.monotonic(), limits.answered, self.size, seen.connecting > 0)
+            self._window.look(seen, self._tls.size)
+        else:
+            self._tls.pause()
+        self.size = self._window.size
+
+
+def _load() -> float:
+    """This thread's seconds of work. Waiting for a core counts twice, since a machine that has none
+    to spare would take a handshake's time from the other workers too."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as file:
+            queued = int(file.read(128).split()[1]) / 1e9
+    except (OSError, LookupError, ValueError):
+        queued = 0.0
+    return time.thread_time() + 2 * queued

@@ -1,60 +1,79 @@
-"""Sorting a batch of URLs into those that are cached and those that are not. It blocks."""
+"""Is it cached? `unfound` looks without waiting, and the rest block."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
+from collections.abc import Iterable
 
-from aiocache._core.keys import Keys, Target, Url
-from aiocache._core.schedule.flights import LOOK_AGAIN
-from aiocache.stores.log.records import BLOB
-from aiocache.stores.log.transaction import guarded
+from aiocache import _trace
+from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
+from aiocache._core.keys import Keys, Target, Url, as_text
+from aiocache._core.schedule.pending import Stored
+from aiocache.fetchers import local
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
 
-def maybe_cached(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:
-    """The disk's index is read once for all: each read would take the GIL from the loop."""
-    shared, disk = tiers.shared, tiers.disk
-
-    def on_disk() -> set[bytes] | None:
-        assert disk is not None
-        buckets = disk.header().buckets
-        listed = disk.index.listed(wanted, buckets)
-        return listed if disk.index.load()[0].buckets == buckets else None
-
-    # Entries move from the shared tier to the disk, so that is the order to look in.
-    near = {k for k in wanted if (shared and shared.slot_of(k)) or k in tiers.memory.entries}
-    found = set() if disk is None else guarded(disk, on_disk)
-    return set(wanted) if found is None else near | found
-
-
-def packed_on_disk(tiers: Tiers, wanted: list[bytes]) -> set[bytes]:
-    """Keys whose record is on disk, whole. It may overlook some, and leaves out blobs."""
-    disk = tiers.disk
-    slots = disk and guarded(disk, lambda: disk.index.slots(wanted, disk.header().buckets))
-    if disk is None or not slots:
-        return set()
-    packed = (item for item in slots.items() if not item[1][5] & BLOB)
-    return {key for key, slot in packed if disk.entry_at(slot, key, with_data=False)}
-
-
-def to_fetch(tiers: Tiers, keys: Keys, hinted: list[Url]) -> list[tuple[Target, int]]:
-    """The hints that need a download, with their tickets. Those on disk start being read."""
+def unfound(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:
+    """Those that may need the disk or the network. Local files are left out, and so are bad URLs,
+    for the read itself to report."""
+    holds, key_of, since = tiers.holds_quick, keys.of_url, keys.since()
     targets = []
-    for url in hinted:
-        with contextlib.suppress(Exception):  # A bad URL is for the demand read to report.
-            if (target := keys.target(url)).key:
-                targets.append(target)
-    return missing(tiers, targets)
+    for url in urls:
+        try:
+            if (key := key_of(url)) and (since != ANY_TIME or not holds(key)):
+                targets.append(Target(url if type(url) is str else as_text(url), key, since))
+        except Exception:
+            continue
+    return targets
 
 
-def missing(tiers: Tiers, targets: list[Target]) -> list[tuple[Target, int]]:
+def locate(tiers: Tiers, targets: Iterable[Target]) -> None:
+    """Give a ticket to each target that no tier has any trace of, unless it has a good one."""
+    ticket_of, has_ended = tiers.claims.ticket, tiers.claims.has_ended
     # Tickets come first, so that a download that ends during the look-up is noticed.
-    tickets = [tiers.claims.ticket(target.key) for target in targets]
-    known = maybe_cached(tiers, [target.key for target in targets])
+    asked = [
+        (target, ticket_of(target.key))
+        for target in targets
+        if target.key and (target.ticket is None or has_ended(target.key, target.ticket))
+    ]
+    if asked:
+        listed = tiers.listed([target.key for target, _ in asked])
+        for target, ticket in asked:
+            target.ticket = None if target.key in listed else ticket
+
+
+def read(tiers: Tiers, target: Target) -> Stored | None:
+    """From the cache or a local file. None if it must be downloaded."""
+    if not target.key:
+        data = local.read(target.url)
+        if target.sha256 is not None and (actual := digest_of(data)) != target.sha256:
+            raise wrong_digest(target, actual)
+        return Entry(b"", data, b"", 0.0, 0, 0)
+    if target.ticket is None or tiers.claims.has_ended(target.key, target.ticket):
+        ticket, target.ticket = tiers.claims.ticket(target.key), None
+        found = tiers.get(target.key, target.since, partial=True)
+        if found is None:
+            target.ticket = ticket if target.since == ANY_TIME else None
+        elif (not isinstance(found, Blob) or found.is_complete()) and is_wanted(found, target):
+            return found
+    if tiers.trace_id:
+        _trace.emit(_trace.MISS, _trace.WHOLE, tiers.trace_id, target.key)
+    return None
+
+
+def to_fetch(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:
+    """Those that need a download. The kernel starts reading those that are on disk."""
+    targets = unfound(tiers, keys, urls)
+    return list(itertools.compress(targets, needs_download(tiers, targets)))
+
+
+def needs_download(tiers: Tiers, targets: list[Target]) -> list[bool]:
+    locate(tiers, targets)
     return [
-        (target, LOOK_AGAIN if target.key in known else ticket)
-        for target, ticket in zip(targets, tickets, strict=True)
-        if target.key not in known or not _is_ready(tiers, target)
+        each.ticket is not None or (bool(each.key) and not _is_ready(tiers, each))
+        for each in targets
     ]
 
 

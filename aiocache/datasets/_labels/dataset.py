@@ -213,9 +213,9 @@ class LabelFileDataset(RemoteDataset):
         self._check_now_and_then()
         return super().__getitems__(indices)
 
-    def _reached(self, indices: Sequence[Any]) -> None:
+    def _look_ahead_from(self, indices: Sequence[Any]) -> None:
         self._check_now_and_then()
-        super()._reached(indices)
+        super()._look_ahead_from(indices)
 
     def _check_now_and_then(self) -> None:
         if self._crosses_indices():

@@ -71,8 +71,8 @@ class Plan:
     def is_marked(self, number: int) -> bool:
         return self._marks[number % len(self._marks)] == number + 1
 
-    def mark(self, number: int, *, hinted: bool = True) -> None:
-        self._marks[number % len(self._marks)] = number + 1 if hinted else 0
+    def mark(self, number: int) -> None:
+        self._marks[number % len(self._marks)] = number + 1
 
     def publish(self, samples: Sequence[Sample], by_blocks: Sequence[bool] = ()) -> None:
         """`by_blocks` says of each sample whether to fetch its whole block."""
@@ -222,12 +222,6 @@ class Follower:
         if samples:
             self._hint(samples)
         self._forget_before(number + 1)
-
-    def retract(self) -> list[Sample]:
-        """The hints have been dropped. Returns what is left of the current batch."""
-        while self._hinted:
-            self._plan.mark(self._hinted.pop(), hinted=False)
-        return list(self._rest)
 
     def _take(self, first: int, step: int, room: int) -> list[Sample]:
         """Mark the batches that nobody has hinted yet, while there is room, and at least one."""

@@ -128,9 +128,9 @@ class IndexedShardDataset(RemoteDataset):
             finally:
                 access.batch = {}
 
-    def _reached(self, indices: Sequence[Any]) -> None:
+    def _look_ahead_from(self, indices: Sequence[Any]) -> None:
         if self._subscriptions or (self._opened is not None and self._opened.has_missed):
-            super()._reached(indices)
+            super()._look_ahead_from(indices)
 
     def _hint(self, indices: list[Any]) -> None:
         access = self._access()
@@ -141,10 +141,10 @@ class IndexedShardDataset(RemoteDataset):
     def _expect_blocks(self, indices: list[Any]) -> None:
         self._access().want_blocks(self._places(indices))
 
-    def _mean_size(self) -> float | None:
+    def _known_size(self) -> float | None:
         if self._access().reads_blocks:
             return int(self._files.sizes.sum()) / self._length
-        return super()._mean_size()
+        return None
 
     def _downloads_blocks(self) -> bool:
         return any(is_remote(shard.url) for shard in self._shards)

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from aiocache import HttpOptions
-from aiocache._core.schedule import batches
+from aiocache._core import held as batches
 from aiocache.datasets import Lookahead, UrlDataset
 from tests.aiocache.datasets.samples import shuffled
 from tests.origin import Reply, content
@@ -51,6 +51,6 @@ def test_look_ahead_is_cut_back_once_the_size_is_known(origin, open_cache, whole
     sizes = dataset.__getitems__(batch) if whole_batches else [dataset[n] for n in batch]
     assert sizes == [9 * MB] * 2
     [engine] = cache._handle._engines.values()
-    until(lambda: not (engine.background._waiting or engine.background._flying))
+    until(lambda: not (engine.scheduler.waiting or engine.scheduler._running()))
     assert len(origin.log) < 80  # At the size first guessed, there was room for 122.
     assert dataset.__getitems__(next(ahead)) == [9 * MB] * 2

@@ -7,8 +7,11 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from aiocache import _trace
+from aiocache._core import tracing
 from aiocache._core.download.publishing import Publisher
-from aiocache._core.schedule.claims import Claimant
+from aiocache._core.keys import Keys
+from aiocache._core.schedule.claims import LoopClaims
 from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError
@@ -19,7 +22,8 @@ from aiocache.fetchers.custom import CustomSource
 from aiocache.fetchers.globs import Lister
 from aiocache.fetchers.http.body import HttpSource
 from aiocache.fetchers.http.client import Client
-from aiocache.fetchers.http.host_limits import Gates
+from aiocache.fetchers.http.host_limits import Host, Limits
+from aiocache.fetchers.http.plain import Listener, PlainRequest
 from aiocache.fetchers.local import LocalSource
 from aiocache.fetchers.pipe import PipeSource
 from aiocache.stores.ipc.control_block import Count
@@ -28,26 +32,23 @@ from aiocache.stores.tiers import Tiers
 T = TypeVar("T")
 
 _DISK_THREADS = 8
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands a few freed bodies back to the kernel, and then faults the next in page by page.
-    It sets how much it keeps by the largest block that has been freed, unless the user has said."""
-    bytes(12 * MIB)
+_PLAIN_SOURCES = HttpSource, BucketSource
 
 
 class Services:
-    def __init__(self, settings: Settings, tiers: Tiers) -> None:
-        _keep_freed_memory()
+    def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
+        self._keys = keys
         self.settings = settings
         self.tiers = tiers
         self.counts = tiers.counts
-        self.claimant = Claimant(tiers)
-        self.publisher = Publisher(tiers.store_many, self.io)
-        self.gates = Gates(settings.http, tiers.hosts, settings.schemes.host)
+        self.claims = LoopClaims(tiers)
+        self.publisher = Publisher(tiers, self.io)
+        self.limits = Limits(settings.http, tiers.hosts, settings.schemes.host)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.
         self.mean_size = 0.0
+        #: Downloads whose reply waits for room, and whether a demand read is waiting for a turn.
+        self.paused, self.demand_is_waiting = 0, False
         self._loop = asyncio.get_running_loop()
         self._sources: dict[str, Source] = {}
 
@@ -61,7 +62,26 @@ class Services:
         finally:
             del done  # Or an error's traceback would keep its blob pinned until a collection.
 
+    def send_plain(
+        self, url: str, host: Host, listener: Listener, subject: object
+    ) -> PlainRequest | None:
+        source = self._sources.get("http" if url.startswith(urls.HTTP) else url.partition(":")[0])
+        if isinstance(source, _PLAIN_SOURCES):
+            return source.send_plain(url, host, listener, subject)
+        return None
+
     async def open(self, request: Request) -> Body:
+        if not self.tiers.trace_id:
+            return await self._open(request)
+        if not (number := request.first and request.first.number):
+            try:
+                key = self._keys.of_url(request.url)
+            except Exception:
+                key = b""  # The source will say what is wrong with the URL.
+            number = tracing.begin_request(self.tiers, request.url, key, request.is_range)
+        return await tracing.opened(number, self._open(request))
+
+    async def _open(self, request: Request) -> Body:
         kind = "http" if request.url.startswith(urls.HTTP) else urls.scheme(request.url)
         if self.settings.offline and kind != "file":
             raise FetchError(
@@ -86,7 +106,7 @@ class Services:
         if kind in ("file", "pipe"):
             return PipeSource(self.settings.http) if kind == "pipe" else LocalSource()
         if kind == "http":
-            return HttpSource(Client(self.settings.http, self.gates, self))
+            return HttpSource(Client(self.settings.http, self.limits, self))
         http = self._source("http")  # All share its connections, and it closes them.
         assert isinstance(http, HttpSource)
         if (service := self.settings.schemes.services.get(kind)) is not None:
@@ -98,17 +118,22 @@ class Services:
         self.mean_size += (size - self.mean_size) / 8 if self.mean_size else size
 
     def requested(self) -> None:
-        self.counts[Count.requests] += 1
+        self._count(Count.requests, _trace.SEND)
 
     def retried(self) -> None:
-        self.counts[Count.retries] += 1
+        self._count(Count.retries, _trace.RETRY)
 
     def throttled(self) -> None:
-        self.counts[Count.throttled] += 1
+        self._count(Count.throttled, _trace.THROTTLE)
+
+    def _count(self, count: Count, event: int) -> None:
+        self.counts[count] += 1
+        if self.tiers.trace_id:
+            tracing.note(event)
 
     async def close(self) -> None:
-        await self.publisher.close()
-        self.claimant.close()
+        self.limits.close()
+        self.claims.close()
         for source in self._sources.values():
             await source.close()
         # Work under way in a thread must end before the tiers close under it.

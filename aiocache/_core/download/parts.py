@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from aiofiles.os import wrap
 
-from aiocache._core.schedule.flights import Flight
-from aiocache._core.schedule.services import Services
+from aiocache._core.schedule.pending import PendingDownload
+from aiocache._core.services import Services
 from aiocache._sizes import MIB
 from aiocache.fetchers.base import Body, Changed, NoRanges, Request, Version
 from aiocache.stores.blobs import placement
@@ -21,7 +21,7 @@ Span = tuple[int, int]
 #: Objects from this size on are fetched over several connections, in parts taken in order.
 PARALLEL_FROM = 32 * MIB
 #: Connections for one object, and those that all of a host's objects may have beyond one each.
-LANES, _EXTRA_PER_HOST = 8, 28
+CONNECTIONS, _EXTRA_PER_HOST = 8, 28
 #: Bytes that may wait for the disk: of one connection, and of all in the process.
 _BACKLOG, _ALL_BACKLOGS = 2 * MIB, 16 * MIB
 
@@ -29,92 +29,100 @@ _BACKLOG, _ALL_BACKLOGS = 2 * MIB, 16 * MIB
 _write = wrap(placement.write)
 
 
-class Filler:
-    def __init__(self, services: Services, flight: Flight | None, url: str, blob: Blob) -> None:
+class BlobFiller:
+    def __init__(
+        self, services: Services, pending: PendingDownload | None, url: str, blob: Blob
+    ) -> None:
         self._services = services
-        self._flight = flight
+        self._pending = pending
         self._url = url
         self._blob = blob
         self._version = Version.decode(blob.meta)
         self._parts: collections.deque[Span] = collections.deque()
-        self._lanes: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self.received = 0
 
-    async def pour(self, body: Body, offset: int, stop: int | None, held: bytes = b"") -> int:
+    async def write_body(self, body: Body, offset: int, stop: int | None, held: bytes = b"") -> int:
         """Write `held` and then the body, from `offset` to `stop` or its end. Returns where to."""
-        funnel = _Funnel(self, offset, held)
+        writer = _BlockWriter(self, offset, held)
         try:
-            while funnel.end != stop and (chunk := await body.read()):
-                funnel.add(chunk if stop is None else chunk[: stop - funnel.end])
-                if funnel.waiting > min(
-                    _BACKLOG, _ALL_BACKLOGS / (self._services.gates.active + 1)
+            while writer.end != stop and (chunk := await body.read()):
+                writer.add(chunk if stop is None else chunk[: stop - writer.end])
+                if writer.waiting > min(
+                    _BACKLOG, _ALL_BACKLOGS / (self._services.limits.active + 1)
                 ):
-                    await funnel.drain()
-            if stop not in (None, funnel.end):
+                    await writer.drain()
+            if stop not in (None, writer.end):
                 raise Changed
-            await funnel.drain(last=True)
+            await writer.drain(last=True)
         finally:
-            await funnel.settle()
-        return funnel.end
+            await writer.settle()
+        return writer.end
 
     async def store(self, offset: int, data: memoryview) -> None:
         services = self._services
         await _write(services.tiers, self._blob, offset, data, executor=services.threads)
         self.received += len(data)
-        if self._flight is not None:
-            self._flight.advance()
+        if self._pending is not None:
+            self._pending.advance()
 
     async def fill(self, gaps: list[Span], lead: Body | None = None) -> None:
         """Fetch `gaps` by ranges. `lead` is an open response that starts where the first does."""
-        host = self._services.gates.host_of(self._url)
-        if lead is not None and host.lanes >= _EXTRA_PER_HOST:
+        host = self._services.limits.host_of(self._url)
+        if lead is not None and host.extra_connections >= _EXTRA_PER_HOST:
             return await self.fetch(*gaps[0], lead)
         self._parts.extend(self._split(gaps))
         try:
-            await self._run_lanes(lead)
+            await self._fetch_parts(lead)
         except NoRanges:
             body = await self._services.open(Request(self._url, expect=self._version))
             await self.fetch(0, self._blob.size or 0, body)
 
     def _split(self, gaps: list[Span]) -> Iterator[Span]:
-        most = min(32, max(8, (self._blob.size or 0) // LANES // MIB))
-        followed = self._flight is not None and self._flight.followed
+        most = min(32, max(8, (self._blob.size or 0) // CONNECTIONS // MIB))
+        followed = self._pending is not None and self._pending.is_followed
         for start, stop in gaps:
             while start < stop:
-                # Short parts at first let a reader go at the pace of all lanes almost at once.
-                step = min(most, max(4, start // LANES // MIB)) if followed else most
+                # Short parts at first let a reader go at full pace almost at once.
+                step = min(most, max(4, start // CONNECTIONS // MIB)) if followed else most
                 yield start, min(start + step * MIB, stop)
                 start += step * MIB
 
-    async def _run_lanes(self, lead: Body | None) -> None:
-        lanes = self._lanes
+    async def _fetch_parts(self, lead: Body | None) -> None:
+        tasks = self._tasks
         try:
             if self._parts:
-                lanes.add(asyncio.create_task(self._lane(self._parts.popleft(), lead)))
-            while lanes:
-                self._add_lanes()
-                done, _ = await asyncio.wait(lanes, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
-                for lane in done:
-                    lane.result()
-                lanes -= done
+                tasks.add(asyncio.create_task(self._fetch_from(self._parts.popleft(), lead)))
+            while tasks:
+                self._add_tasks()
+                done, _ = await asyncio.wait(tasks, timeout=1, return_when=asyncio.FIRST_EXCEPTION)
+                for task in done:
+                    task.result()
+                tasks -= done
         finally:
-            for lane in lanes:
-                lane.cancel()
-            await asyncio.gather(*lanes, return_exceptions=True)
-            lanes.clear()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            tasks.clear()
 
-    def _add_lanes(self) -> None:
-        host = self._services.gates.host_of(self._url)
+    def _add_tasks(self) -> None:
+        host = self._services.limits.host_of(self._url)
 
         def give_back(_: object) -> None:
-            host.lanes -= 1
+            host.extra_connections -= 1
 
-        while self._parts and len(self._lanes) < LANES and host.lanes < _EXTRA_PER_HOST:
-            host.lanes += 1
-            self._lanes.add(lane := asyncio.create_task(self._lane(self._parts.popleft(), None)))
-            lane.add_done_callback(give_back)
+        while (
+            self._parts
+            and len(self._tasks) < CONNECTIONS
+            and host.extra_connections < _EXTRA_PER_HOST
+        ):
+            host.extra_connections += 1
+            self._tasks.add(
+                task := asyncio.create_task(self._fetch_from(self._parts.popleft(), None))
+            )
+            task.add_done_callback(give_back)
 
-    async def _lane(self, part: Span, body: Body | None) -> None:
+    async def _fetch_from(self, part: Span, body: Body | None) -> None:
         await self.fetch(*part, body)
         while self._parts:
             # A reader far ahead may have fetched some of it meanwhile.
@@ -132,16 +140,16 @@ class Filler:
         with contextlib.closing(body):
             if body.size != self._blob.size:
                 raise Changed
-            await self.pour(body, start, stop)
+            await self.write_body(body, start, stop)
 
 
-class _Funnel:
+class _BlockWriter:
     """Writes whole blocks as soon as the last write has ended, while more of the body is read.
 
     So a reader never waits for bytes that have arrived, and a stalled host holds no memory.
     """
 
-    def __init__(self, filler: Filler, offset: int, held: bytes) -> None:
+    def __init__(self, filler: BlobFiller, offset: int, held: bytes) -> None:
         self._filler = filler
         self._chunks: list[bytes] = []
         self._writing: asyncio.Task[None] | None = None

@@ -1,0 +1,104 @@
+"""A small object from a plain reply into the tiers, by callbacks alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import cast
+
+from aiocache import _trace
+from aiocache._core import tracing
+from aiocache._core.schedule.pending import Outcome, PendingDownload
+from aiocache._core.services import Services
+from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.http.plain import SMALL, PlainRequest
+from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import Entry
+
+_REQUESTS, _DOWNLOADS, _BYTES = map(int, (Count.requests, Count.downloads, Count.downloaded_bytes))
+
+
+class PlainDownloads:
+    """It calls `arrived` when there is something to publish, and for each download either `finish`
+    or `hand_on`."""
+
+    def __init__(
+        self,
+        services: Services,
+        arrived: Callable[[], None],
+        finish: Callable[[PendingDownload, Outcome], None],
+        hand_on: Callable[[PendingDownload, FirstRequest], None],
+    ) -> None:
+        self._services = services
+        self._tiers = services.tiers
+        self._arrived = arrived
+        self._finish = finish
+        self._hand_on = hand_on
+        self._max_bytes = services.settings.http.max_bytes
+
+    def start(self, download: PendingDownload) -> bool:
+        """For the holder of the claim. False if the download needs the general path."""
+        target, tiers, host = download.target, self._tiers, download.queue.host
+        if target.ticket is None or target.sha256 or download.is_followed or host is None:
+            return False
+        if tiers.claims.has_ended(target.key, target.ticket):
+            return False
+        if (request := self._services.send_plain(target.url, host, self, download)) is None:
+            return False
+        download.request = request
+        tiers.counts[_REQUESTS] += 1
+        if tiers.trace_id:
+            download.trace_number = tracing.begin_request(tiers, target.url, target.key, False)
+            _trace.emit(_trace.SEND, 0, download.trace_number)
+        return True
+
+    def accepts(self, request: PlainRequest, size: int) -> bool:
+        download: PendingDownload = request.subject
+        if isinstance(self._max_bytes, int) and size > self._max_bytes:
+            return False
+        if size > SMALL and not download.has_room(size):
+            return False
+        self._services.note_size(size)
+        if download.trace_number:
+            _trace.emit(_trace.REPLY, 0, download.trace_number)
+        return True
+
+    def received(self, request: PlainRequest, body: memoryview, version: bytes) -> None:
+        download: PendingDownload = request.subject
+        tiers, key, size = self._tiers, download.target.key, len(body)
+        download.request, download.downloaded = None, size
+        tiers.counts[_DOWNLOADS] += 1
+        tiers.counts[_BYTES] += size
+        if download.trace_number:
+            _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
+            _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
+        entry = tiers.entry(key, cast("bytes", body), version)
+        self._services.publisher.add(entry, download.version, self._published, request)
+        self._arrived()
+
+    def _published(self, request: PlainRequest, entry: Entry, lane: int | Exception | None) -> None:
+        download: PendingDownload = request.subject
+        tiers = self._tiers
+        outcome: Outcome = None
+        if isinstance(lane, Exception):
+            outcome = lane
+        else:
+            is_read = download.to_memory or download.to_disk
+            is_copied = not tiers.stays(lane) and bool(is_read or tiers.memory.budget)
+            if is_copied or download.wants_entry:
+                outcome = Entry(entry.key, bytes(entry.data), *entry[2:])
+                if is_copied:
+                    tiers.remember(outcome, download.version)
+        request.release()
+        self._finish(download, outcome)
+
+    def handed_on(self, request: PlainRequest, first: FirstRequest) -> None:
+        download: PendingDownload = request.subject
+        download.request, first.number = None, download.trace_number
+        self._hand_on(download, first)
+
+    def cancel(self, download: PendingDownload) -> None:
+        request, download.request = download.request, None
+        assert request is not None
+        request.cancel()
+        if download.trace_number:
+            _trace.emit(_trace.END, _trace.CANCELLED, download.trace_number)

@@ -1,0 +1,174 @@
+"""A window: the downloads that one reader will need next, in order and bounded in bytes.
+
+The reader adds as many as `capacity` says, which goes by the sizes seen so far. An object that
+turns out too large for what is left waits at its origin, and one that is stored as a blob is held
+open, and so cannot be evicted, until the reader releases it. Nothing is therefore fetched twice.
+
+The public methods are the reader's. The rest run on the loop, which alone uses `_slots`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from aiocache._core.keys import Target
+from aiocache._core.runners import Runner
+from aiocache._core.schedule.engine import Engine
+from aiocache._core.schedule.pending import (
+    Outcome,
+    PendingDownload,
+    Priority,
+    Waiter,
+)
+from aiocache._process import fork
+from aiocache.fetchers.http.plain import SMALL
+from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.log.records import Entry
+
+
+class Slot(Waiter):
+    """One object's place in a window."""
+
+    download: PendingDownload | None = None
+    outcome: Outcome = None
+    size = 0
+    is_done = is_released = False
+
+    def __init__(self, window: Window, target: Target) -> None:
+        self._window = window
+        self.target = target
+
+    def has_room(self, size: int | None) -> bool:
+        window = self._window
+        if size is not None:
+            window.note_size(self, size)
+        size = size or int(window.mean)
+        return size <= SMALL or window.has_room_for(self, size)
+
+    def finished(self, download: PendingDownload) -> None:
+        window, outcome, self.download = self._window, download.outcome, None
+        if isinstance(outcome, Entry):
+            window.note_size(self, len(outcome.data))
+        elif isinstance(outcome, Blob) or outcome is None:
+            window.note_size(self, (outcome.size if outcome else download.downloaded) or 0)
+        self.is_done = True
+        if window.on_done is not None:
+            window.on_done(self, download)
+        elif isinstance(outcome, Blob):
+            self.outcome = outcome
+            if self.is_released:  # By the reader's thread, just now.
+                self.outcome = None
+
+
+class Window:
+    """`budget` is in bytes, but the first `least` objects always fit. If the reader takes them in
+    any order, only those that have arrived count.
+
+    `prepare` is given each download, to say what is wanted of it. `on_done` is told of each end.
+    Both run on the loop.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        budget: int,
+        *,
+        least: int = 2,
+        ordered: bool = True,
+        priority: Priority = Priority.AHEAD,
+        prepare: Callable[[PendingDownload], None] | None = None,
+        on_done: Callable[[Slot, PendingDownload], None] | None = None,
+    ) -> None:
+        self._runner = runner
+        self.budget = budget
+        self.least = least
+        self._ordered = ordered
+        self._priority = priority
+        self._prepare = prepare
+        self.on_done = on_done
+        #: A running mean of the objects' sizes, 0 before the first.
+        self.mean = 0.0
+        self._sized = 0
+        self._slots: dict[Slot, None] = {}
+        self._is_used = self._is_short_of_room = False
+        self._generation = fork.generation()
+
+    def capacity(self, guess: float) -> int:
+        """How many objects it holds, if they have `guess` bytes until one is known."""
+        return max(self.least, int(self.budget / ((self.mean or guess) + 512)))
+
+    def extend(self, slots: Sequence[Slot]) -> None:
+        if slots:
+            self._is_used = True
+            self._runner.post(functools.partial(self._add, slots))
+
+    def hurry(self, slot: Slot) -> None:
+        """The reader is waiting for this one."""
+        self._runner.post(functools.partial(self._request, slot, Priority.DEMAND))
+
+    def release(self, slots: Sequence[Slot]) -> None:
+        """Those that are unfinished stop, unless someone else wants them."""
+        unfinished = []
+        for slot in slots:
+            slot.is_released, slot.outcome = True, None
+            if not slot.is_done:
+                unfinished.append(slot)
+        if unfinished or (slots and self._is_short_of_room):
+            self._runner.post(functools.partial(self._remove, unfinished))
+
+    def close(self) -> None:
+        if self._is_used and self._generation == fork.generation():  # Else they are the parent's.
+            self._is_used = False
+            self._runner.post(lambda engine: self._remove(list(self._slots), engine))
+
+    def _add(self, slots: Sequence[Slot], engine: Engine) -> None:
+        self._slots = {slot: None for slot in self._slots if not slot.is_released}
+        self._slots.update(dict.fromkeys(slots))
+        for slot in slots:
+            self._request(slot, self._priority, engine)
+
+    def _request(self, slot: Slot, priority: Priority, engine: Engine) -> None:
+        if slot.is_done or slot.is_released:
+            return
+        before, slot.download = slot.download, engine.scheduler.request(slot.target, priority, slot)
+        if before is not None:
+            engine.scheduler.leave(before, slot)
+        if self._prepare is not None:
+            self._prepare(slot.download)
+
+    def _remove(self, slots: list[Slot], engine: Engine) -> None:
+        for slot in slots:
+            slot.is_released, slot.outcome = True, None
+            if slot.download is not None:
+                download, slot.download = slot.download, None
+                engine.scheduler.leave(download, slot)
+        self._slots = {slot: None for slot in self._slots if not slot.is_released}
+        if self._is_short_of_room:
+            self._is_short_of_room = False
+            for slot in self._slots:
+                if slot.download is not None:
+                    engine.scheduler.reconsider(slot.download)
+                    if slot.download.is_parked:
+                        break
+
+    def note_size(self, slot: Slot, size: int) -> None:
+        if not slot.size:
+            slot.size = max(1, size)
+            self._sized += 1
+            self.mean += (slot.size - self.mean) / min(self._sized, 16)
+
+    def has_room_for(self, slot: Slot, size: int) -> bool:
+        self._is_short_of_room = True  # Even one that fits may find no room in the tiers.
+        if slot.download is not None and slot.download.priority is Priority.DEMAND:
+            return True
+        count, taken = 0, float(size)
+        for other in self._slots:
+            if other is slot and self._ordered:
+                break
+            if not other.is_released and (self._ordered or other.is_done):
+                count += 1
+                taken += other.size or self.mean
+                if count >= self.least and taken > self.budget:
+                    return False
+        return True
