@@ -26,11 +26,11 @@ from aiocache.stores.log.eviction import (
     SpillFirst,
     WouldBlock,
 )
-from aiocache.stores.log.index import TAG_SIZE
+from aiocache.stores.log.index import PAGE, TAG_SIZE
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import VOLATILE, Entry
 from aiocache.stores.log.table import MAIN
-from aiocache.stores.log.writer import Writer
+from aiocache.stores.log.writer import Run, Writer
 from aiocache.stores.session import Session
 
 T = TypeVar("T")
@@ -191,8 +191,7 @@ class Mover:
 
         def some(writer: Writer, room: RoomMaker) -> None:
             tail, keys = backlog.tail(), backlog.peek(_BATCH, _BATCH_BYTES)
-            writer.is_spare_copy = self._is_spare(keys)
-            self._copying(keys, Arrival.NEW)(writer, room)
+            self._copying(keys, Arrival.NEW, direct=self._is_spare(keys))(writer, room)
             backlog.pop(tail + len(keys))
 
         while (before := backlog.tail()) < goal and not stop():
@@ -221,22 +220,29 @@ class Mover:
             for first in range(0, len(keys), _BATCH):
                 self.in_tier(disk, self._copying(keys[first : first + _BATCH], Arrival.SPILLED))
 
-    def _copying(self, keys: list[bytes], arrival: Arrival) -> Action[None]:
+    def _copying(
+        self, keys: list[bytes], arrival: Arrival, *, direct: bool = False
+    ) -> Action[None]:
         """An action that copies entries from the shared tier to the disk."""
         shared = self._session.shared
 
         def copy(writer: Writer, room: RoomMaker) -> None:
             if shared is None:
                 return
-            listed, wanted = writer.index.listed(keys, writer.header.buckets), []
-            for key in dict.fromkeys(keys):
-                slot = shared.slot_of(key)
-                if slot is not None and not slot[5] & (VOLATILE | records.BLOB):
-                    if key not in listed or not writer.holds(key, slot[6]):
-                        wanted.append(key)
+            listed = writer.index.listed(keys, writer.header.buckets)
+            left = {key[:TAG_SIZE]: key for key in keys}
             try:
-                for entry in shared.entries(wanted):
-                    _queue(writer, room, entry, arrival)
+                for _ in range(2):  # An entry may be carried to another segment meanwhile.
+                    slots = [
+                        slot
+                        for key in left.values()
+                        if (slot := shared.slot_of(key)) and not slot[5] & (VOLATILE | records.BLOB)
+                        if key not in listed or not writer.holds(key, slot[6])
+                    ]
+                    left = {tag: left[tag] for slot in slots if (tag := slot[0]) in left}
+                    for run in shared.runs(slot for slot in slots if slot[0] in left):
+                        own = [left.pop(slot[0]) for slot in run.slots]
+                        _queue_copies(writer, room, run, own, arrival, direct)
             except Postponed:
                 writer.commit()
                 raise
@@ -263,7 +269,29 @@ def _queue(writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival) -> i
     lane = room.lane_for(entry.key, records.record_size(entry), entry.flags, arrival)
     if lane is not None:
         writer.queue(entry, lane)
-        if _trace.on and (arrival is Arrival.SPILLED or writer.log.medium.durable):
-            tier = _trace.DISK if writer.log.medium.durable else _trace.SHARED
-            _trace.emit(_trace.SPILL, tier, arrival is Arrival.SPILLED, entry.key, len(entry.data))
+        if _trace.on:
+            _trace_move(writer, arrival, entry.key, len(entry.data))
     return lane
+
+
+def _queue_copies(
+    writer: Writer, room: RoomMaker, run: Run, keys: list[bytes], arrival: Arrival, direct: bool
+) -> None:
+    slots = run.slots
+    spare = PAGE * (len(run.area) // writer.segment_size + 2)
+    if is_free := room.is_free(len(run.area) + spare, max(slot[5] for slot in slots)):
+        writer.queue_copy(run, MAIN, direct=direct)
+    for number, slot in enumerate(slots if _trace.on or not is_free else ()):
+        if not is_free:
+            one = run.part(number, number + 1)
+            if (lane := room.lane_for(keys[number], len(one.area), slot[5], arrival)) is None:
+                continue
+            writer.queue_copy(one, lane)
+        if _trace.on:
+            _trace_move(writer, arrival, keys[number], slot[3])
+
+
+def _trace_move(writer: Writer, arrival: Arrival, key: bytes, size: int) -> None:
+    if arrival is Arrival.SPILLED or writer.log.medium.durable:
+        tier = _trace.DISK if writer.log.medium.durable else _trace.SHARED
+        _trace.emit(_trace.SPILL, tier, arrival is Arrival.SPILLED, key, size)

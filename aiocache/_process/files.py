@@ -19,7 +19,7 @@ from aiocache._process import syscalls
 
 Buffer = bytes | bytearray | memoryview
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED, _MAP_NORESERVE, _MAP_POPULATE = 0x10, 0x4000, 0x8000
 _libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
 _libc_mmap.restype = ctypes.c_void_p
 _libc_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -51,17 +51,6 @@ class File:
         done = os.pwritev(self.fd, parts, offset)
         if done != sum(map(len, parts)):
             self._finish(offset, parts, done)
-
-    def write_uncached(self, offset: int, *parts: Buffer) -> None:
-        """`write`, but the pages leave the page cache once they are on the device. That takes
-        Linux 6.14 and a file system that can do it."""
-        try:
-            done = syscalls.pwritev(
-                self.fd, list(map(bytes, parts)), offset, syscalls.RWF_DONTCACHE
-            )
-        except OSError:
-            return self.write(offset, *parts)  # It meets any other trouble again.
-        return self._finish(offset, parts, done) if done != sum(map(len, parts)) else None
 
     def _finish(self, offset: int, parts: Sequence[Buffer], done: int) -> None:
         """Go on after a short write, which raises its cause if the medium is full."""
@@ -105,6 +94,11 @@ class File:
         """
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         return self._map(0, length, protection, mmap.MAP_SHARED)
+
+    def map_part(self, offset: int, count: int) -> memoryview:
+        """For reading all of them at once, so their pages are mapped in one go."""
+        skip, flags = offset % mmap.PAGESIZE, mmap.MAP_SHARED | _MAP_POPULATE
+        return memoryview(self._map(offset - skip, skip + count, mmap.PROT_READ, flags))[skip:]
 
     def map_private(self, offset: int, count: int) -> memoryview:
         """Bytes that the caller may write to: a page is copied when it first does."""

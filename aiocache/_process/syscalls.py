@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 F_OFD_GETLK, F_OFD_SETLK = 36, 37
-RWF_DSYNC, RWF_NOWAIT, RWF_DONTCACHE = 0x2, 0x8, 0x80
+RWF_DSYNC, RWF_NOWAIT = 0x2, 0x8
 _MFD_CLOEXEC = 0x1
 
 _libc = ctypes.CDLL(None, use_errno=True)

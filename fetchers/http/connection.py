@@ -14,6 +14,7 @@ from multidict import CIMultiDict
 from aiocache.fetchers.http.host_limits import Host
 
 USUAL_HEADERS = {"User-Agent": "aiocache-loader", "Accept": "*/*", "Accept-Encoding": "identity"}
+MOST_HEADERS = 128
 HUNG_UP = "the server hung up"
 NOT_HTTP = "the reply is not valid HTTP"
 CUT_SHORT = "the body is cut short"

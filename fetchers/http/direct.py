@@ -22,6 +22,7 @@ from aiocache.fetchers import urls
 from aiocache.fetchers.http.connection import (
     CUT_SHORT,
     HUNG_UP,
+    MOST_HEADERS,
     NOT_HTTP,
     USUAL_HEADERS,
     Connection,
@@ -35,7 +36,7 @@ from aiocache.fetchers.http.host_limits import Host
 CHUNK = 256 * KIB
 #: The largest TLS record. A read needs room for one, or its rest would wait with no event to come.
 RECORD = 16 * KIB
-_LONGEST_HEAD = 4 * urls.LONGEST
+_LONGEST_HEAD = (MOST_HEADERS + 1) * urls.LONGEST
 _NOT_NOW = (BlockingIOError, InterruptedError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 #: Seconds until the rest of a request is sent, if the socket did not take all of it.
 _RESEND = 0.005
@@ -158,6 +159,7 @@ class DirectResponse(Response):
             lenient_spaces_after_chunk_size=True,
         )
         self._chunks: collections.deque[bytes] = collections.deque()
+        #: Bytes since the last that were content, and content that has not been read.
         self._received = self._buffered = 0
         self._is_whole = self._is_reusable = self._is_released = False
         self._error: Exception | None = None
@@ -178,8 +180,8 @@ class DirectResponse(Response):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.end(Interrupted(NOT_HTTP))  # The parser's own text may echo the request.
-        if not self.status:
-            return self.end(Interrupted(NOT_HTTP)) if self._received > _LONGEST_HEAD else None
+        if self._received > _LONGEST_HEAD:
+            return self.end(Interrupted(NOT_HTTP))
         if self._buffered >= CHUNK and not self._is_whole:
             self.connection.pause()
         return self._wake()
@@ -190,6 +192,8 @@ class DirectResponse(Response):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # Else it is a trailer.
+            if len(value) > urls.LONGEST or len(self.headers) >= MOST_HEADERS:
+                raise ValueError("The headers are too many or too long.")
             text = value.strip(b" \t").decode("utf-8", "surrogateescape")
             self.headers.add(name.decode("latin-1"), text)
 
@@ -206,6 +210,7 @@ class DirectResponse(Response):
         if chunk:
             self._chunks.append(chunk)
             self._buffered += len(chunk)
+            self._received = 0
 
     def on_message_complete(self) -> None:
         self._is_whole = bool(self.status)

@@ -16,6 +16,7 @@ import httptools
 
 from aiocache._sizes import KIB, MIB
 from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.http.connection import MOST_HEADERS
 from aiocache.fetchers.http.direct import RECORD, DirectConnection, DirectResponse
 from aiocache.fetchers.http.host_limits import Host, Limits
 
@@ -124,6 +125,8 @@ class PlainRequest:
         version = b"%b\n%b\n" % (headers.get(b"etag", b""), headers.get(b"last-modified", b""))
         size = int(headers.get(b"content-length", -1))
         if not (0 <= size <= LARGEST and _UNUSUAL.isdisjoint(headers) and _is_usable(version)):
+            return False
+        if len(headers) > MOST_HEADERS:
             return False
         if size > SMALL and self._buffers.larger + size > _LARGER_AT_ONCE:
             return False

@@ -62,7 +62,7 @@ def reservation(medium: media.Medium, segment: int, length: int) -> int:
     with contextlib.suppress(FileNotFoundError):
         sums = File(medium.open(media.segment_name(segment)))
         raw = sums.read(0, records.head_size(records.LARGEST_META) + _DESCRIPTION.size)
-        entry = records.unpack(raw, 0, buried_too=True)
+        entry = records.unpack(raw)
     if entry is not None and entry.flags & records.BLOB:
         blob = Blob(entry, sums, sums)
         blob.is_complete()  # This learns a size that was not declared.

@@ -104,8 +104,13 @@ class Claims:
 
     def claim_many(self, keys: Sequence[bytes]) -> list[bool] | None:
         """Which were won. None if the table's lock is busy."""
-        self._machine.beat()
-        won = self._lock.run(lambda: list(map(self._take, keys)))
+
+        def take_all() -> list[bool]:
+            if True in (won := list(map(self._take, keys))):
+                self._machine.beat()
+            return won
+
+        won = self._lock.run(take_all)
         if won is None and self._lock.is_stuck():
             return [not self.is_claimed(key) for key in keys]
         return won

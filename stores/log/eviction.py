@@ -100,6 +100,15 @@ class RoomMaker:
             self._note_miss(key, 0 if staged else size)
         return STAGING if staged else None
 
+    def is_free(self, size: int, flags: int) -> bool:
+        """Whether entries of `size` bytes in all can go to the main lane, with nothing evicted."""
+        header, room = self._header, self._writer.room()
+        if flags & records.EPOCH:
+            reserve = policy.staging_reserve(self._writer.budget, header.staging, size)
+            if header.main + size > room - max(reserve, self._window_share):
+                return False
+        return self._fits(size, room)
+
     def grow(self, row: Row, extra: int, flags: int) -> bool:
         """Find room for `extra` more bytes of a pinned blob."""
         room, lane = self._writer.room(), STAGING if flags & records.EPOCH else None

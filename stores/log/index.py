@@ -206,12 +206,12 @@ class Index:
     def update(self, place: Place, slot: Slot | None, stamp: int = 0) -> None:
         self._set(place.bucket, place.number, EMPTY if slot is None else SLOT.pack(*slot), stamp)
 
-    def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
+    def insert(self, header: Header, slot: SlotFields, stamp: int) -> bool:
         """Add a slot whose tag is absent. False if its bucket is full even after growing."""
         if header.entries >= header.buckets * MEAN_LOAD:
             self._split(header)
         for _ in range(256):
-            bucket = bucket_of(slot.tag, header.buckets)
+            bucket = bucket_of(slot[0], header.buckets)
             number = _find(self.read((bucket + 1) * PAGE, STAMPS_AT), EMPTY)
             if number >= 0:
                 self._set(bucket, number, SLOT.pack(*slot), stamp)
@@ -235,13 +235,15 @@ class Index:
                 found[key] = SLOT.unpack_from(page, SLOTS_AT + number * SLOT.size)
         return found
 
-    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
+    def insert_many(
+        self, header: Header, slots: Sequence[SlotFields], stamp: int
+    ) -> list[SlotFields]:
         """`insert` with one read and one write for nearby buckets. Returns the slots left out."""
         for _ in range((header.entries + len(slots)) // MEAN_LOAD - header.buckets + 1):
             self._split(header)
         wanted, crowded = collections.defaultdict(list), []
         for slot in slots:
-            wanted[bucket_of(slot.tag, header.buckets)].append(slot)
+            wanted[bucket_of(slot[0], header.buckets)].append(slot)
         for first, span in self._spans(wanted):
             pages = list(map(bytearray, span))
             for bucket, page in enumerate(pages, first):

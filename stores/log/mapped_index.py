@@ -24,6 +24,7 @@ from aiocache.stores.log.index import (
     Index,
     Place,
     Slot,
+    SlotFields,
     bucket_of,
 )
 
@@ -66,7 +67,7 @@ class MappedIndex(Index):
         slot = tuple.__new__(Slot, SLOT.unpack_from(memory, at))  # Half its constructor's cost.
         return tuple.__new__(Place, (slot, bucket, number, stamp))
 
-    def insert(self, header: Header, slot: Slot, stamp: int) -> bool:
+    def insert(self, header: Header, slot: SlotFields, stamp: int) -> bool:
         memory, buckets = self.memory, header.buckets
         page = (bucket_of(slot[0], buckets) + 1) * PAGE
         at = memory.find(EMPTY, page + HOMES[slot[0][4]], page + STAMPS_AT)
@@ -80,7 +81,9 @@ class MappedIndex(Index):
         header.entries += 1
         return True
 
-    def insert_many(self, header: Header, slots: Sequence[Slot], stamp: int) -> list[Slot]:
+    def insert_many(
+        self, header: Header, slots: Sequence[SlotFields], stamp: int
+    ) -> list[SlotFields]:
         return [slot for slot in slots if not self.insert(header, slot, stamp)]
 
     def _extend(self, bucket: int) -> bool:

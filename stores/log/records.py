@@ -12,7 +12,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -76,18 +76,19 @@ def pack_head(entry: Entry) -> bytes:
     return head + bytes(-len(head) % ALIGN)
 
 
-def unpack(raw: bytes, offset: int, *, buried_too: bool = False) -> Entry | None:
-    """The record at `offset`, if it is live and its checksum holds. Its data is a view of `raw`,
-    which serves for writing it elsewhere."""
-    if offset + HEAD.size > len(raw):
+def unpack(raw: bytes) -> Entry | None:
+    """The record at the start of `raw`, live or not, if its checksum holds."""
+    if len(raw) < HEAD.size:
         return None
-    _, live, flags, meta_size, key, length, checksum, checked = HEAD.unpack_from(raw, offset)
-    start = offset + head_size(meta_size)
-    meta = raw[offset + HEAD.size : offset + HEAD.size + meta_size]
-    data = memoryview(raw)[start : start + length]
-    if (live != LIVE and not buried_too) or checksum_of(key, data, meta, flags) != checksum:
-        return None
-    return Entry(key, cast("bytes", data), meta, checked, flags, checksum)
+    _, _, flags, meta_size, key, length, checksum, checked = HEAD.unpack_from(raw)
+    meta, data = raw[HEAD.size : HEAD.size + meta_size], raw[head_size(meta_size) :][:length]
+    is_sound = checksum_of(key, data, meta, flags) == checksum
+    return Entry(key, data, meta, checked, flags, checksum) if is_sound else None
+
+
+def filler(size: int) -> bytes:
+    """A record that was never live, to take up `size` bytes: a multiple of `ALIGN`."""
+    return HEAD.pack(MAGIC, 0, 0, 0, b"\xff" * 16, size - ALIGN, 0, 0.0).ljust(size, b"\0")
 
 
 class Found(NamedTuple):

@@ -31,7 +31,8 @@ from aiocache.stores.log.index import (
 )
 from aiocache.stores.log.log import READ_TRIES, Log
 from aiocache.stores.log.mapped_index import HOMES, MappedIndex
-from aiocache.stores.log.records import BLOB, HEAD, Entry
+from aiocache.stores.log.records import ALIGN, BLOB, HEAD, Entry
+from aiocache.stores.log.writer import Run
 
 _glance, _u32, _slot, _head = (
     GLANCE.unpack_from,
@@ -40,8 +41,6 @@ _glance, _u32, _slot, _head = (
     HEAD.unpack_from,
 )
 _stamp, _SLOT_SIZE = U32.pack_into, SLOT.size
-#: Bytes read at once for the disk. More would fall out of the processor's cache.
-_RUN = 512 << 10
 
 
 class SharedLog(Log):
@@ -101,34 +100,37 @@ class SharedLog(Log):
             tries -= 1
         return None
 
-    def entries(self, keys: Iterable[bytes]) -> Iterator[Entry]:
-        """The packed entries among `keys`, neighbours read in one call. It is not a use of them."""
-        run: list[tuple[bytes, int]] = []
-        segment = start = end = 0
-        for key in keys:
-            slot = self.slot_of(key)
-            if slot is None or slot[5] & BLOB:
-                continue
-            if slot[1:3] != (segment, end) or end - start >= _RUN:
-                yield from self._read_run(run, segment, start, end)
-                run, segment, start = [], slot[1], slot[2]
-            run.append((key, slot[2] - start))
-            end = slot[2] + slot[4] + records.aligned(min(slot[3], records.LARGEST_PACKED))
-        yield from self._read_run(run, segment, start, end)
+    def runs(self, slots: Iterable[SlotFields]) -> Iterator[Run]:
+        """The records that `slots` point to, in place, neighbours together. Those that have moved
+        or gone meanwhile are left out. It is not a use of them."""
+        run: list[SlotFields] = []
+        end = 0
+        for slot in slots:
+            if run and (slot[2] != end or slot[1] != run[0][1]):
+                yield from self._mapped(run, end)
+                run = []
+            run.append(slot)
+            end = slot[2] + slot[4] + (slot[3] + ALIGN - 1 & -ALIGN)
+        if run:
+            yield from self._mapped(run, end)
 
-    def _read_run(
-        self, run: list[tuple[bytes, int]], segment: int, start: int, end: int
-    ) -> Iterator[Entry]:
+    def _mapped(self, slots: list[SlotFields], end: int) -> Iterator[Run]:
+        _, segment, start, *_ = slots[0]
         try:
-            raw = self.segment(segment).read(start, end - start) if run else b""
+            file = File(self.medium.open(media.segment_name(segment)))
         except FileNotFoundError:
-            raw = b""
-        for key, offset in run:
-            entry = records.unpack(raw, offset)
-            if entry is None or entry.key != key:
-                entry = self.get(key, touch=False)  # It has just been carried forward, or has gone.
-            if entry is not None and not entry.flags & BLOB:
-                yield entry
+            return
+        # The mapping keeps the pin, so the segment is not cut while it is read.
+        if not file.pin() or records.aligned(file.size()) < end:
+            return
+        area = file.map_part(start, end - start)
+        for tag, _, offset, length, head_size, _, _ in slots:
+            if offset + HEAD.size > end:
+                return
+            _, _, _, meta_size, key, size, _, _ = _head(area, offset - start)
+            if size != length or key[:TAG_SIZE] != tag or records.head_size(meta_size) != head_size:
+                return  # The slot was read while a writer changed it.
+        yield Run(area, slots)
 
     def view(self, key: bytes, since: float) -> memoryview | None:
         """A packed entry's bytes in place, or a copy while views keep too much memory alive."""

@@ -2,21 +2,48 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import operator
 import os
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from aiocache._process.files import File, mappings_keep_pins
+from aiocache._process.files import Buffer, File, mappings_keep_pins
 from aiocache.stores.log import media, policy, records
-from aiocache.stores.log.index import PAGE, U32, Header, IndexDamaged, Place, Slot, drop_offset
+from aiocache.stores.log.index import (
+    PAGE,
+    U32,
+    Header,
+    IndexDamaged,
+    Place,
+    Slot,
+    SlotFields,
+    drop_offset,
+)
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import Entry, Found
 from aiocache.stores.log.table import MAIN, RETIRED, STAGING, Row
 
 _CLOSED = (0, 0, 0, 0)
+_ZEROS = tuple(map(bytes, range(records.ALIGN)))
+_offset = operator.itemgetter(2)
 _RUN_BYTES, _RUN_PARTS = 1 << 20, 768
-#: A shorter run stays in the page cache, or the next would have to read its last page back.
-_LEAST_UNCACHED = 256 << 10
+#: A shorter run is not worth waiting for the device.
+_LEAST_DIRECT = 256 << 10
+
+
+class Run(NamedTuple):
+    """Neighbouring records of another log, and their slots there. `area` starts at the first."""
+
+    area: memoryview
+    slots: Sequence[SlotFields]
+
+    def part(self, first: int, stop: int) -> Run:
+        slots, base = self.slots, self.slots[0][2]
+        end = slots[stop][2] - base if stop < len(slots) else len(self.area)
+        return Run(self.area[slots[first][2] - base : end], slots[first:stop])
 
 
 def pages(size: int) -> int:
@@ -37,13 +64,11 @@ class Writer:
         self.table = log.table
         self.budget = log.budget()
         self.segment_size = policy.segment_size(self.budget)
-        #: Whether what is queued will be read elsewhere, and so needs no place in the page cache.
-        self.is_spare_copy = False
         self._durable = log.medium.durable
         self._sound: set[int] = set()
-        # Queued records: those not yet listed, and the bytes of a run that is not yet written.
-        self._unlisted: dict[bytes, Slot] = {}
-        self._run: list[bytes] = []
+        # Queued records: those not yet listed, by tag, and the bytes of a run that is not yet written.
+        self._unlisted: dict[bytes, SlotFields] = {}
+        self._run: list[Buffer] = []
         self._run_segment = self._run_start = 0
 
     def room(self) -> int:
@@ -55,7 +80,7 @@ class Writer:
 
     def holds(self, key: bytes, checksum: int) -> bool:
         """Whether `key` has this value already. Any other value of it is removed."""
-        if key in self._unlisted:
+        if key[:8] in self._unlisted:
             self.commit()
         place = self.find(key)
         if place is None:
@@ -79,13 +104,70 @@ class Writer:
         """`append` for a batch, which takes a few system calls in all. `commit` ends it."""
         head, padding = records.pack_head(entry), -len(entry.data) % records.ALIGN
         segment, offset = self._allot(lane, len(head) + len(entry.data) + padding)
+        self._extend_run(segment, offset, head, entry.data, _ZEROS[padding])
+        key, data, _, _, flags, checksum = entry
+        self._unlisted[key[:8]] = (
+            key[:8],
+            segment,
+            offset,
+            len(data),
+            len(head),
+            flags,
+            checksum & 0xFFFFFFFF,
+        )
+
+    def queue_copy(self, run: Run, lane: int, *, direct: bool = False) -> None:
+        """`queue` for records as they are. They take up to a page more if they are to be `direct`:
+        written to the device, and not to the page cache."""
+        while run.slots:
+            segment, _, fill, count = self.open_of(lane)
+            fill, count = (fill, count) if segment else (0, 0)
+            end = run.slots[0][2] + self.segment_size - fill - PAGE
+            fitting = min(
+                bisect.bisect(run.slots, end, key=_offset) - 1, policy.SEGMENT_RECORDS - count
+            )
+            if fitting == len(run.slots) - 1 and run.slots[0][2] + len(run.area) <= end:
+                return self._copy(run, lane, direct)
+            self._copy(run.part(0, fitting := max(1, fitting)), lane, direct and fitting > 1)
+            if fitting == len(run.slots):
+                break
+            run = run.part(fitting, len(run.slots))
+        return None
+
+    def _copy(self, run: Run, lane: int, direct: bool) -> None:
+        area, source = run.area, run.slots[0][2]
+        segment, offset = self._allot(lane, len(area), len(run.slots))
+        if direct and len(area) >= _LEAST_DIRECT:
+            # The device takes whole pages, so the records must lie in theirs as they do now.
+            gap = (source - offset) % PAGE
+            self._grow_open(lane, gap, 0)
+            self._write_run()
+            self._write_direct(segment, offset, gap, area)
+            offset += gap
+        else:
+            self._extend_run(segment, offset, area)
+        shift = offset - source
+        for tag, _, at, length, head, flags, check in run.slots:
+            self._unlisted[tag] = tag, segment, at + shift, length, head, flags, check
+
+    def _write_direct(self, segment: int, offset: int, gap: int, area: memoryview) -> None:
+        file, start = self.log.segment(segment), offset + gap
+        first, last = -start % PAGE, len(area) - (start + len(area)) % PAGE
+        file.write(offset, records.filler(gap) if gap else b"", area[:first])
+        try:
+            device = File(self.log.medium.open(media.segment_name(segment), os.O_DIRECT))
+            device.write(start + first, area[first:last])
+        except OSError:
+            last = first  # Some file systems refuse. Any other trouble is met again.
+        file.write(start + last, area[last:])
+
+    def _extend_run(self, segment: int, offset: int, *parts: Buffer) -> None:
         long = offset - self._run_start >= _RUN_BYTES or len(self._run) >= _RUN_PARTS
         if long or segment != self._run_segment:
             self._write_run()
         if not self._run:
             self._run_segment, self._run_start = segment, offset
-        self._run += head, entry.data, bytes(padding)
-        self._unlisted[entry.key] = _slot(entry, segment, offset)
+        self._run += parts
 
     def commit(self) -> None:
         """Write and list what is queued."""
@@ -93,28 +175,32 @@ class Writer:
             self._write_run()
             slots, self._unlisted = list(self._unlisted.values()), {}
             for slot in self.index.insert_many(self.header, slots, self.header.clock):
-                self.bury(slot.segment, slot.offset)
+                self.bury(slot[1], slot[2])
 
     def _write_run(self) -> None:
         if self._run:
-            file = self.log.segment(self._run_segment)
-            uncached = self.is_spare_copy and sum(map(len, self._run)) >= _LEAST_UNCACHED
-            (file.write_uncached if uncached else file.write)(self._run_start, *self._run)
+            self.log.segment(self._run_segment).write(self._run_start, *self._run)
             self._run = []
 
-    def _allot(self, lane: int, size: int) -> tuple[int, int]:
+    def _allot(self, lane: int, size: int, how_many: int = 1) -> tuple[int, int]:
         header = self.header
-        segment, number, fill, count = header.main_open if lane == MAIN else header.staging_open
+        segment, _, fill, count = header.main_open if lane == MAIN else header.staging_open
         full = (fill and fill + size > self.segment_size) or count >= policy.SEGMENT_RECORDS
         if not segment or full or not (segment in self._sound or self._is_sound(segment, fill)):
-            segment, number, fill, count = self._open_segment(lane)
+            segment, _, fill, _ = self._open_segment(lane)
+        self._grow_open(lane, size, how_many)
+        return segment, fill
+
+    def _grow_open(self, lane: int, size: int, how_many: int) -> None:
+        header = self.header
         if lane == MAIN:
-            header.main_open = segment, number, fill + size, count + 1
+            segment, number, fill, count = header.main_open
+            header.main_open = segment, number, fill + size, count + how_many
             header.main += size
         else:
-            header.staging_open = segment, number, fill + size, count + 1
+            segment, number, fill, count = header.staging_open
+            header.staging_open = segment, number, fill + size, count + how_many
             header.staging += size
-        return segment, fill
 
     def publish(self, entry: Entry, segment: int, offset: int, stamp: int | None = None) -> bool:
         slot = _slot(entry, segment, offset)

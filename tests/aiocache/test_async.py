@@ -71,8 +71,8 @@ async def test_a_cancelled_reader_does_not_take_the_download_from_the_others(ori
     first = asyncio.create_task(cache.get(url))
     await asyncio.to_thread(origin.wait_for, lambda: origin.log)
     second = asyncio.create_task(cache.get(url))
-    flights = cache._handle.engine()._flights.values()
-    while sum(flight.passengers for flight in flights) < 2:
+    pending = cache._handle.engine().scheduler.downloads.values()
+    while sum(len(download.waiters) for download in pending) < 2:
         await asyncio.sleep(0.001)
     first.cancel()
     go.set()

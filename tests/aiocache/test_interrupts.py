@@ -158,10 +158,10 @@ def test_a_close_cut_short_leaves_no_download_task_to_the_collector(origin, dire
         signal.alarm(HANG)
         cache = SyncCache(directory)
         assert cache.get(f"{origin.base}/{at}") == DATA
-        [keeper] = [engine._keeper for engine in cache._handle._engines.values()]
+        [lifetime] = [engine._lifetime for engine in cache._handle._engines.values()]
         files = interrupted(cache.close, at=at)
         del cache
-        until(lambda: gc.collect() >= 0 and keeper.done())
+        until(lambda: gc.collect() >= 0 and lifetime.done())
         return files
 
     def work():

@@ -224,8 +224,8 @@ def test_such_a_generator_may_be_collected_while_the_loop_waits_for_a_pool(origi
         del cycle
 
         def hold_up_the_loop():
-            loop_thread.loop().call_soon_threadsafe(its.threads.submit, int)
-            until(its.threads._shutdown_lock.locked)
+            loop_thread.loop().call_soon_threadsafe(its.services.threads.submit, int)
+            until(its.services.threads._shutdown_lock.locked)
 
         collect_inside_a_pool(hold_up_the_loop)
         print(until(its.has_ended), len(handle._attached))

@@ -55,7 +55,9 @@ def test_an_endless_list_is_read_a_bounded_way_ahead(origin, cache, monkeypatch,
     assert 70 <= next(numbers) <= 60 + 21
 
 
-def test_a_run_of_larger_objects_waits_in_the_cache(origin, open_cache, monkeypatch):
+@pytest.mark.parametrize("framing", ["length", "chunked"])
+def test_a_run_of_larger_objects_waits_outside_memory(origin, open_cache, monkeypatch, framing):
+    """At the origin if it tells their sizes, or else in the cache."""
     monkeypatch.setattr(streaming, "AHEAD_BYTES", 2 * MB)
     cache, small, large = (
         open_cache(memory=0),
@@ -63,12 +65,16 @@ def test_a_run_of_larger_objects_waits_in_the_cache(origin, open_cache, monkeypa
         origin.add_many(30, MB, "/l"),
     )
     cache.get_many(small)
+    origin.always["*"] = Reply(framing=framing)
     tracemalloc.start()
     try:
         stream = cache.stream([*small, *large])
         assert dict(itertools.islice(stream, 4)) == small
-        until(lambda: all(map(cache.contains, large)))
-        until(lambda: tracemalloc.get_traced_memory()[0] < 8 * MB, timeout=5)
+        origin.wait_for(lambda: len(origin.log) > 6)
+        [engine] = cache._handle._engines.values()
+        until(lambda: not (engine.scheduler.waiting or engine.scheduler._running()))
+        until(lambda: tracemalloc.get_traced_memory()[0] < 20 * MB, timeout=5)
+        assert sum(map(cache.contains, large)) == (3 if framing == "length" else 30)
     finally:
         tracemalloc.stop()
     assert dict(stream) == large

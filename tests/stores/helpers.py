@@ -131,7 +131,6 @@ class Child:
 _STEPS = [
     (files.File, "write"),
     (files.File, "write_through"),
-    (files.File, "write_uncached"),
     (MappedIndex, "write"),
     (media.SharedMedium, "unlink"),
     (media.FolderMedium, "unlink"),

@@ -26,7 +26,7 @@ class LoopClaims:
 
     def claim_many(self, keys: list[bytes]) -> list[bool] | None:
         """Which were won. None if the table's lock is busy."""
-        if won := self._claims.claim_many(keys):
+        if (won := self._claims.claim_many(keys)) and True in won:
             self._held += sum(won)
             if self._beating is None:
                 self._beat()

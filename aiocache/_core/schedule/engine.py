@@ -145,6 +145,8 @@ class Engine:
         """
         if self.has_ended():
             return
+        if self._loop.is_closed():
+            self.scheduler.drop_claims()
         if self._loop.is_closed() and not (self._tasks or self.scheduler.started):
             self._lifetime.get_coro().close()
             fork.abandon(self._lifetime)

@@ -356,6 +356,13 @@ class Scheduler:
             self._changed.clear()
             await self._changed.wait()
 
+    def drop_claims(self) -> None:
+        """For when the loop has closed under its downloads."""
+        for download in self.started:
+            if download.is_claimed:
+                download.is_claimed = False
+                self._claims.release(download.target.key)
+
     async def close(self) -> None:
         self.closed = True
         for timer in (self._timer, self._gathering):

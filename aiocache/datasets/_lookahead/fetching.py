@@ -31,7 +31,7 @@ class SampleWindow:
         self.slots: collections.OrderedDict[str, Slot] = collections.OrderedDict()
         self._current: list[Slot] = []
         self._lock = threading.RLock()
-        weakref.finalize(self, self._window.close).atexit = False
+        weakref.finalize(self, self._window.close)
 
     def capacity(self, size: float | None) -> int:
         """`size` is that of an object, if it is known."""
