@@ -15,9 +15,9 @@ from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
+from aiocache._core.streaming import Stream
 from aiocache._process import fork
 from aiocache.errors import CacheError
-from aiocache._core.streaming import Stream
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import redact
 from aiocache.stores import upkeep

@@ -66,7 +66,7 @@ class Writer:
         self.segment_size = policy.segment_size(self.budget)
         self._durable = log.medium.durable
         self._sound: set[int] = set()
-        # Queued records: those not yet listed, by tag, and the bytes of a run that is not yet written.
+        # Queued records: those not yet listed, by tag, and the bytes that are not yet written.
         self._unlisted: dict[bytes, SlotFields] = {}
         self._run: list[Buffer] = []
         self._run_segment = self._run_start = 0
