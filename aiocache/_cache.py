@@ -5,17 +5,17 @@ from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callab
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from aiocache._core import keys, references, seam, values
+from aiocache._core import keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import AsyncFile
-from aiocache._core.keys import Url
 from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import LoopRunner
 from aiocache._core.streaming import Stream
+from aiocache._formats.buffers import flatten
 from aiocache._process.tasks import clean_up
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import Url, redact
 from aiocache.stores import upkeep
 from aiocache.stores.tiers import ANY_TIME
 from aiocache.stores.upkeep import Stats, VerifyReport
@@ -116,7 +116,7 @@ class Cache(CacheBase):
 
     async def put(self, key: str | bytes, data: ReadableBuffer) -> None:
         """Store your own value. Like any entry it may be evicted, or be too large to keep."""
-        await self._blocking(values.put, keys.of_value(key), values.flatten(data))
+        await self._blocking(values.put, keys.of_value(key), flatten(data))
 
     async def lookup(self, key: str | bytes) -> memoryview | None:
         """A view of the value stored under `key`, or None."""
@@ -155,7 +155,7 @@ class Cache(CacheBase):
 
     async def close(self) -> None:
         """Stop downloads, finish writing to disk, and let go of the cache. It may be repeated."""
-        await seam.close(self)
+        await self._handle.close_from_loop()
 
     async def __aenter__(self) -> Self:
         return self

@@ -10,16 +10,16 @@ from aiocache._cache import Cache
 from aiocache._core import held, keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import BUFFER, RawFile
-from aiocache._core.keys import Url
 from aiocache._core.prefetching import Prefetch, PrefetchReport
 from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
 from aiocache._core.streaming import Stream
+from aiocache._formats.buffers import flatten
 from aiocache._process import fork
 from aiocache.errors import CacheError
 from aiocache.fetchers import local
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import Url, as_text, redact
 from aiocache.stores import upkeep
 from aiocache.stores.tiers import ANY_TIME
 from aiocache.stores.upkeep import Stats, VerifyReport
@@ -43,7 +43,7 @@ class SyncCache(CacheBase):
         handle = self._handle
         if not start and stop is None and sha256 is None:
             if handle.held and (
-                result := handle.held.get(url if type(url) is str else keys.as_text(url))
+                result := handle.held.get(url if type(url) is str else as_text(url))
             ):
                 if (data := held.take(self._operations, result)) is not None:
                     return data
@@ -120,7 +120,7 @@ class SyncCache(CacheBase):
         return drive(references.resolve(self._operations, refs))
 
     def put(self, key: str | bytes, data: ReadableBuffer) -> None:
-        values.put(self._handle.attach(), keys.of_value(key), values.flatten(data))
+        values.put(self._handle.attach(), keys.of_value(key), flatten(data))
 
     def lookup(self, key: str | bytes) -> memoryview | None:
         tiers, digest = self._handle.tiers or self._handle.attach(), keys.of_value(key)

@@ -17,8 +17,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache._core import seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats import tar
 from aiocache._formats.tar import describe
 from aiocache._process import fork
@@ -99,7 +98,7 @@ def get_file_cached(
     if last := _leases.pop(threading.get_ident(), None):
         last.release()
     _announce(cache, os.fspath(spec), verbose)
-    lease = drive(seam.operations(cache).lease(spec))
+    lease = drive(Client.of(cache).lease(spec))
     if isinstance(lease, str):
         return lease
     _leases[threading.get_ident()] = lease
@@ -130,7 +129,7 @@ def cached_url_opener(
                 if validator is not None and not validator(str(path)):
                     raise _refused(cache, url, str(path))
                 stream = local.open_file(str(path))
-                if seam.operations(cache).target(url).key:
+                if Client.of(cache).target(url).key:
                     File(os.dup(stream.fileno())).pin()  # The pin lasts while the stream is open.
         except Exception as error:
             if handler(error):
@@ -178,7 +177,7 @@ def lru_cleanup(
     first for whose file `keyfn` is lowest. Files in use stay, and so do all that are not ours."""
     if cache_size < 0 or not folder.Folder(_directory(cache_dir)).exists():
         return
-    for size in trim(seam.tiers(_cache(-1, cache_dir, None, sized=False)), cache_size, keyfn):
+    for size in trim(Client.of(_cache(-1, cache_dir, None, sized=False)).tiers, cache_size, keyfn):
         _say(f"evicted {format_size(size)}", verbose)
 
 
@@ -211,7 +210,7 @@ def _cache(
         # To WebDataset, 0 means no limit.
         disk = parse_size(wanted or 0, "cache_size" if given else "WDS_CACHE_SIZE") or None
     name = (_directory(directory), disk, key, always)
-    if (cache := _handles.get(name)) is None or seam.is_closed(cache):
+    if (cache := _handles.get(name)) is None or Client.of(cache).is_closed:
         cache = SyncCache(name[0], disk=disk, key=key, cache_local=always, allow_pipe=True)
         _handles[name] = cache
         for old in list(_handles)[:-_HANDLES_KEPT]:
@@ -240,7 +239,7 @@ def _refused(cache: SyncCache, url: str, path: str) -> FormatError:
 def _announce(cache: SyncCache, url: str, verbose: bool) -> None:
     if _is_verbose(verbose):
         with contextlib.suppress(Exception):  # The read itself will report it.
-            near = not seam.operations(cache).target(url).key or cache.contains(url)
+            near = not Client.of(cache).target(url).key or cache.contains(url)
             _say(f"{'opening' if near else 'downloading'} {urls.redact(url)}", verbose)
 
 

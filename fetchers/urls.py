@@ -7,7 +7,12 @@ import functools
 import os
 import posixpath
 import re
+from collections.abc import Iterable
+from typing import TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
+
+T = TypeVar("T")
+Url = str | os.PathLike[str]
 
 HTTP = ("http://", "https://")
 PIPE = "pipe:"
@@ -207,3 +212,16 @@ def scrub(text: str) -> str:
 def hide_secrets(text: str) -> str:
     """Another program's words, on one line and without what looks like a secret."""
     return " ".join(_SECRET.sub(r"\1***", scrub(text)).split())
+
+
+def as_text(url: Url) -> str:
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    if not isinstance(text, str):
+        raise TypeError(f"A URL must be a str or a path, not {type(url).__name__}.")
+    return str(text)
+
+
+def each_url(given: Iterable[T]) -> Iterable[T]:
+    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
+        raise TypeError("This takes an iterable of URLs. For one URL, pass [url].")
+    return given

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from aiocache._sizes import format_size
 from aiocache.errors import CacheError
 from aiocache.stores.blobs import leases
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
@@ -241,3 +242,35 @@ def _drop(segment: int, writer: Writer, _: object) -> None:
     row = writer.table.find(segment)
     if row is not None and not any(place for _, place in writer.residents(segment)):
         writer.drop(row)
+
+
+class Capacity(NamedTuple):
+    """The tier that has to hold the set, and what transfer queues leave of its budget."""
+
+    tier: str
+    budget: int
+    queued: int = 0
+
+    def describe(self) -> str:
+        beside = f" beside {format_size(self.queued)} of transfer queues" if self.queued else ""
+        return format_size(self.budget) + beside
+
+
+def _capacity_of(tier: str, log: Log) -> Capacity:
+    return Capacity(tier, own := log.own_budget(), log.budget() - own)
+
+
+def lasting_capacity(tiers: Tiers) -> Capacity:
+    """Raises if nothing that is fetched would outlast this process."""
+    folder = tiers.session.folder
+    unwritable = folder.problem is not None and tiers.disk is not None
+    if unwritable and not stats(tiers).disk.entries:
+        raise CacheError(f"Nothing can be kept in {folder.directory}. Name another directory.")
+    if tiers.disk is not None:
+        return _capacity_of("disk", tiers.disk)
+    if tiers.shared is None or tiers.machine.members() == 1:
+        raise CacheError(
+            "The disk tier is off and no running job holds the shared tier, so nothing would"
+            " outlast this prefetch. Give disk= a size, in a directory of your own."
+        )
+    return _capacity_of("shared", tiers.shared)

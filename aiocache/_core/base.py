@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from aiocache._core import settings
 from aiocache._core.handle import Handle
-from aiocache._core.keys import Url
 from aiocache._core.operations import Operations
 from aiocache._core.runners import LoopRunner, ThreadRunner, for_caller
 from aiocache._core.settings import Policy, Settings, Size
 from aiocache._process import fork
 from aiocache.fetchers.options import HttpOptions
+from aiocache.fetchers.urls import Url
 
 
 class CacheBase:

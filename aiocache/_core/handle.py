@@ -12,6 +12,7 @@ from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule.engine import Engine
 from aiocache._core.settings import Settings
 from aiocache._process import fork, loop_thread
+from aiocache._process.tasks import clean_up
 from aiocache.errors import CacheError
 from aiocache.stores.tiers import Tiers
 
@@ -22,7 +23,7 @@ class Handle:
         self.keys = Keys(settings)
         #: None until first use in this process, and again after `close`.
         self.tiers: Tiers | None = None
-        #: By URL, what `batches.hold` has fetched: its target, its version and the result.
+        #: By URL, what `held.hold` has fetched: its target, its version and the result.
         self.held: dict[object, tuple[Target, int, object]] = {}
         self._engines: dict[asyncio.AbstractEventLoop, Engine] = {}
         self._lock = fork.per_process(threading.Lock)
@@ -65,10 +66,11 @@ class Handle:
             engine.let_go()
             self._engines.pop(loop, None)
 
-    async def stop_engine(self) -> None:
+    async def close_from_loop(self) -> None:
         self.closed = True
         if engine := self._engines.get(asyncio.get_running_loop()):
             await engine.close()
+        await clean_up(self.close)
 
     def close(self, *, hurry: bool = False) -> None:
         """Blocks. An engine on the caller's own loop must have been stopped first.

@@ -7,7 +7,6 @@ on neither region nor credentials. These rules are part of the stored format.
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from dataclasses import dataclass
@@ -16,10 +15,8 @@ from hashlib import sha256
 from aiocache._core.settings import Settings
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of
-from aiocache.fetchers.urls import HTTP, LONGEST
+from aiocache.fetchers.urls import HTTP, LONGEST, Url, as_text
 from aiocache.stores.tiers import ANY_TIME
-
-Url = str | os.PathLike[str]
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
@@ -98,13 +95,6 @@ class Keys:
                 raise ValueError(f"sha256={digest!r} is not 64 hexadecimal digits.")
             digest = digest.lower()
         return Target(as_text(url), self.of_url(url), self.since(), digest)
-
-
-def as_text(url: Url) -> str:
-    text = os.fspath(url) if isinstance(url, os.PathLike) else url
-    if not isinstance(text, str):
-        raise TypeError(f"A URL must be a str or a path, not {type(url).__name__}.")
-    return str(text)
 
 
 def of_value(key: str | bytes) -> bytes:

@@ -122,3 +122,17 @@ def _keep(tiers: Tiers, key: bytes, found: list[str]) -> _Kept:
     kept = _Kept(time.time(), packed)
     values.put(tiers, key, f"aiocache-listing {FORMAT} {kept.made!r}\n".encode() + packed)
     return kept
+
+
+async def folder(operations: Operations, root: str, prefix: str, *, any_one: bool) -> list[str]:
+    """The names of the objects and folders right under `prefix`. This listing is not kept."""
+
+    async def ask(engine: Engine) -> list[str]:
+        names: list[str] = []
+        async for page in engine.services.lister(root).pages(root, prefix, False):
+            names += [key[len(prefix) :] for key in (*page.keys, *page.folders)]
+            if any_one and names:
+                break
+        return names
+
+    return await operations.runner.on_loop(ask)

@@ -8,22 +8,21 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from aiocache._core import keys
 from aiocache._core.download import ranges
 from aiocache._core.handle import Handle
-from aiocache._core.keys import Target, Url
+from aiocache._core.keys import Target
 from aiocache._core.runners import Runner
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
-from aiocache._core.schedule.pending import Stored
+from aiocache._core.schedule.pending import Priority, Stored
 from aiocache._core.schedule.scheduler import MOST_WAITING
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
+from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.blobs.leases import Lease
-from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import Tiers
 
@@ -35,14 +34,6 @@ MENDS = 4
 _CHECKED_HINTS = 512
 
 
-def note_damage(tiers: Tiers, blob: Blob) -> None:
-    tiers.counts[Count.damaged] += 1
-    try:
-        blob.unmark_damage()
-    except OSError:
-        placement.drop(tiers, blob)
-
-
 def unmendable(target: Target) -> CorruptDataError:
     return CorruptDataError(
         f"The cached copy of {urls.redact(target.url)} was damaged each time it was stored. Check"
@@ -50,21 +41,20 @@ def unmendable(target: Target) -> CorruptDataError:
     )
 
 
-def each_url(given: Iterable[T]) -> Iterable[T]:
-    if isinstance(given, str | bytes) or hasattr(given, "__fspath__"):
-        raise TypeError("This takes an iterable of URLs. For one URL, pass [url].")
-    return given
-
-
 class Operations:
-    def __init__(self, handle: Handle, runner: Runner) -> None:
+    def __init__(
+        self, handle: Handle, runner: Runner, priority: Priority = Priority.DEMAND
+    ) -> None:
+        self._priority = priority
         self.handle = handle
         self.runner = runner
         self.target = handle.keys.target
 
     async def load(self, target: Target, *, to_disk: bool = False) -> Stored:
         found = await self.runner.blocking(lookup.read, self.handle.attach(), target)
-        return found or await self.runner.on_loop(lambda e: e.fetch(target, to_disk=to_disk))
+        return found or await self.runner.on_loop(
+            lambda e: e.fetch(target, self._priority, to_disk)
+        )
 
     async def use(
         self,
@@ -82,7 +72,7 @@ class Operations:
             try:
                 return await self.runner.blocking(how, found)
             except (Damaged, Missing):
-                await self.runner.blocking(note_damage, self.handle.attach(), found)
+                await self.runner.blocking(placement.note_damage, self.handle.attach(), found)
                 found = target.ticket = None
         raise unmendable(target)
 
@@ -111,14 +101,14 @@ class Operations:
             ) is not None:
                 return data
             found = await self.runner.on_loop(
-                lambda engine: engine.fetch_range(target, start, stop)
+                lambda engine: engine.fetch_range(target, start, stop, self._priority)
             )
             if isinstance(found, Entry):
                 return found.data
             try:
                 return await self.runner.blocking(cut, found, 0, None)
             except (Damaged, Missing):
-                await self.runner.blocking(note_damage, tiers, found)
+                await self.runner.blocking(placement.note_damage, tiers, found)
         raise unmendable(target)
 
     async def view(self, url: Url) -> memoryview:
@@ -143,7 +133,7 @@ class Operations:
                     results.append(entry.data)
                     continue
                 slow.append(len(results))
-                results.append(Target(keys.as_text(url), key, since))
+                results.append(Target(as_text(url), key, since))
             except Exception as error:
                 if not return_exceptions:
                     raise
@@ -290,7 +280,7 @@ def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) ->
         try:
             return cut(whole, start, stop)
         except Damaged:
-            note_damage(tiers, whole)
+            placement.note_damage(tiers, whole)
             raise NoRanges from None  # Reading it as a whole mends just the damaged blocks.
         except Missing:
             if whole.is_complete():
@@ -302,7 +292,7 @@ def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) ->
         try:
             return cut(part)
         except (Damaged, Missing):
-            note_damage(tiers, part)
+            placement.note_damage(tiers, part)
             return None
     return None if part is None else part.data
 

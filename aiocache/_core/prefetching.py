@@ -11,16 +11,16 @@ import threading
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from aiocache._core import keys
 from aiocache._core.download.digests import is_wanted
 from aiocache._core.download.large import NotKept
-from aiocache._core.keys import Target, Url
-from aiocache._core.operations import Operations, each_url
+from aiocache._core.keys import Target
+from aiocache._core.operations import Operations
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import PendingDownload, Priority, Waiter
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
+from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 
@@ -288,7 +288,7 @@ class Prefetch(Waiter):
 async def _batches(given: Iterable[Url] | AsyncIterable[Url]) -> AsyncIterator[list[Url]]:
     if isinstance(given, AsyncIterable):
         async for url in given:
-            yield [keys.as_text(url)]
+            yield [as_text(url)]
     else:
         rest = iter(each_url(given))
         while batch := list(itertools.islice(rest, _BATCH)):

@@ -11,7 +11,7 @@ from xxhash import xxh3_128
 from aiocache._core.download.large import NotKept
 from aiocache._core.download.parts import BlobFiller
 from aiocache._core.keys import Target
-from aiocache._core.operations import MENDS, Operations, note_damage, unmendable
+from aiocache._core.operations import MENDS, Operations, unmendable
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority, Waiter
@@ -121,7 +121,7 @@ class Reader(Waiter):
         self._mends += 1
         if self._mends > MENDS:
             raise unmendable(self._target) from None
-        note_damage(self._handle.attach(), blob)
+        placement.note_damage(self._handle.attach(), blob)
 
     async def _advance(self, offset: int) -> None:
         """Wait for more of the object, and take up whatever source now has it."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from xxhash import xxh3_64_intdigest
 
-from aiocache._core.keys import Target, Url
+from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._sizes import MIB
 from aiocache.errors import EvictedError
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import Url, redact
 
 
 @dataclass(frozen=True, slots=True, repr=False)

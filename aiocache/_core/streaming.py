@@ -16,14 +16,15 @@ from typing import Any
 
 from aiocache import _trace
 from aiocache._core.download.large import NotKept
-from aiocache._core.keys import Target, Url
-from aiocache._core.operations import Operations, cut, each_url
+from aiocache._core.keys import Target
+from aiocache._core.operations import Operations, cut
 from aiocache._core.runners import Started
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.pending import Outcome, PendingDownload, closed_meanwhile
 from aiocache._core.window import Slot, Window
 from aiocache._sizes import KIB, MIB
 from aiocache.fetchers import urls
+from aiocache.fetchers.urls import Url, each_url
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.log.records import Entry
 
@@ -69,7 +70,7 @@ class Stream:
         self._ordered = ordered
         self._return_exceptions = return_exceptions
         self._window = Window(
-            runner, AHEAD_BYTES, least=_LEAST, ordered=ordered, prepare=_want, on_done=self._on_done
+            operations, AHEAD_BYTES, least=_LEAST, ordered=ordered, on_done=self._on_done
         )
         #: All that are not handed out; those to look up; those on their way; and those that the
         #: loop has finished.
@@ -290,10 +291,6 @@ class Stream:
         self._pending.clear()
         self._ready.clear()
         self._urls = None
-
-
-def _want(download: PendingDownload) -> None:
-    download.to_memory = download.wants_entry = True
 
 
 def _host(item: _Item) -> str:

@@ -3,36 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import re
 from collections.abc import Callable
 from typing import Any
 
 from aiocache._core import keys
 from aiocache._core.operations import Operations
 from aiocache._core.schedule.engine import Engine
+from aiocache._formats.buffers import flatten
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import LARGEST_PACKED
 from aiocache.stores.tiers import ANY_TIME, Tiers
-
-
-def flatten(data: Any) -> bytes | memoryview:
-    if type(data) is bytes:
-        return data
-    try:
-        view = memoryview(data)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"A value must be bytes or another buffer, not {type(data).__name__}. Encode it first."
-        ) from None
-    if "O" in re.sub(r":[^:]*:", "", view.format):
-        raise TypeError("An array of Python objects holds only addresses. Encode them first.")
-    if view.nbytes > LARGEST_PACKED and view.c_contiguous:
-        with contextlib.suppress(TypeError, ValueError):  # Only plain formats can be cast.
-            return view.cast("B")
-    return view.tobytes()
 
 
 def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:

@@ -10,10 +10,11 @@ The public methods are the reader's. The rest run on the loop, which alone uses 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from aiocache._core.keys import Target
-from aiocache._core.runners import Runner
+from aiocache._core.operations import Operations
+from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import (
     Outcome,
@@ -23,6 +24,7 @@ from aiocache._core.schedule.pending import (
 )
 from aiocache._process import fork
 from aiocache.fetchers.http.plain import SMALL
+from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.log.records import Entry
 
@@ -65,27 +67,25 @@ class Window:
     """`budget` is in bytes, but the first `least` objects always fit. If the reader takes them in
     any order, only those that have arrived count.
 
-    `prepare` is given each download, to say what is wanted of it. `on_done` is told of each end.
-    Both run on the loop.
+    With `on_done` the reader wants the bodies themselves, and is given each on the loop. Otherwise
+    it will read them from the cache.
     """
 
     def __init__(
         self,
-        runner: Runner,
+        operations: Operations,
         budget: int,
         *,
         least: int = 2,
         ordered: bool = True,
-        priority: Priority = Priority.AHEAD,
-        prepare: Callable[[PendingDownload], None] | None = None,
+        followed: bool = False,
         on_done: Callable[[Slot, PendingDownload], None] | None = None,
     ) -> None:
-        self._runner = runner
+        self._handle, self._runner = operations.handle, operations.runner
         self.budget = budget
         self.least = least
         self._ordered = ordered
-        self._priority = priority
-        self._prepare = prepare
+        self._followed = followed
         self.on_done = on_done
         #: A running mean of the objects' sizes, 0 before the first.
         self.mean = 0.0
@@ -97,6 +97,14 @@ class Window:
     def capacity(self, guess: float) -> int:
         """How many objects it holds, if they have `guess` bytes until one is known."""
         return max(self.least, int(self.budget / ((self.mean or guess) + 512)))
+
+    async def add(self, urls: Iterable[Url]) -> dict[str, Slot]:
+        """By URL, slots for those that need a download."""
+        handle = self._handle
+        targets = await self._runner.blocking(lookup.to_fetch, handle.attach(), handle.keys, urls)
+        added = {target.url: Slot(self, target) for target in targets}
+        self.extend(list(added.values()))
+        return added
 
     def extend(self, slots: Sequence[Slot]) -> None:
         if slots:
@@ -126,7 +134,7 @@ class Window:
         self._slots = {slot: None for slot in self._slots if not slot.is_released}
         self._slots.update(dict.fromkeys(slots))
         for slot in slots:
-            self._request(slot, self._priority, engine)
+            self._request(slot, Priority.AHEAD, engine)
 
     def _request(self, slot: Slot, priority: Priority, engine: Engine) -> None:
         if slot.is_done or slot.is_released:
@@ -134,8 +142,10 @@ class Window:
         before, slot.download = slot.download, engine.scheduler.request(slot.target, priority, slot)
         if before is not None:
             engine.scheduler.leave(before, slot)
-        if self._prepare is not None:
-            self._prepare(slot.download)
+        if self._followed:
+            slot.download.is_followed = True
+        if self.on_done is not None:
+            slot.download.to_memory = slot.download.wants_entry = True
 
     def _remove(self, slots: list[Slot], engine: Engine) -> None:
         for slot in slots:

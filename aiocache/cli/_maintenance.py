@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from aiocache._core import seam
+from aiocache._core.client import Client
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
 from aiocache.cli import _options, _output
@@ -94,7 +94,7 @@ def _open_without_tiers(folder: Folder) -> SyncCache:
 def _read_stats(folder: Folder) -> Stats:
     with _open_without_tiers(folder) as cache:
         found = cache.stats()
-        stored = seam.tiers(cache).session.folder.settings
+        stored = Client.of(cache).tiers.session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
     shared = found.shared.budget or stored.get("shared")
     shared = shared or budgets.default_shared(found.shared.queued)

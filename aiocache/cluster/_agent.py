@@ -19,10 +19,8 @@ import warnings
 from typing import Any
 
 import aiocache
-from aiocache._core import dedicated, seam
-from aiocache._core.download.large import NotKept
-from aiocache._core.keys import Target
-from aiocache._core.prefetching import Prefetch
+from aiocache._core.client import Client, NotKept, Prefetch, Target
+from aiocache._process.tuning import tune_for_downloads
 from aiocache.cluster import _copies
 from aiocache.cluster._cache_spec import CacheSpec
 from aiocache.cluster._copies import Chunk, ObjectInfo, PullResult, Receiver
@@ -32,6 +30,7 @@ from aiocache.cluster._ray import GONE, ray
 from aiocache.datasets._shards.tools import index_shard
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.fetchers.urls import redact, scrub
+from aiocache.stores.upkeep import lasting_capacity
 
 #: Calls of `read_chunks` that other nodes are served at a time.
 _MAX_READS = 4
@@ -53,18 +52,15 @@ class Agent:
         self._warnings: list[str] = []
         warnings.simplefilter("default", CacheWarning)
         warnings.showwarning = self._note_warning
-        dedicated.tune_for_downloads(reused=2 * _copies.CHUNK_SIZE)
+        tune_for_downloads(reused=2 * _copies.CHUNK_SIZE)
         self._cache = spec.open(memory=0)
-        self._operations = seam.loop_operations(self._cache)
-        handle = self._operations.handle
-        self.keys, self._tiers, self._engine = handle.keys, handle.attach(), handle.engine()
-        dedicated.write_straight_to_disk(self._engine)
-        self._receiver = Receiver(self._engine)
+        self._client = client = Client.of(self._cache).for_loop()
+        self.keys, self._tiers, self._receiver = client.keys, client.tiers, Receiver(client)
         self._reads = asyncio.Semaphore(_MAX_READS)
         self._fetching: dict[_BatchJob, list[Prefetch]] = {}
         stats = self._cache.stats()
         is_empty = not (stats.disk.entries or stats.shared.entries)
-        return NodeInfo(identify(self._tiers), dedicated.room_to_keep(self._tiers), is_empty)
+        return NodeInfo(identify(self._tiers), lasting_capacity(self._tiers), is_empty)
 
     def _note_warning(self, message: Warning | str, category: type, *_: Any, **__: Any) -> None:
         if issubclass(category, CacheWarning):
@@ -88,8 +84,7 @@ class Agent:
     async def fetch(self, batch: _BatchJob, wanted: list[Item]) -> tuple[Prefetch, list[Failure]]:
         """From the origin, whatever is not here."""
         failures: list[Failure] = []
-        prefetch = Prefetch(
-            self._operations,
+        prefetch = self._client.prefetch(
             lambda url, digest, error: failures.append((url, digest, _picklable(error))),
             self._index if self.cluster.tar else None,
         )
@@ -116,7 +111,7 @@ class Agent:
         return target if target.key else None
 
     async def stat(self, wanted: list[Item]) -> list[ObjectInfo | None]:
-        return await self._engine.io(_copies.stat, self._tiers, [*map(self.target, wanted)])
+        return await self._client.blocking(_copies.stat, self._tiers, [*map(self.target, wanted)])
 
     async def read_chunks(self, urls: list[str], start: int) -> list[Chunk | None]:
         def read(url: str) -> Chunk | None:
@@ -127,7 +122,7 @@ class Agent:
             return chunk._replace(data=mapped) if chunk else None
 
         async with self._reads:
-            return await self._engine.io(lambda: [*map(read, urls)])
+            return await self._client.blocking(lambda: [*map(read, urls)])
 
     async def pull(self, offered: dict[Item, ObjectInfo], source: int) -> PullResult:
         """Copy these from another node."""
@@ -140,7 +135,7 @@ class Agent:
                 if target := self.target(each):
                     _copies.renew(self._tiers, target.key, info)
 
-        await self._engine.io(renew_all)
+        await self._client.blocking(renew_all)
 
     async def index(self, wanted: list[Item]) -> list[Failure]:
         """Index those of the shards that are here. Indexing another would download it."""
@@ -157,7 +152,7 @@ class Agent:
         index_shard(self._cache, url)
 
     async def close(self) -> None:
-        await seam.close(self._cache)
+        await self._client.close()
 
 
 def _picklable(error: Exception) -> Exception:

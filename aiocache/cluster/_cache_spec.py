@@ -11,14 +11,13 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from aiocache._core import seam, settings
-from aiocache._core.keys import Keys, Url, as_text
-from aiocache._core.operations import each_url
+from aiocache._core.client import Client, Keys, check_settings
 from aiocache._sync import SyncCache
 from aiocache.datasets._shards.specs import Shards
 from aiocache.datasets._shards.tools import shard_urls
 from aiocache.datasets._urls import list_urls
 from aiocache.fetchers.globs import is_pattern
+from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores import folder
 
 CacheOptions = Mapping[str, Any]
@@ -40,7 +39,7 @@ class CacheSpec:
         bound.apply_defaults()
         self.id = uuid.uuid4().hex
         self._directory = bound.arguments["directory"]
-        self._settings = settings.check(**bound.arguments)
+        self._settings = check_settings(**bound.arguments)
 
     def keys(self) -> Keys:
         return Keys(self._settings)
@@ -50,7 +49,7 @@ class CacheSpec:
         config = self._settings.tier_config._replace(**changes)
         cache = SyncCache.__new__(SyncCache)
         cache.__setstate__(dataclasses.replace(self._settings, tier_config=config))
-        seam.attach(cache, quiet=False)
+        Client.of(cache).attach(quiet=False)
         return cache
 
     @contextlib.contextmanager

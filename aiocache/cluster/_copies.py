@@ -20,11 +20,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache._core import keys
-from aiocache._core.download.digests import digest_of, is_wanted
-from aiocache._core.keys import Target
-from aiocache._core.operations import note_damage
-from aiocache._core.schedule.engine import Engine
+from aiocache._core.client import Client, Target, digest_of, is_wanted, keys
 from aiocache._process.files import Buffer
 from aiocache.cluster._messages import Item
 from aiocache.cluster._ray import GONE
@@ -116,7 +112,7 @@ def read_chunk(tiers: Tiers, key: bytes, start: int) -> Chunk | None:
         try:
             entry, size, data = found.entry, found.size or 0, found.read(start, start + CHUNK_SIZE)
         except (Damaged, Missing):
-            note_damage(tiers, found)
+            placement.note_damage(tiers, found)
             return None
     else:
         return None
@@ -232,8 +228,8 @@ class Receiver:
     """Copies objects to this node. The receiver pulls, so it alone bounds its memory however many
     nodes offer it objects at once, and a source that dies leaves nothing to clean up."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._transfers = asyncio.Semaphore(_MAX_TRANSFERS)
         self._large = asyncio.Semaphore(_MAX_LARGE)
 
@@ -265,24 +261,20 @@ class Receiver:
         async with self._transfers:
             chunks = await source.read_chunks.remote([target.url for target in targets], 0)
             arrived = [*zip(targets, chunks, strict=True)]
-            return await self._engine.io(store_whole, self._engine.tiers, arrived)
+            return await self._client.blocking(store_whole, self._client.tiers, arrived)
 
     async def _pull_large(self, source: Any, target: Target, info: ObjectInfo) -> bool | None:
-        engine = self._engine
-        async with self._large:
-            await engine.claims.claim(target.key)
-            try:
-                [here] = await engine.io(stat, engine.tiers, [target])
-                if here and (here.fresh or here.is_same(info)):
-                    return False  # A job on this node has fetched it meanwhile.
-                return await self._copy(source, target, info)
-            finally:
-                engine.claims.release(target.key)
+        client = self._client
+        async with self._large, client.claim(target.key):
+            [here] = await client.blocking(stat, client.tiers, [target])
+            if here and (here.fresh or here.is_same(info)):
+                return False  # A job on this node has fetched it meanwhile.
+            return await self._copy(source, target, info)
 
     async def _copy(self, source: Any, target: Target, info: ObjectInfo) -> bool | None:
-        io, copy = self._engine.io, None
+        io, copy = self._client.blocking, None
         try:
-            copy = await io(LargeCopy, self._engine.tiers, target, info)
+            copy = await io(LargeCopy, self._client.tiers, target, info)
             await self._fill(source, target.url, copy)
             await io(copy.finish)
         except Exception as error:
@@ -304,7 +296,7 @@ class Receiver:
                     async with self._transfers:
                         [chunk] = await source.read_chunks.remote([url], start)
                         async with writing:
-                            await self._engine.io(copy.write, start, chunk)
+                            await self._client.blocking(copy.write, start, chunk)
                         del chunk
             finally:
                 starts.clear()

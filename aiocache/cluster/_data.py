@@ -14,8 +14,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache._core import seam
-from aiocache._core.keys import Keys, Url
+from aiocache._core.client import Client, Keys
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.cluster import _placement, _ray
@@ -25,6 +24,7 @@ from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._shards.samples import iter_samples
 from aiocache.datasets._shards.specs import LiteralUrl, Shards
 from aiocache.errors import CacheError
+from aiocache.fetchers.urls import Url
 
 #: The most in one task. Ray repeats a whole task after a failure, and downloads overlap within one.
 _URLS, _SHARDS = 4096, 8
@@ -176,7 +176,7 @@ def _cache(spec: CacheSpec) -> SyncCache:
 
 def _identify(spec: CacheSpec) -> _placement.Identity:
     with spec.open() as cache:
-        return _placement.identify(seam.tiers(cache))
+        return _placement.identify(Client.of(cache).tiers)
 
 
 def _url_blocks(urls: list[str], spec: CacheSpec, on_error: OnError) -> Iterator[Any]:

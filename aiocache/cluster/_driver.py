@@ -24,8 +24,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, cast
 
 import aiocache
-from aiocache._core.keys import Keys
-from aiocache._core.prefetching import PrefetchReport
+from aiocache._core.client import Keys, PrefetchReport
 from aiocache.cluster import _placement, _ray
 from aiocache.cluster._agent import RemoteAgent
 from aiocache.cluster._cache_spec import CacheOptions, CacheSpec

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from aiocache._core.dedicated import Room
 from aiocache.cluster._placement import Identity
+from aiocache.stores.upkeep import Capacity
 
 #: A URL, and the SHA-256 that its object must have if one is given.
 Item = tuple[str, str | None]
@@ -15,7 +15,7 @@ Failure = tuple[str, str | None, Exception]
 
 class NodeInfo(NamedTuple):
     identity: Identity
-    room: Room
+    room: Capacity
     is_empty: bool
 
 

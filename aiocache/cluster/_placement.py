@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache._core.keys import Keys
+from aiocache._core.client import Keys
 from aiocache.stores.tiers import Tiers
 
 

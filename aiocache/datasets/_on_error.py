@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from aiocache._core import seam
-from aiocache._core.base import CacheBase
+from aiocache._core.client import CacheBase, Client
 from aiocache._sync import SyncCache
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._substitutes import substitutes
 from aiocache.fetchers.urls import scrub
+from aiocache.stores.ipc.control_block import Count
 
 T = TypeVar("T")
 OnError = str | Callable[[Exception], object]
@@ -44,7 +44,7 @@ class ErrorPolicy:
         on_error = self._on_error
         if not (on_error(error) if callable(on_error) else on_error != "raise"):
             return False
-        seam.count_bad_sample(cache)
+        Client.of(cache).tiers.counts[Count.bad_samples] += 1
         self._passed += 1
         if self._passed <= _LOGGED or self._passed & (self._passed - 1) == 0:
             self._log.warning(

@@ -8,9 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from aiocache._core import held, seam
-from aiocache._core.keys import Url
-from aiocache._core.schedule import lookup
+from aiocache._core.client import Client
 from aiocache._process import fork
 from aiocache._process.shareable import is_starting_worker
 from aiocache._sync import SyncCache
@@ -24,6 +22,7 @@ from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
 from aiocache.errors import CacheWarning
 from aiocache.fetchers.registry import Schemes
+from aiocache.fetchers.urls import Url
 from aiocache.stores import folder
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
@@ -36,7 +35,7 @@ def default_cache() -> SyncCache:
     directory = folder.resolve(None)
     setting = directory, *Schemes().endpoints()  # A handle keeps those that it was made with.
     cache = _defaults.get(setting)
-    if cache is None or seam.is_closed(cache):
+    if cache is None or Client.of(cache).is_closed:
         cache = _defaults[setting] = SyncCache(directory, policy="epoch")
     return cache
 
@@ -92,12 +91,12 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        operations, pace = seam.operations(self.cache), self._own_pace()
+        client, pace = Client.of(self.cache), self._own_pace()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
-        urls, handle = self._urls_of(indices), operations.handle
+        urls = self._urls_of(indices)
         if not (pace.window and pace.window.slots):
-            targets = lookup.unfound(handle.attach(), handle.keys, urls)
+            targets = client.locate(urls)
             pace.has_missed |= bool(targets)
         if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
             self._look_ahead_from(indices)
@@ -106,12 +105,10 @@ class RemoteDataset:
         outer = reading.dataset, reading.batch
         reading.dataset, reading.batch = self, indices
         try:
-            if targets:
-                held.hold(operations, targets)
-            yield
+            with client.read(targets):
+                yield
         finally:
             reading.dataset, reading.batch = outer
-            held.release(operations, targets)
             if pace.window is not None:
                 pace.window.done()
 
@@ -249,7 +246,7 @@ class Tour:
     def subscribe(self) -> None:
         """Become each dataset's latest plan. Its oldest gives way."""
         for number, dataset in enumerate(self._datasets):
-            seam.attach(dataset.cache)
+            Client.of(dataset.cache).attach()
             others = [each for each in dataset._subscriptions if each.tour is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
             object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))

@@ -3,17 +3,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from aiocache._core import listings, seam
-from aiocache._core.keys import Url, as_text
-from aiocache._core.operations import each_url
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats import braces
 from aiocache._process.shareable import Strings
 from aiocache._sync import SyncCache
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._remote import RemoteDataset, default_cache
 from aiocache.fetchers.globs import is_pattern
-from aiocache.fetchers.urls import identity, split
+from aiocache.fetchers.urls import Url, as_text, each_url, identity, split
 
 _URLS_COMPARED = 2048
 
@@ -33,7 +30,7 @@ def _expand(pattern: str, cache: SyncCache | None) -> Iterator[str]:
         raise TypeError(f"cache must be a SyncCache, not {type(cache).__name__}.")
     for name in braces.expand(pattern):
         if is_pattern(name):
-            yield from drive(listings.matches(seam.operations(cache), name))
+            yield from drive(Client.of(cache).matches(name))
         else:
             yield name
 

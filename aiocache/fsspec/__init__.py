@@ -16,6 +16,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
+from aiocache._core.client import BUFFER, Client, RawFile, drive
+
 try:
     import fsspec
     from fsspec.implementations.chained import ChainedFileSystem
@@ -25,11 +27,6 @@ except ImportError as error:
         "aiocache.fsspec needs fsspec 2025.12 or later. Install aiocache-loader's fsspec extra."
     ) from error
 
-from aiocache._core import seam
-from aiocache._core.files import BUFFER, RawFile
-from aiocache._core.operations import Operations
-from aiocache._core.reading import Reader
-from aiocache._core.runners import drive
 from aiocache._sync import SyncCache
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
@@ -61,7 +58,7 @@ def _cache_for(options: dict[str, Any]) -> SyncCache:
         options["http"] = HttpOptions(**options["http"])
     identity = options, folder.resolve(options.get("directory")), Schemes().endpoints()
     for known, cache in _shared.copy():
-        if known == identity and not seam.is_closed(cache):
+        if known == identity and not Client.of(cache).is_closed:
             return cache
     _shared.append((identity, cache := SyncCache(**options)))
     return cache
@@ -94,7 +91,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             raise TypeError("cache must be a SyncCache, and then no other option can be given.")
         self.cache = _cache_for(options) if cache is None else cache
         self._scheme = _ALIASES.get(target_protocol or "local", target_protocol)
-        self._operations = seam.operations(self.cache)
+        self._client = Client.of(self.cache)
 
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
@@ -188,28 +185,30 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if any(len(each) != len(paths) for each in edges):
             raise ValueError("starts and ends must each be one value, or one for each path.")
         return _browsing.each(
-            self._operations,
+            self._client,
             lambda there, wanted: there.get(self._url(wanted[0]), wanted[1] or 0, wanted[2], None),
             list(zip(paths, *edges, strict=True)),
             on_error != "raise",
         )
 
     def sizes(self, paths: Iterable[str]) -> list[int]:
-        return _browsing.each(self._operations, Operations.size, [self._url(p) for p in paths])
+        return _browsing.each(
+            self._client, lambda client, url: client.size(url), [self._url(p) for p in paths]
+        )
 
     def info(self, path: str, **_: Any) -> Any:
         name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
         if kind == "file":
             return fsspec.filesystem("file").info(url)
-        if kind == "bucket" and _browsing.is_root(self._operations, url):
-            if _browsing.is_folder(self._operations, url):
+        if kind == "bucket" and _browsing.is_root(self._client, url):
+            if _browsing.is_folder(self._client, url):
                 return _entry(name, None)
             raise NotFoundError("This is missing or empty. Check the name", url=urls.redact(url))
         try:
             return _entry(name, self.cache.size(url))
         except FetchError:
             with contextlib.suppress(FetchError):
-                if kind == "bucket" and _browsing.is_folder(self._operations, url):
+                if kind == "bucket" and _browsing.is_folder(self._client, url):
                     return _entry(name, None)
             raise
 
@@ -233,7 +232,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         name, url, kind = self._strip_protocol(path), self._url(path), self._kind(path)
         if kind == "file":
             return fsspec.filesystem("file").ls(url, detail=detail)
-        inner = _browsing.inside(self._operations, url) if kind == "bucket" else []
+        inner = _browsing.inside(self._client, url) if kind == "bucket" else []
         if not inner:
             entry = self.info(path)
             return [] if entry["type"] == "directory" else [entry if detail else name]
@@ -254,7 +253,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if kind == "file":
             return fsspec.filesystem("file").find(url, maxdepth, withdirs, detail)
         lister = _browsing.inside if maxdepth == 1 else _browsing.below
-        if not (inner := lister(self._operations, url) if kind == "bucket" else []):
+        if not (inner := lister(self._client, url) if kind == "bucket" else []):
             return self._listed([name] if self.isfile(path) else [], detail)
         folders = {key[: at + 1] for key in inner for at, c in enumerate(key) if c == "/"}
         keys = {*inner, *folders, ""} if withdirs else set(inner) - folders
@@ -272,7 +271,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             return super().glob(path, maxdepth, **more)
         # The pattern and its matches begin alike, with the part of the URL that `name` may lack.
         start, skipped = "".join(name.partition("://")[:2]) * ("://" in name), url.index("://") + 3
-        found = [start + each[skipped:] for each in _browsing.matching(self._operations, url)]
+        found = [start + each[skipped:] for each in _browsing.matching(self._client, url)]
         return self._listed(found, more.get("detail", False))
 
     def _listed(self, names: list[str], detail: bool) -> Any:
@@ -299,8 +298,8 @@ class _File(io.BufferedReader):
 
     def __init__(self, fs: AiocacheFileSystem, path: str, position: int = 0) -> None:
         self.fs, self.path, self.blocksize = fs, path, BUFFER
-        target = fs._operations.target(fs._url(path))
-        self._reader = Reader(fs._operations, target)
+        target = fs._client.target(fs._url(path))
+        self._reader = fs._client.open(target)
         super().__init__(RawFile(self._reader, urls.redact(target.url)), BUFFER)
         try:
             drive(self._reader.open())

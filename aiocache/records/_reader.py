@@ -10,12 +10,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from aiocache._core.keys import Url
-from aiocache._core.operations import each_url
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import FormatError
-from aiocache.fetchers.urls import redact
+from aiocache.fetchers.urls import Url, each_url, redact
 from aiocache.records._alignment import Aligner, Check, RecordFormat
 from aiocache.records._slices import JoinedSlices, Opener, Slice, in_order
 

@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterable
 from typing import BinaryIO, NamedTuple
 
-from aiocache._core.keys import Url, as_text
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
+from aiocache.fetchers.urls import Url, as_text
 
 _NUMBERED = re.compile(r"(.*?)(?<![0-9])([0-9]{1,18})([^0-9/]*)", re.DOTALL)
 #: Slices that download while an earlier one is read.

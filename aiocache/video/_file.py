@@ -5,18 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from aiocache._core import seam
-from aiocache._core.keys import Target, Url
-from aiocache._core.seam import HeldVersion
+from aiocache._core.client import Client, Target, ranges
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.fetchers import urls
+from aiocache.fetchers.urls import Url
 from aiocache.stores.tiers import ANY_TIME
 
 #: What is read in search of a header. A short video's whole index fits in it.
 BLOCK = 64 * KIB
+
+
+class HeldVersion(NamedTuple):
+    """The version that the cache would serve without asking the source."""
+
+    size: int
+    #: Differs between versions of one object, and between its whole copy and its ranges.
+    mark: str
 
 
 class Replaced(CorruptDataError):
@@ -26,7 +34,7 @@ class Replaced(CorruptDataError):
 class VideoFile:
     def __init__(self, cache: SyncCache, url: Url) -> None:
         self._cache = cache
-        self._target = target = seam.operations(cache).target(url)
+        self._target = target = Client.of(cache).target(url)
         version = self._known(target.since)
         if version is None:
             self.read(0, BLOCK)  # It tells the size and version too, and indexing starts with it.
@@ -47,7 +55,12 @@ class VideoFile:
         """The version that the cache would serve, without asking the source."""
         if not self._target.key:
             return _local_version(self._target)
-        return seam.held_version(self._cache, self._target, since)
+        tiers, target = Client.of(self._cache).tiers, self._target
+        if whole := tiers.summary(target.key):
+            is_fresh = whole.checked >= since
+            return HeldVersion(whole.size, f"{whole.checksum:x}") if is_fresh else None
+        outline = ranges.find_outline(tiers, target, since)
+        return None if outline is None else HeldVersion(outline.size, outline.token.hex())
 
     def read(self, start: int, stop: int) -> bytes:
         return self._cache.get(self._target.url, start=start, stop=stop)
@@ -59,7 +72,7 @@ class VideoFile:
             yield
         except FormatError:
             self._check()
-            if not seam.is_offline(self._cache):
+            if not Client.of(self._cache).settings.offline:
                 self._cache.invalidate(self._target.url)  # So that a mended file is seen.
             raise
         self._check()

@@ -12,13 +12,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocache._core import seam
-from aiocache._core.keys import Url
+from aiocache._core.client import Client, keys
 from aiocache._process import fork
 from aiocache._process.threads import map_unordered
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CacheError, CacheWarning, EvictedError
+from aiocache.fetchers.urls import Url
 from aiocache.video._catalog import GopRef
 from aiocache.video._file import Replaced, VideoFile
 from aiocache.video._index import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
@@ -161,7 +161,9 @@ class VideoReader:
     def _claimed(self, file: VideoFile, span: Span) -> Iterator[GopRef | None]:
         """Be the one who demuxes the GOP. Gives its reference if another has just done so."""
         store, video = self._store(), _stored_as(file)
-        with seam.claimed(self._cache, f"{video} {span.first_frame} {store.store_id}"):
+        with Client.of(self._cache).claim_blocking(
+            keys.of_value(f"{video} {span.first_frame} {store.store_id}")
+        ):
             yield store._lookup_again(video, span.first_frame)
 
     def _put(self, file: VideoFile, span: Span, gop: Gop) -> GopRef:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from aiocache._core import values
+from aiocache._formats.buffers import flatten
 from aiocache._process import fork
 from aiocache._sizes import GIB, format_size, parse_size
 from aiocache.errors import CacheError, EvictedError
@@ -402,4 +402,4 @@ def _checked(store_id: int | str) -> int | str:
 def _raw(data: Any) -> bytes | memoryview:
     if hasattr(data, "__array__") and not (array := np.asarray(data)).dtype.hasobject:
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return values.flatten(data)
+    return flatten(data)

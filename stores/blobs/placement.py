@@ -11,6 +11,7 @@ from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
 from aiocache.stores import budgets
 from aiocache.stores.blobs.blob import GROWTH, STRIDE, Blob, cost, describe
+from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.log import Log
@@ -214,3 +215,11 @@ def view(tiers: Tiers, blob: Blob) -> memoryview:
     elif blob.log is not None and blob.log.verifies:
         blob.check()
     return memoryview(blob.map())
+
+
+def note_damage(tiers: Tiers, blob: Blob) -> None:
+    tiers.counts[Count.damaged] += 1
+    try:
+        blob.unmark_damage()
+    except OSError:
+        drop(tiers, blob)

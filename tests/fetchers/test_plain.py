@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gzip
+import itertools
 import random
 import socket
 import threading
@@ -174,7 +175,7 @@ def test_replies_in_any_form_and_any_pieces(open_cache):
         cuts = sorted(chance.randrange(min(len(reply), limit)) for limit in (60, 200, 5000))
         cuts = [0, *chance.sample(cuts, chance.randrange(4)), len(reply)]
         cuts.sort()
-        return [reply[start:stop] for start, stop in zip(cuts, cuts[1:], strict=False)]
+        return [reply[start:stop] for start, stop in itertools.pairwise(cuts)]
 
     cache = open_cache(http=HttpOptions(retries=0))
     with scripted(answer) as base:

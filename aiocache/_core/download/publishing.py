@@ -28,9 +28,12 @@ class Publisher:
         self._task: asyncio.Task[None] | None = None
         #: The bytes added since the last `flush`.
         self.size = 0
-        #: For a process in which nobody reads what is fetched. Shared memory would only be a second
-        #: copy, and push out what a running job is reading.
-        self.straight_to_disk = False
+        self._straight_to_disk = False
+
+    def write_straight_to_disk(self) -> None:
+        """For a process in which nobody reads what is fetched. Shared memory would only be a second
+        copy, and push out what a running job is reading."""
+        self._straight_to_disk = self._tiers.disk is not None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -56,7 +59,7 @@ class Publisher:
 
     def _store_now(self) -> int | None:
         """How many could be stored with no wait, or None if the lock is busy."""
-        if self.straight_to_disk and self._tiers.disk is not None:
+        if self._straight_to_disk:
             return 0
         lanes: Sequence[Lane]
         try:
@@ -83,7 +86,7 @@ class Publisher:
 
     def _store_slowly(self, items: list[Item]) -> Sequence[Lane]:
         try:
-            if self.straight_to_disk and self._tiers.disk is not None:
+            if self._straight_to_disk:
                 return self._tiers.store_on_disk(items)
             return self._tiers.store_many(items, quick=False)
         except Exception as error:

@@ -10,7 +10,7 @@ from typing import Any
 from aiocache import _trace
 from aiocache._core.download.large import NotKept
 from aiocache._core.download.ranges import RangeDownload, claim_key
-from aiocache._core.keys import Keys, Target, Url
+from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.pending import PendingDownload, Priority, Stored, Waiter
 from aiocache._core.schedule.scheduler import MOST_WAITING, Scheduler
@@ -18,6 +18,7 @@ from aiocache._core.schedule.waiting import BatchWaiter
 from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache._process import fork
+from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.tiers import Tiers
 
@@ -44,10 +45,10 @@ class Engine:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def fetch(self, target: Target, *, to_disk: bool = False) -> Stored:
+    async def fetch(self, target: Target, priority: Priority, to_disk: bool) -> Stored:
         while True:
             waiter = BatchWaiter(self.scheduler, until_error=True)
-            download = waiter.add(target, Priority.DEMAND)
+            download = waiter.add(target, priority)
             download.wants_entry = True
             download.to_disk |= to_disk
             download.to_memory |= not to_disk

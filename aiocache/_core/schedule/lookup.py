@@ -7,9 +7,10 @@ from collections.abc import Iterable
 
 from aiocache import _trace
 from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
-from aiocache._core.keys import Keys, Target, Url, as_text
+from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule.pending import Stored
 from aiocache.fetchers import local
+from aiocache.fetchers.urls import Url, as_text
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers

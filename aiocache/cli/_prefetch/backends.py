@@ -19,15 +19,15 @@ from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Protocol, cast
 
-from aiocache._core import dedicated, seam
-from aiocache._core.prefetching import Prefetch
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
+from aiocache._process.tuning import tune_for_downloads
 from aiocache._sync import SyncCache
 from aiocache.cli import _output, _signals
 from aiocache.cli._prefetch.failures import Failure
 from aiocache.cli._progress import Counts
 from aiocache.cli._url_lists.entries import Entry
 from aiocache.errors import CacheError
+from aiocache.stores.upkeep import Capacity, lasting_capacity
 
 #: Runs on each object once it is cached, and raises if the object is bad.
 Check = Callable[[SyncCache, str], object]
@@ -49,7 +49,7 @@ class Backend(Protocol):
     """`LocalBackend`, or the one in `on_ray`, which is apart because it imports Ray."""
 
     #: The smallest, if there are several caches.
-    room: dedicated.Room
+    room: Capacity
 
     def counts(self) -> Counts: ...
     def is_overfull(self) -> bool: ...
@@ -62,9 +62,9 @@ class LocalBackend:
     def __init__(
         self, cache: SyncCache, processes: int, check: Check | None, on_failure: OnFailure
     ) -> None:
-        self.room = dedicated.room_to_keep(seam.tiers(cache))
+        self.room = lasting_capacity(Client.of(cache).tiers)
         self._directory = str(cache.directory)
-        dedicated.tune_for_downloads()
+        tune_for_downloads()
         arguments = cache, check, on_failure
         self._fetcher = (
             _InProcess(*arguments) if processes == 1 else _ProcessPool(processes, *arguments)
@@ -88,9 +88,7 @@ class LocalBackend:
 
 class _InProcess:
     def __init__(self, cache: SyncCache, check: Check | None, on_failure: OnFailure) -> None:
-        seam.operations(cache).runner.post(dedicated.write_straight_to_disk)
-        self._prefetch = Prefetch(
-            seam.operations(cache),
+        self._prefetch = Client.of(cache).prefetch(
             lambda url, digest, error: on_failure(Failure.of(url, digest, error)),
             None if check is None else lambda url: check(cache, url),
         )

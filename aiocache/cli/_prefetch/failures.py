@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TextIO
 
-from aiocache._core.download.large import NotKept
+from aiocache._core.client import NotKept
 from aiocache._formats import text
 from aiocache.cli import _output
 from aiocache.cli._url_lists.base import FAILURE_FORMAT, FAILURE_MARK

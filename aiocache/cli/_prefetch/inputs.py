@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
-from aiocache._core import listings, seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats import braces
 from aiocache._sync import SyncCache
 from aiocache.cli._url_lists import entries
@@ -41,7 +40,7 @@ def of_pattern(pattern: str, cache: SyncCache) -> Input:
             return [name]
         with listing:  # `read` and `estimate` run side by side, and share each listing.
             if name not in listed:
-                listed[name] = drive(listings.matches(seam.operations(cache), name))
+                listed[name] = drive(Client.of(cache).matches(name))
             return listed[name]
 
     def read() -> Iterator[Entry]:

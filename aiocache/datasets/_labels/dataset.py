@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from aiocache._core.keys import Url
 from aiocache._process.shareable import check_epoch, is_starting_worker, position
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks import callers, wrapping
@@ -29,6 +28,7 @@ from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._passes import EpochCounter, Moves, Tally
 from aiocache.datasets._remote import RemoteDataset
+from aiocache.fetchers.urls import Url
 
 _HIGHEST_RATIO = 1000
 #: A split is looked for whenever the draw or the caller changes, and once in so many reads.

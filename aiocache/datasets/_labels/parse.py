@@ -17,12 +17,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from aiocache._core.keys import Url, as_text
 from aiocache._formats.text import check_encoding, utf8_blocks
 from aiocache._sync import SyncCache
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
-from aiocache.fetchers.urls import redact, scrub
+from aiocache.fetchers.urls import Url, as_text, redact, scrub
 
 _LOCAL = ("file", "pipe")
 #: In a file's name these are plain characters. In a URL they would mean something.

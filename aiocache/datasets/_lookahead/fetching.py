@@ -8,12 +8,11 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-from aiocache._core import seam
-from aiocache._core.keys import Target, Url, as_text
-from aiocache._core.schedule import lookup
-from aiocache._core.window import Slot, Window
+from aiocache._core.client import Client, Slot, Target, drive
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
+from aiocache.fetchers.urls import Url, as_text
+from aiocache.stores.ipc.control_block import Count
 
 #: What an object is taken to weigh until one has been downloaded.
 _SIZE_GUESS = 512 * KIB
@@ -25,9 +24,8 @@ class SampleWindow:
 
     def __init__(self, cache: SyncCache) -> None:
         self.cache = cache
-        operations = seam.operations(cache)
-        self._handle = operations.handle
-        self._window = Window(operations.runner, seam.holding_room(cache))
+        self._client = client = Client.of(cache)
+        self._window = client.window(client.tiers.holding_room())
         self.slots: collections.OrderedDict[str, Slot] = collections.OrderedDict()
         self._current: list[Slot] = []
         self._lock = threading.RLock()
@@ -35,16 +33,15 @@ class SampleWindow:
 
     def capacity(self, size: float | None) -> int:
         """`size` is that of an object, if it is known."""
-        self._window.budget = seam.holding_room(self.cache)
-        return self._window.capacity(size or seam.mean_download(self.cache) or _SIZE_GUESS)
+        tiers = self._client.tiers
+        self._window.budget, downloads = tiers.holding_room(), tiers.counts[Count.downloads]
+        mean = downloads and tiers.counts[Count.downloaded_bytes] / downloads
+        return self._window.capacity(size or mean or _SIZE_GUESS)
 
     def expect(self, urls: Iterable[Url]) -> None:
-        handle, window = self._handle, self._window
         with self._lock:
             fresh = {url: None for url in _texts(urls) if url not in self.slots}
-            targets = lookup.to_fetch(handle.attach(), handle.keys, fresh)
-            self.slots.update(added := {each.url: Slot(window, each) for each in targets})
-            window.extend(list(added.values()))
+            self.slots.update(drive(self._window.add(fresh)))
 
     def reach(self, urls: Iterable[Url]) -> dict[str, Slot]:
         """These are about to be read. Returns the slots of those that were expected."""
@@ -64,13 +61,13 @@ class SampleWindow:
         return reached
 
     def missing(self, urls: list[Url]) -> list[Target]:
-        """`reach`, and then `lookup.unfound` without hashing again what was expected."""
-        tiers, keys, reached = self._handle.attach(), self._handle.keys, self.reach(urls)
-        if keys.always_since is None:
-            return lookup.unfound(tiers, keys, urls)
-        holds = tiers.holds_quick
+        """`reach`, and then `locate` without hashing again what was expected."""
+        client, reached = self._client, self.reach(urls)
+        if client.keys.always_since is None:
+            return client.locate(urls)
+        holds = client.tiers.holds_quick
         coming = [s.target for s in reached.values() if not (s.is_done and holds(s.target.key))]
-        return coming + lookup.unfound(tiers, keys, [u for u in _texts(urls) if u not in reached])
+        return coming + client.locate([url for url in _texts(urls) if url not in reached])
 
     def done(self) -> None:
         """What was last reached has been read."""

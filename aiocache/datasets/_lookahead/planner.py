@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from aiocache._core import seam
+from aiocache._core.client import Client
 from aiocache._sizes import format_size
 from aiocache.datasets._elastic import BlockReads
 from aiocache.datasets._lookahead.plan import MOST_BATCHES, SAMPLES_AHEAD, Plan, Sample
@@ -133,7 +133,9 @@ def _read_by_blocks(reads: BlockReads) -> list[RemoteDataset]:
     found = []
     for directory, users in datasets.items():
         sizes = roomy[directory], (roomy[directory] + held[directory]) // 2, held[directory]
-        if any(seam.reserve_window(users[0].cache, reads.partitions, size) for size in sizes):
+        if any(
+            Client.of(users[0].cache).tiers.reserve_window(reads.partitions, size) for size in sizes
+        ):
             found += users
             continue
         warnings.warn(

@@ -23,10 +23,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache._core import seam
-from aiocache._core.keys import Target
-from aiocache._core.operations import Operations
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, Target, drive
 from aiocache._formats.tar_samples import Sample
 from aiocache._process import fork
 from aiocache._process.tasks import each_of
@@ -92,10 +89,10 @@ class RandomAccess:
         self.has_missed = False
         self.reads_blocks = False
         self._indexer = indexer
-        self._operations = seam.operations(indexer.cache)
+        self._client = Client.of(indexer.cache)
         self._shards = shards
         self._views = views
-        self._blocks = Blocks(self._operations, shards, blocks)
+        self._blocks = Blocks(self._client, shards, blocks)
         self._tables = collections.OrderedDict[int, SampleTable]()
         self._open = collections.OrderedDict[int, _Open]()
         self._closed: dict[int, _Closed] = {}
@@ -130,7 +127,7 @@ class RandomAccess:
             sample = self._sample_at(closed.path, url, table, position)
         else:
             if closed.pread is None or is_due:
-                closed.pread = self._operations.handle.attach().reader(closed.key)
+                closed.pread = self._client.tiers.reader(closed.key)
             sample = closed.pread and _sample(url, table, position, self._typed(closed.pread))
         if sample is None:
             self._closed.pop(number, None)
@@ -157,26 +154,26 @@ class RandomAccess:
             raise ranges
         for _ in range(2):
             block = self._wanted_block(sample_id, table)
-            ranges = ranges or drive(self._fetch(self._operations, sample_id, table, block))
+            ranges = ranges or drive(self._fetch(self._client, sample_id, table, block))
             pread = functools.partial(_read_ranges, ranges)
             if sample := _sample(shard.url, table, position, self._typed(pread)):
                 if not table.unread_version or LocalFile(shard.url).stamp == table.unread_version:
                     return sample
             # The cached copy may be of another version than the index, and the source's be right.
-            drive(self._operations.invalidate(shard.url))
+            drive(self._client.invalidate(shard.url))
             ranges = None
         raise outdated(shard)
 
     async def _fetch(
-        self, operations: Operations, sample_id: SampleId, table: SampleTable, block: Block | None
+        self, client: Client, sample_id: SampleId, table: SampleTable, block: Block | None
     ) -> Ranges:
         """The sample, or with `block` all of that."""
         url, spans = self._shards[sample_id[0]].url, _spans(table.sample(sample_id[1])[1])
         spans = spans if block is None else [self._blocks.span(block, table)]
         if not table.is_compressed:
-            return [(start, await operations.get(url, start, stop, None)) for start, stop in spans]
-        with contextlib.closing(Shard(operations, operations.target(url))) as shard:
-            source = UnpackedCopy(operations, shard.target, shard.decompressed)
+            return [(start, await client.get(url, start, stop, None)) for start, stop in spans]
+        with contextlib.closing(Shard(client, client.target(url))) as shard:
+            source = UnpackedCopy(client, shard.target, shard.decompressed)
             return [(at, await source.read(at, stop - at, ahead=False)) for at, stop in spans]
 
     def _wanted_block(self, sample_id: SampleId, table: SampleTable) -> Block | None:
@@ -220,11 +217,11 @@ class RandomAccess:
             return _Open(table, self._typed(pread), None, None)
         self.has_missed = self.has_missed or not self._is_cached(self._shards[number].url)
         shard, table = self._shards[number], self._table(number)
-        target = self._operations.target(shard.url)
+        target = self._client.target(shard.url)
         if table.is_compressed:
-            with contextlib.closing(Shard(self._operations, target)) as packed:
+            with contextlib.closing(Shard(self._client, target)) as packed:
                 unpacked = UnpackedCopy(
-                    self._operations, target, packed.decompressed, table.unpacked_size
+                    self._client, target, packed.decompressed, table.unpacked_size
                 )
                 found: Any = drive(unpacked.blob())
         elif not target.key:
@@ -232,7 +229,7 @@ class RandomAccess:
             if found.size != table.size or table.unread_version not in ("", found.stamp):
                 raise outdated(shard)
         else:
-            tiers, key = self._operations.handle.attach(), target.key
+            tiers, key = self._client.tiers, target.key
             found = tiers.view_quick(key, target.since) or tiers.get(key, target.since)
         return None if found is None else self._hold(number, self._opened(target, table, found))
 
@@ -271,7 +268,7 @@ class RandomAccess:
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
-        tiers = self._operations.handle.attach()
+        tiers = self._client.tiers
         log = tiers.disk or tiers.shared
         most_pinned = GIB if log is None else log.own_budget() // 2
         if self.reads_blocks and log is not None:  # Or they would take the room of those to come.
@@ -331,35 +328,34 @@ class RandomAccess:
         return number in self._open or number in self._closed
 
     def _is_cached(self, url: str) -> bool:
-        target = self._operations.target(url)
-        return not target.key or self._operations.handle.attach().summary(target.key) is not None
+        target = self._client.target(url)
+        return not target.key or self._client.tiers.summary(target.key) is not None
 
-    async def fetch_all(self, samples: Sequence[SampleId], *, keep: bool) -> dict[SampleId, Any]:
+    async def fetch_all(
+        self, client: Client, samples: Sequence[SampleId], *, keep: bool
+    ) -> dict[SampleId, Any]:
         """On the loop. Without `keep`, they are only left in the cache."""
-        operations = self._indexer.operations
         blocks, fetching = self._blocks, dict[Block, asyncio.Task[Ranges]]()
 
         async def ranges_of(sample_id: SampleId) -> Ranges | None:
             url, table = self._shards[sample_id[0]].url, await self._find_table(sample_id[0])
             if table.is_compressed:
-                operations.hint([url])
+                client.hint([url])
                 return None
             is_wanted = blocks.of(*sample_id) in blocks.wanted
             if is_wanted and (
-                table.is_scattered or not await blocks.has_ranges(operations, sample_id[0])
+                table.is_scattered or not await blocks.has_ranges(client, sample_id[0])
             ):
-                await operations.load(operations.target(url))
+                await client.load(client.target(url))
                 return None
             if (block := self._wanted_block(sample_id, table)) is None:
                 if blocks.is_known(blocks.of(*sample_id)):
                     return None  # It has come meanwhile.
-                return await self._fetch(operations, sample_id, table, None)
+                return await self._fetch(client, sample_id, table, None)
             if not keep and blocks.is_being_fetched(block, table):
                 return None  # Waiting for it would end in a copy that nobody needs.
             if block not in fetching:
-                fetching[block] = asyncio.create_task(
-                    self._fetch(operations, sample_id, table, block)
-                )
+                fetching[block] = asyncio.create_task(self._fetch(client, sample_id, table, block))
             return await fetching[block]
 
         async def fetch(sample_id: SampleId) -> Ranges | Exception | None:

@@ -8,8 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from aiocache._core.download import ranges
-from aiocache._core.operations import Operations
+from aiocache._core.client import Client, ranges
 from aiocache.datasets._order.storage import block_of, first_of
 from aiocache.datasets._shards.index import SampleTable
 from aiocache.datasets._shards.manifest import ShardInfo
@@ -32,10 +31,8 @@ _MOST_KEPT = 16384
 class Blocks:
     """For one process. `counts` has the number of blocks in each shard."""
 
-    def __init__(
-        self, operations: Operations, shards: list[ShardInfo], counts: Sequence[int]
-    ) -> None:
-        self._operations, self._shards, self._counts = operations, shards, counts
+    def __init__(self, client: Client, shards: list[ShardInfo], counts: Sequence[int]) -> None:
+        self._client, self._shards, self._counts = client, shards, counts
         #: Those that look-ahead has asked for, and that have not been seen in the cache since.
         self.wanted = OrderedDict[Block, None]()
         #: Those that this process has started to fetch ahead.
@@ -80,10 +77,10 @@ class Blocks:
             self._missing[block] = spared - 1
             return None
         target, (start, stop) = (
-            self._operations.target(self._shards[block[0]].url),
+            self._client.target(self._shards[block[0]].url),
             self.span(block, table),
         )
-        tiers = self._operations.handle.attach()
+        tiers = self._client.tiers
         outline = ranges.find_outline(tiers, target, target.since) if target.key else None
         if (read := outline and tiers.reader(outline.key_of(target, start, stop))) is None:
             self.forget(block)
@@ -104,28 +101,26 @@ class Blocks:
 
     def is_being_fetched(self, block: Block, table: SampleTable) -> bool:
         """By any process of this machine."""
-        target = self._operations.target(self._shards[block[0]].url)
+        target = self._client.target(self._shards[block[0]].url)
         claim = ranges.claim_key(target, *self.span(block, table))
-        return self._operations.handle.attach().claims.is_claimed(claim)
+        return self._client.tiers.claims.is_claimed(claim)
 
-    async def has_ranges(self, operations: Operations, number: int) -> bool:
+    async def has_ranges(self, client: Client, number: int) -> bool:
         """Or else each block's request would begin a download of all its shard. It is asked once,
         and costs nothing if the shard's index has come by a range."""
         if self._ranges is None:
-            self._ranges = asyncio.create_task(_try_a_range(operations, self._shards[number]))
+            self._ranges = asyncio.create_task(_try_a_range(client, self._shards[number]))
         return await asyncio.shield(self._ranges)
 
 
-async def _try_a_range(operations: Operations, shard: ShardInfo) -> bool:
-    target = operations.target(shard.url)
+async def _try_a_range(client: Client, shard: ShardInfo) -> bool:
+    target = client.target(shard.url)
     if shard.published and split(shard.published.url)[0] == split(shard.url)[0]:
-        index = operations.target(shard.published.url)
-        if await operations.runner.blocking(
-            ranges.find_outline, operations.handle.attach(), index, ANY_TIME
-        ):
+        index = client.target(shard.published.url)
+        if await client.blocking(ranges.find_outline, client.tiers, index, ANY_TIME):
             return True
     try:
-        await operations.runner.on_loop(lambda engine: engine.fetch_range(target, 0, 1))
+        await client.fetch_range(target, 0, 1)
     except NoRanges:
         warnings.warn(
             f"{redact(shard.url)} is served without ranges, so shards are downloaded whole."

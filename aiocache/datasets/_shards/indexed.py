@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocache._core import seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats.tar_samples import NamingRules, Sample, checked_transform
 from aiocache._process import fork
 from aiocache._process.shareable import position
@@ -64,7 +63,7 @@ class IndexedShardDataset(RemoteDataset):
         self._views = views
         self._indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
         self._shards = self._indexer.count_all(
-            drive(ShardList(seam.operations(self.cache), urls).all()),
+            drive(ShardList(Client.of(self.cache), urls).all()),
             lambda error: self._errors.passes_over(error, self.cache),
         )
         counts = (shard.samples or 0 for shard in self._shards)
@@ -122,7 +121,9 @@ class IndexedShardDataset(RemoteDataset):
         self._own_pace().has_missed |= bool(places)
         with super()._batch(indices):
             if places:
-                access.batch = self._indexer.run(lambda: access.fetch_all(places, keep=True))
+                access.batch = self._indexer.run(
+                    lambda: access.fetch_all(self._indexer.client, places, keep=True)
+                )
             try:
                 yield
             finally:
@@ -135,8 +136,7 @@ class IndexedShardDataset(RemoteDataset):
     def _hint(self, indices: list[Any]) -> None:
         access = self._access()
         if places := access.not_coming(self._elsewhere(indices)):
-            runner = seam.operations(self.cache).runner
-            runner.post(lambda engine: engine.spawn(access.fetch_all(places, keep=False)))
+            Client.of(self.cache).ahead(lambda client: access.fetch_all(client, places, keep=False))
 
     def _expect_blocks(self, indices: list[Any]) -> None:
         self._access().want_blocks(self._places(indices))

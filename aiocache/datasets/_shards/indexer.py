@@ -17,10 +17,7 @@ from typing import TypeVar
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from aiocache._core import keys, seam, values
-from aiocache._core.keys import Target
-from aiocache._core.operations import Operations
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, Target, drive, keys
 from aiocache._formats import tar
 from aiocache._formats.tar import Chunk, Members
 from aiocache._formats.tar_samples import NamingRules
@@ -49,11 +46,11 @@ class Indexer:
         self._tag = secrets.token_hex(16) if naming.has_functions else str(int(naming.last_dot))
 
     @property
-    def operations(self) -> Operations:
-        return seam.loop_operations(self.cache)
+    def client(self) -> Client:
+        return Client.of(self.cache).for_loop()
 
     def run(self, job: Callable[[], Awaitable[T]]) -> T:
-        return drive(seam.operations(self.cache).runner.on_loop(lambda _: job()))
+        return drive(Client.of(self.cache).on_loop(lambda _: job()))
 
     def counts_hold(self, shard: ShardInfo) -> bool:
         return shard.samples is not None and self.naming == NamingRules()
@@ -92,7 +89,7 @@ class Indexer:
 
     def table_if_indexed(self, shard: ShardInfo) -> SampleTable | None:
         """For a shard that nobody has counted: its sample table, if this machine has indexed it."""
-        target = seam.operations(self.cache).target(shard.url)
+        target = Client.of(self.cache).target(shard.url)
         if shard.digest or not self.cache.lookup(_pointer(target, False)):
             return None
         digest = self.run(lambda: self._pointed(target, False))
@@ -105,8 +102,8 @@ class Indexer:
 
     async def table(self, shard: ShardInfo) -> tuple[str, SampleTable]:
         """With its listing's digest. It must have the count and digest that `shard` gives."""
-        operations, listing = self.operations, None
-        target = operations.target(shard.url)
+        client, listing = self.client, None
+        target = client.target(shard.url)
         digest = shard.digest or await self._pointed(target, False)
         if digest is None:
             digest, listing = await self.listing(shard)
@@ -114,11 +111,11 @@ class Indexer:
         async def make() -> bytes:
             found = listing or (await self.listing(shard._replace(digest=digest)))[1]
             shown = urls.redact(shard.url)
-            return await operations.runner.blocking(build_table, found, self.naming, shown)
+            return await client.blocking(build_table, found, self.naming, shown)
 
         key = self._table_key(digest)
         if (view := await self._lookup(key)) is None:
-            made = await values.get_or_put(operations, key, make)
+            made = await client.get_or_put(key, make)
             view = await self._lookup(key) or memoryview(made)
         return digest, self._agreed(shard, SampleTable(view))
 
@@ -128,24 +125,20 @@ class Indexer:
         return table
 
     async def listing(self, shard: ShardInfo, *, portable: bool = False) -> tuple[str, bytes]:
-        operations = self.operations
+        client = self.client
         if shard.digest and shard.published:
             fetch = functools.partial(self._fetch, shard)
-            return shard.digest, await values.get_or_put(operations, _listing(shard.digest), fetch)
+            return shard.digest, await client.get_or_put(_listing(shard.digest), fetch)
         if shard.digest and (view := await self._lookup(_listing(shard.digest))):
             return shard.digest, bytes(view)
-        target = operations.target(shard.url)
+        target = client.target(shard.url)
         portable &= not target.key
-        claim = values.Claim(keys.of_value(_pointer(target, portable)))
-        try:
-            await operations.runner.on_loop(claim.win)
+        async with client.claim(keys.of_value(_pointer(target, portable))):
             digest = await self._pointed(target, portable)
             view = await self._lookup(_listing(digest)) if digest else None
             found = (
                 (digest, bytes(view)) if digest and view else await self._build(target, portable)
             )
-        finally:
-            operations.runner.post(claim.give_up)
         if shard.digest not in (None, found[0]):
             raise outdated(shard)
         return found
@@ -155,12 +148,12 @@ class Indexer:
         url, start, stop = shard.published
         for _ in range(2):  # The first may be a cached copy of an older index.
             try:
-                listing = await self.operations.get(url, start, stop, None)
+                listing = await self.client.get(url, start, stop, None)
                 if hashlib.sha256(listing).hexdigest() == shard.digest:
                     return listing
             except CorruptDataError:
                 continue
-            await self.operations.invalidate(url)
+            await self.client.invalidate(url)
         raise CorruptDataError(
             f"{urls.redact(url)} is not the index that was written with this manifest. Publish the"
             " two together; if the manifest has been replaced, invalidate its cached copy."
@@ -168,7 +161,7 @@ class Indexer:
 
     async def _build(self, target: Target, portable: bool) -> tuple[str, bytes]:
         before = None if target.key else await self._stamp(target)
-        listing = await list_members(self.operations, target, portable=portable)
+        listing = await list_members(self.client, target, portable=portable)
         digest = hashlib.sha256(listing).hexdigest()
         await self._put(_listing(digest), listing)
         if stamp := before or await self._stamp(target):
@@ -185,18 +178,18 @@ class Indexer:
 
     async def _stamp(self, target: Target) -> str | None:
         """A shard that is no longer cached is asked for one byte."""
-        operations = self.operations
-        look = functools.partial(known_stamp, operations.handle.attach(), target)
-        if (stamp := await operations.runner.blocking(look)) is None and urls.is_remote(target.url):
-            await operations.size(target.url)
-            stamp = await operations.runner.blocking(look)
+        client = self.client
+        look = functools.partial(known_stamp, client.tiers, target)
+        if (stamp := await client.blocking(look)) is None and urls.is_remote(target.url):
+            await client.size(target.url)
+            stamp = await client.blocking(look)
         return stamp
 
     async def _lookup(self, key: str) -> memoryview | None:
-        return await self.operations.runner.blocking(self.cache.lookup, key)
+        return await self.client.blocking(self.cache.lookup, key)
 
     async def _put(self, key: str, data: bytes) -> None:
-        await self.operations.runner.blocking(self.cache.put, key, data)
+        await self.client.blocking(self.cache.put, key, data)
 
     def _table_key(self, digest: str) -> str:
         return f"\0tar layout {FORMAT} {digest} {self._tag}"
@@ -226,10 +219,10 @@ def outdated(shard: ShardInfo) -> CorruptDataError:
     )
 
 
-async def list_members(operations: Operations, target: Target, *, portable: bool) -> bytes:
+async def list_members(client: Client, target: Target, *, portable: bool) -> bytes:
     """Check a shard from end to end, and list its members. Of a plain local file only the headers
     are read, unless the listing is to be `portable`."""
-    with contextlib.closing(Shard(operations, target)) as shard:
+    with contextlib.closing(Shard(client, target)) as shard:
         try:
             await shard.open()
             return await _list(shard, portable)
@@ -253,13 +246,13 @@ async def _list(shard: Shard, portable: bool) -> bytes:
             for column in (writer.starts, writer.sizes, writer.sums):
                 column[first + row] = column[linked]
     if shard.file:
-        await shard.operations.runner.blocking(shard.file.check)
+        await shard.client.blocking(shard.file.check)
     size = await shard.stored.size()
     return writer.finish(size, shard.compression is not None, unread.stamp if unread else "")
 
 
 async def _checksums(shard: Shard, members: Members, chunk: Chunk) -> list[int]:
-    sums = await shard.operations.runner.blocking(_within, members, chunk)
+    sums = await shard.client.blocking(_within, members, chunk)
     for row in range(len(sums), len(members.names)):
         digest, at = xxh3_64(), members.starts[row]
         end = at + members.sizes[row]

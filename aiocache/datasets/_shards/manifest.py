@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
-from aiocache._core.operations import Operations
+from aiocache._core.client import Client
 from aiocache._sizes import MIB
 from aiocache.datasets._shards.sources import open_source
 from aiocache.errors import FormatError
@@ -58,12 +58,10 @@ def is_manifest(url: str) -> bool:
     return urls.scheme(url) != "pipe" and path.lower().endswith(".json")
 
 
-async def read_manifest(
-    operations: Operations, url: str, *, nested: bool = False
-) -> list[ShardInfo]:
+async def read_manifest(client: Client, url: str, *, nested: bool = False) -> list[ShardInfo]:
     try:
-        raw = await _read(operations, url)
-        manifest = await operations.runner.blocking(_Manifest, url, raw)
+        raw = await _read(client, url)
+        manifest = await client.blocking(_Manifest, url, raw)
         found = manifest.shards(manifest.top)
         for part in manifest.parts():
             if "source_url" not in part:
@@ -72,17 +70,17 @@ async def read_manifest(
                 raise manifest.error("a manifest that another names may name no more of them")
             else:
                 source = manifest.resolve(manifest.home, part["source_url"])
-                found += await read_manifest(operations, source, nested=True)
+                found += await read_manifest(client, source, nested=True)
         if not found:
             raise manifest.error("it lists no shards")
     except FormatError:
-        await operations.invalidate(url)
+        await client.invalidate(url)
         raise
     return found
 
 
-async def _read(operations: Operations, url: str) -> bytes:
-    with contextlib.closing(await open_source(operations, operations.target(url))) as source:
+async def _read(client: Client, url: str) -> bytes:
+    with contextlib.closing(await open_source(client, client.target(url))) as source:
         if (source.known_size or 0) <= _LARGEST:
             if len(raw := await source.read(0, _LARGEST + 1)) <= _LARGEST:
                 return raw

@@ -12,10 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from typing import Any, NamedTuple
 
 from aiocache._cache import Cache
-from aiocache._core import seam
-from aiocache._core.base import CacheBase
-from aiocache._core.operations import Operations
-from aiocache._core.runners import LoopRunner, ThreadRunner, drive
+from aiocache._core.client import CacheBase, Client, drive
 from aiocache._formats import tar
 from aiocache._formats.tar import Chunk, Members
 from aiocache._formats.tar_samples import Grouper, NamingRules, Pattern, Sample, SampleRun
@@ -77,8 +74,8 @@ def iter_samples(
     """
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     cache = default_cache() if cache is None else _checked(cache)
-    operations = seam.operations_under(ThreadRunner, cache)
-    return _iterate(_ShardSequence(operations, urls, naming, views, Skipping(policy, cache)))
+    client = Client.of(cache, blocks=True)
+    return _iterate(_ShardSequence(client, urls, naming, views, Skipping(policy, cache)))
 
 
 def _iterate(shards: _ShardSequence) -> Generator[Sample, None, None]:
@@ -102,11 +99,11 @@ async def aiter_samples(
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     async with contextlib.AsyncExitStack() as stack:
         cache = await stack.enter_async_context(Cache(policy="epoch")) if cache is None else cache
-        operations = seam.operations_under(LoopRunner, _checked(cache))
-        shards = _ShardSequence(operations, urls, naming, views, Skipping(policy, cache))
+        client = Client.of(_checked(cache), blocks=False)
+        shards = _ShardSequence(client, urls, naming, views, Skipping(policy, cache))
         stack.callback(shards.close)
         while (runs := await shards.next()) is not None:
-            while some := await operations.runner.blocking(shards.take_several, runs):
+            while some := await client.blocking(shards.take_several, runs):
                 for sample in itertools.chain.from_iterable(map(shards.good_samples, some)):
                     yield sample
 
@@ -121,17 +118,17 @@ class ShardPrefetcher:
     """Downloads a stream's next shards, as far as that evicts none that this epoch has yet to read.
     `streams` is how many such readers share the cache."""
 
-    def __init__(self, operations: Operations, streams: int) -> None:
-        self._operations = operations
+    def __init__(self, client: Client, streams: int) -> None:
+        self._client = client
         self._streams = streams
-        self._ahead = Ahead(operations)
+        self._ahead = Ahead(client)
         self._consumed = self._depth = 0
 
     async def opened(self, shard: Shard, coming: Iterable[str]) -> None:
-        operations, key, most = self._operations, shard.target.key, None
+        client, key, most = self._client, shard.target.key, None
         if key and shard.size:
-            tiers = operations.handle.attach()
-            most = await operations.runner.blocking(
+            tiers = client.tiers
+            most = await client.blocking(
                 placement.begin_stream, tiers, key, shard.size, self._streams, self._consumed
             )
         self._consumed += 1
@@ -148,18 +145,18 @@ class _ShardSequence:
 
     def __init__(
         self,
-        operations: Operations,
+        client: Client,
         urls: Shards,
         naming: NamingRules,
         views: bool,
         skipping: Skipping,
     ) -> None:
-        self._operations = operations
-        self._shards = ShardList(operations, urls)
+        self._client = client
+        self._shards = ShardList(client, urls)
         self._naming = naming
         self._views = views
         self._skipping = skipping
-        self._ahead = ShardPrefetcher(operations, worker_count() or 1)
+        self._ahead = ShardPrefetcher(client, worker_count() or 1)
         self._coming: collections.deque[str] = collections.deque()
         self._shard: Shard | None = None
         self._stream: SampleStream | None = None
@@ -188,7 +185,7 @@ class _ShardSequence:
     async def _read(self) -> SampleRuns | None:
         if self._stream is not None:
             return await self._stream.next()
-        self._shard = Shard(self._operations, self._operations.target(self._coming.popleft()))
+        self._shard = Shard(self._client, self._client.target(self._coming.popleft()))
         self._stream = SampleStream(self._shard, self._naming, self._views)
         runs = await self._stream.next()
         await self._ahead.opened(self._shard, self._coming)

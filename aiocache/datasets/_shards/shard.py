@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from aiocache._core.keys import Target
-from aiocache._core.operations import Operations
+from aiocache._core.client import Client, Target
 from aiocache._formats import tar
 from aiocache._formats.compression import Decompressor
 from aiocache._formats.tar import Chunk, Members, TarParser, tar_compression
@@ -40,10 +39,8 @@ class Shard:
     A `source` that is given stands for an uncompressed shard, which is then not opened.
     """
 
-    def __init__(
-        self, operations: Operations, target: Target, source: ShardBytes | None = None
-    ) -> None:
-        self.operations = operations
+    def __init__(self, client: Client, target: Target, source: ShardBytes | None = None) -> None:
+        self.client = client
         self.target = target
         self.shown = urls.redact(target.url)
         self.compression: str | None = None
@@ -56,13 +53,13 @@ class Shard:
         if self._is_open:
             return
         self._is_open = True
-        stored = await open_source(self.operations, self.target)
+        stored = await open_source(self.client, self.target)
         self.source = self.anywhere = self.stored = stored
         self.compression = tar_compression(await stored.read(0, tar.BLOCK))
         self.size = stored.known_size
         if self.compression is not None:
             self.source = await self.decompressed()
-            self.anywhere = UnpackedCopy(self.operations, self.target, self.decompressed)
+            self.anywhere = UnpackedCopy(self.client, self.target, self.decompressed)
 
     async def decompressed(self) -> ShardBytes:
         """The tar's bytes afresh from their start."""
@@ -70,7 +67,7 @@ class Shard:
         if self.compression is None:
             return self.stored
         return DecompressedBytes(
-            self.operations, self.stored, Decompressor(self.compression, self.shown, self.size)
+            self.client, self.stored, Decompressor(self.compression, self.shown, self.size)
         )
 
     @property
@@ -88,7 +85,7 @@ class Shard:
     async def reject(self) -> None:
         """It is no sound tar, so the cache must not keep it."""
         self.close()
-        await self.operations.invalidate(self.target.url)
+        await self.client.invalidate(self.target.url)
 
     def close(self) -> None:
         for source in {self.source, self.anywhere, self.stored}:
@@ -114,7 +111,7 @@ class MemberScanner:
         self._parser = TarParser(shard.shown, start)
         self._source = source
         self._stop = stop
-        self._blocking = shard.operations.runner.blocking
+        self._blocking = shard.client.blocking
         self._skim_from = skim_from
         self._mapping = (
             LeasedMapping(source.file) if skim_from and isinstance(source, LocalBytes) else None

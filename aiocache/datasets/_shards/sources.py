@@ -6,11 +6,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiocache._core import keys, values
-from aiocache._core.download import ranges
-from aiocache._core.keys import Target
-from aiocache._core.operations import MENDS, Operations, unmendable
-from aiocache._core.reading import Reader
+from aiocache._core.client import MENDS, Client, Reader, Target, keys, ranges, unmendable
 from aiocache._formats.compression import Decompressor
 from aiocache._formats.tar import Chunk
 from aiocache._process import fork
@@ -76,11 +72,11 @@ class ShardBytes:
 
 
 class LocalBytes(ShardBytes):
-    def __init__(self, operations: Operations, file: LocalFile) -> None:
+    def __init__(self, client: Client, file: LocalFile) -> None:
         super().__init__()
         self.file = file
         self.known_size = file.size
-        self._runner = operations.runner
+        self._blocking = client.blocking
 
     def may_reach(self, stop: int) -> bool:
         return stop <= self.file.size
@@ -94,7 +90,7 @@ class LocalBytes(ShardBytes):
 
     async def read(self, offset: int, count: int, *, ahead: bool = True) -> bytes:
         stop = max(offset, min(offset + count, self.file.size))
-        return await self._runner.blocking(self.file.read, offset, stop)
+        return await self._blocking(self.file.read, offset, stop)
 
 
 class CachedBytes(ShardBytes):
@@ -136,27 +132,25 @@ class CachedBytes(ShardBytes):
 class RangeBytes(ShardBytes):
     """A shard of which only some parts are wanted. `held` maps offsets to parts fetched before."""
 
-    def __init__(self, operations: Operations, url: str, held: dict[int, Any]) -> None:
+    def __init__(self, client: Client, url: str, held: dict[int, Any]) -> None:
         super().__init__()
-        self._operations = operations
+        self._client = client
         self._url = url
         self._parts = held
 
     async def _next_chunk(self, offset: int, count: int) -> Chunk:
         data = self._parts.pop(offset, None)
         if not isinstance(data, bytes):
-            data = await self._operations.get(self._url, offset, offset + count, None)
+            data = await self._client.get(self._url, offset, offset + count, None)
         return Chunk(data, offset, offset + len(data))
 
 
 class DecompressedBytes(ShardBytes):
     """What a compressed shard unpacks to. It can only go forward."""
 
-    def __init__(
-        self, operations: Operations, packed: ShardBytes, decompressor: Decompressor
-    ) -> None:
+    def __init__(self, client: Client, packed: ShardBytes, decompressor: Decompressor) -> None:
         super().__init__()
-        self._runner = operations.runner
+        self._blocking = client.blocking
         self._packed = packed
         self._decompressor = decompressor
 
@@ -168,7 +162,7 @@ class DecompressedBytes(ShardBytes):
         decompressor = self._decompressor
         assert offset >= decompressor.taken
         while True:
-            if piece := await self._runner.blocking(decompressor.take):
+            if piece := await self._blocking(decompressor.take):
                 if decompressor.taken > offset:
                     return Chunk(piece, decompressor.taken - len(piece), decompressor.taken)
                 continue
@@ -181,11 +175,11 @@ class DecompressedBytes(ShardBytes):
             )
 
 
-async def open_source(operations: Operations, target: Target) -> LocalBytes | CachedBytes:
+async def open_source(client: Client, target: Target) -> LocalBytes | CachedBytes:
     if not target.key:
-        return LocalBytes(operations, await operations.runner.blocking(LocalFile, target.url))
+        return LocalBytes(client, await client.blocking(LocalFile, target.url))
     with contextlib.ExitStack() as undo:
-        reader = Reader(operations, target)
+        reader = client.open(target)
         undo.callback(reader.close)
         await reader.open()
         undo.pop_all()
@@ -200,15 +194,15 @@ class UnpackedCopy(ShardBytes):
 
     def __init__(
         self,
-        operations: Operations,
+        client: Client,
         target: Target,
         decompress: Callable[[], Awaitable[ShardBytes]],
         expected: int = GROWTH,
     ) -> None:
         super().__init__()
-        self._operations = operations
-        self._runner = operations.runner
-        self._tiers = operations.handle.attach()
+        self._client = client
+        self._blocking = client.blocking
+        self._tiers = client.tiers
         self._target = target
         self._decompress = decompress
         self._expected = expected
@@ -218,35 +212,31 @@ class UnpackedCopy(ShardBytes):
         for _ in range(MENDS):
             blob = await self.blob()
             try:
-                data = await self._runner.blocking(blob.read, offset, offset + count)
+                data = await self._blocking(blob.read, offset, offset + count)
                 return Chunk(data, offset, offset + len(data))
             except (Damaged, Missing):
                 self._tiers.counts[Count.damaged] += 1
-                await self._runner.blocking(placement.drop, self._tiers, blob)
+                await self._blocking(placement.drop, self._tiers, blob)
                 self._blob = None
         raise unmendable(self._target)
 
     async def blob(self) -> Blob:
         if self._blob is None:
-            stamp = await stamp_of(self._operations, self._target)
+            stamp = await stamp_of(self._client, self._target)
             key = keys.of_value(f"\0tar unpacked {name_of(self._target)} {stamp}")
             self._blob = await self._find(key) or await self._make_once(key)
         return self._blob
 
     async def _find(self, key: bytes) -> Blob | None:
-        found = await self._runner.blocking(self._tiers.get, key, ANY_TIME)
+        found = await self._blocking(self._tiers.get, key, ANY_TIME)
         return found if isinstance(found, Blob) else None
 
     async def _make_once(self, key: bytes) -> Blob:
-        claim = values.Claim(key)
-        try:
-            await self._runner.on_loop(claim.win)
+        async with self._client.claim(key):
             return await self._find(key) or await self._make(key)
-        finally:
-            self._runner.post(claim.give_up)
 
     async def _make(self, key: bytes) -> Blob:
-        tiers, blocking = self._tiers, self._runner.blocking
+        tiers, blocking = self._tiers, self._blocking
         avoid: list[Log] = []
         while True:
             blob = await blocking(
@@ -273,9 +263,9 @@ class UnpackedCopy(ShardBytes):
         source, size, count = await self._decompress(), 0, CHUNK
         while count == CHUNK:
             if count := len(data := await source.read(size, CHUNK)):
-                await self._runner.blocking(placement.write, self._tiers, blob, size, data)
+                await self._blocking(placement.write, self._tiers, blob, size, data)
                 size += count
-        await self._runner.blocking(placement.finish, self._tiers, blob, size)
+        await self._blocking(placement.finish, self._tiers, blob, size)
 
     def close(self) -> None:
         super().close()
@@ -299,11 +289,11 @@ def known_stamp(tiers: Tiers, target: Target) -> str | None:
     return None
 
 
-async def stamp_of(operations: Operations, target: Target) -> str:
+async def stamp_of(client: Client, target: Target) -> str:
     """An unknown version costs a download."""
-    if stamp := await operations.runner.blocking(known_stamp, operations.handle.attach(), target):
+    if stamp := await client.blocking(known_stamp, client.tiers, target):
         return stamp
-    found = await operations.load(target, to_disk=True)
+    found = await client.load(target, to_disk=True)
     if isinstance(found, Entry):
         return _stamp(len(found.data), found.meta, found.checksum)
     return _stamp(found.size or 0, found.meta, found.entry.checksum)

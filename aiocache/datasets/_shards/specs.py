@@ -7,14 +7,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from aiocache._core import listings
-from aiocache._core.keys import Url, as_text
-from aiocache._core.operations import Operations
+from aiocache._core.client import Client
 from aiocache._formats import braces
 from aiocache.datasets._shards.manifest import ShardInfo, is_manifest, read_manifest
 from aiocache.errors import NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.globs import is_pattern
+from aiocache.fetchers.urls import Url, as_text
 
 Shards = Url | Iterable[Url]
 
@@ -95,8 +94,8 @@ def _shards_among(found: list[str], pattern: str) -> list[str]:
 class ShardList:
     """The shards of a spec one by one, with what its manifests say of them."""
 
-    def __init__(self, operations: Operations, given: Shards) -> None:
-        self._operations = operations
+    def __init__(self, client: Client, given: Shards) -> None:
+        self._client = client
         self._names = expand(given)
         self._matched: Iterator[str] = iter(())
         self._listed: Iterator[ShardInfo] = iter(())
@@ -106,23 +105,21 @@ class ShardList:
             name = await self._next_name()
             if name is None or isinstance(name, LiteralUrl) or not is_manifest(name):
                 return None if name is None else ShardInfo(str(name))
-            self._listed = iter(await read_manifest(self._operations, name))
+            self._listed = iter(await read_manifest(self._client, name))
         return listed
 
     async def _next_name(self) -> str | None:
         while (name := next(self._matched, None)) is None:
-            name = await self._operations.runner.blocking(next, self._names, None)
+            name = await self._client.blocking(next, self._names, None)
             if name is None or isinstance(name, LiteralUrl) or not is_pattern(name):
                 break
-            self._matched = iter(
-                _shards_among(await listings.matches(self._operations, name), name)
-            )
+            self._matched = iter(_shards_among(await self._client.matches(name), name))
         return name
 
     async def all(self) -> list[ShardInfo]:
         found = []
         while listed := await self.next():
-            self._operations.target(listed.url)
+            self._client.target(listed.url)
             found.append(listed)
         if not found:
             raise ValueError("No shards were given. Pass a spec such as 'train-{0000..0146}.tar'.")

@@ -14,8 +14,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Literal, NamedTuple
 
-from aiocache._core import seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats.tar_samples import NamingRules, Sample, checked_transform
 from aiocache._process.shareable import SharedBuffer, check_epoch, is_starting_worker
 from aiocache._sync import SyncCache
@@ -106,7 +105,7 @@ class ShardDataset:
         self.transform = checked_transform(transform)
         self._views = views
         self._indexer = indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
-        self._shards = drive(ShardList(seam.operations(self.cache), urls).all())
+        self._shards = drive(ShardList(Client.of(self.cache), urls).all())
         self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None
         self._epochs = ShardEpochs()

@@ -10,8 +10,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
-from aiocache._core import seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats.tar_samples import NamingRules
 from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
@@ -31,7 +30,7 @@ class ManifestSummary(NamedTuple):
 
 def shard_urls(cache: SyncCache, specs: Shards) -> Iterator[str]:
     """The shards that the specs stand for, those of manifests included."""
-    shards = ShardList(seam.operations(cache), specs)
+    shards = ShardList(Client.of(cache), specs)
     while listed := drive(shards.next()):
         yield listed.url
 
@@ -59,7 +58,7 @@ def write_manifest(
     if not is_manifest(path):
         raise ValueError(f"A manifest is known by its name, so {path} must end in .json.")
     index_path = f"{path[:-5]}.idx"
-    shards = [listed.url for listed in drive(ShardList(seam.operations(cache), specs).all())]
+    shards = [listed.url for listed in drive(ShardList(Client.of(cache), specs).all())]
     names, made_from = portable_names(shards, os.path.dirname(path))
     with replacing(path) as manifest, replacing(index_path) as index:
         entries = _write_listings(Indexer(cache, NamingRules()), shards, index, on_shard)
@@ -86,7 +85,7 @@ def _write_listings(
 
     async def examine(url: str) -> tuple[str, bytes, SampleTable]:
         digest, listing = await indexer.listing(ShardInfo(url), portable=True)
-        blocking = indexer.operations.runner.blocking
+        blocking = indexer.client.blocking
         table = SampleTable(
             memoryview(await blocking(build_table, listing, NamingRules(), urls.redact(url)))
         )

@@ -16,8 +16,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from aiocache._core import seam
-from aiocache._core.runners import drive
+from aiocache._core.client import Client, drive
 from aiocache._formats.tar_samples import scattered
 from aiocache._process.tasks import each_of
 from aiocache.datasets._on_error import Skipping
@@ -72,12 +71,12 @@ class AssignmentReader:
         streams: int,
     ) -> None:
         self._indexer = indexer
-        self._operations = seam.operations(indexer.cache)
+        self._client = Client.of(indexer.cache)
         self._shards = shards
         self._views = views
         self._assignment = assignment
         self._cursor = cursor
-        self._ahead = ShardPrefetcher(self._operations, streams)
+        self._ahead = ShardPrefetcher(self._client, streams)
 
     def samples(self) -> Generator[tuple[Any, SampleSpan], None, None]:
         """Each sample, or an error in its place. The cursor is always past what was last given."""
@@ -96,7 +95,7 @@ class AssignmentReader:
         self._next_part()
 
     def _shard(self, listed: ShardInfo) -> Shard:
-        return Shard(self._operations, self._operations.target(listed.url))
+        return Shard(self._client, self._client.target(listed.url))
 
     def _next_part(self) -> None:
         cursor = self._cursor
@@ -184,7 +183,7 @@ class AssignmentReader:
 
     def _reopened(self, number: int, spans: list[SampleSpan]) -> Shard:
         listed, indexer = self._shards[number], self._indexer
-        target = self._operations.target(listed.url)
+        target = self._client.target(listed.url)
         if (
             not target.key
             or number in self._cursor.compressed
@@ -193,10 +192,10 @@ class AssignmentReader:
             return self._shard(listed)
 
         async def fetch(span: SampleSpan) -> tuple[int, bytes]:
-            return span[1], await indexer.operations.get(listed.url, span[1], span[2], None)
+            return span[1], await indexer.client.get(listed.url, span[1], span[2], None)
 
         held = dict(indexer.run(lambda: each_of(fetch, spans, _RANGES_AT_ONCE)))
-        return Shard(self._operations, target, RangeBytes(self._operations, listed.url, held))
+        return Shard(self._client, target, RangeBytes(self._client, listed.url, held))
 
     def _sample_at(self, listed: ShardInfo, shard: Shard, start: int, stop: int) -> Any:
         stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)

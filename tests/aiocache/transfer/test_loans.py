@@ -11,10 +11,10 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import SyncCache
-from aiocache._core import dedicated, seam
 from aiocache.stores import budgets, queues
 from aiocache.stores.ipc import control_block, reaper
 from aiocache.stores.ipc.locks import LockFile
+from aiocache.stores.upkeep import lasting_capacity
 from tests.aiocache.transfer.support import (
     everything,
     files,
@@ -234,9 +234,9 @@ def test_a_loan_that_cannot_be_recorded_does_not_keep_rows_from_the_disk(directo
 def test_fetching_ahead_goes_by_what_queues_leave(directory, open_cache, tier):
     cache = open_cache(**one_tier(directory, tier))
     open_cache(**only(tier, BUDGET)).stats()
-    alone = seam.holding_room(cache)
-    assert dedicated.room_to_keep(tiers_of(cache)) == (tier, BUDGET, 0)
+    alone = tiers_of(cache).holding_room()
+    assert lasting_capacity(tiers_of(cache)) == (tier, BUDGET, 0)
     put_rows(open_queue(), 6 * MB)
-    assert seam.holding_room(cache) <= alone // 3
-    assert fill_cache(cache) <= dedicated.room_to_keep(tiers_of(cache)).budget <= 2 * MB
-    assert "of transfer queues" in dedicated.room_to_keep(tiers_of(cache)).describe()
+    assert tiers_of(cache).holding_room() <= alone // 3
+    assert fill_cache(cache) <= lasting_capacity(tiers_of(cache)).budget <= 2 * MB
+    assert "of transfer queues" in lasting_capacity(tiers_of(cache)).describe()
