@@ -31,6 +31,15 @@ class Credentials:
         self._failure = ""
         self._back_off_until = 0.0
 
+    def at_hand(self) -> Grant | None:
+        """The credentials, unless it is time to look them up."""
+        grant = self._service.grant
+        return (
+            grant
+            if grant is not None and time.time() < min(grant.refresh_at, grant.expires_at)
+            else None
+        )
+
     async def current(self) -> Grant:
         grant, now = self._service.grant, time.time()
         if grant is not None and now < grant.expires_at:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from xml.etree.ElementTree import ParseError
 
@@ -53,7 +52,7 @@ class BucketSource:
         self, url: str, host: Host, listener: Listener, subject: object
     ) -> PlainRequest | None:
         service, client = self.service, self.client
-        if (grant := service.grant) is None or time.time() >= grant.refresh_at:
+        if (grant := self.keeper.at_hand()) is None:
             return None
         try:
             bucket, key = service.split(url)
