@@ -52,7 +52,7 @@ class BucketSource:
         self, url: str, host: Host, listener: Listener, subject: object
     ) -> PlainRequest | None:
         service, client = self.service, self.client
-        if (grant := self.keeper.at_hand()) is None:
+        if (grant := self.credentials.at_hand()) is None:
             return None
         try:
             bucket, key = service.split(url)

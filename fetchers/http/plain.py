@@ -91,9 +91,9 @@ class PlainRequest:
 
     def readable(self) -> None:
         connection = self._connection
-        if (buffer := self._buffer) is None:
-            buffer = self._buffer = self._buffers.take()
         try:
+            if (buffer := self._buffer) is None:
+                buffer = self._buffer = self._buffers.take()
             if not self._end:
                 self._filled = connection.receive(buffer, 0, 1)
                 if not self._filled:

@@ -77,19 +77,24 @@ class PlainDownloads:
 
     def _published(self, request: PlainRequest, entry: Entry, lane: int | Exception | None) -> None:
         download: PendingDownload = request.subject
-        tiers = self._tiers
-        outcome: Outcome = None
-        if isinstance(lane, Exception):
-            outcome = lane
-        else:
-            is_read = download.to_memory or download.to_disk
-            is_copied = not tiers.stays(lane) and bool(is_read or tiers.memory.budget)
-            if is_copied or download.wants_entry:
-                outcome = Entry(entry.key, bytes(entry.data), *entry[2:])
-                if is_copied:
-                    tiers.remember(outcome, download.version)
+        outcome: Outcome
+        try:
+            outcome = lane if isinstance(lane, Exception) else self._copy(download, entry, lane)
+        except MemoryError as error:
+            outcome = error
         request.release()
         self._finish(download, outcome)
+
+    def _copy(self, download: PendingDownload, entry: Entry, lane: int | None) -> Entry | None:
+        """The entry with bytes of its own, if a waiter or the memory tier has a use for them."""
+        tiers = self._tiers
+        stays = tiers.stays(lane)
+        if not download.wants_entry and (stays or not (download.to_memory or tiers.memory.budget)):
+            return None
+        entry = Entry(entry.key, bytes(entry.data), *entry[2:])
+        if not stays:
+            tiers.remember(entry, download.version)
+        return entry
 
     def handed_on(self, request: PlainRequest, first: FirstRequest) -> None:
         download: PendingDownload = request.subject

@@ -252,8 +252,13 @@ class Scheduler:
             return
         for download, is_won in zip(chosen, won, strict=True):
             download.is_claimed = is_won
-            if not (is_won and self._plain.start(download)):
-                self._start_task(download, None)
+            try:
+                if not (is_won and self._plain.start(download)):
+                    self._start_task(download, None)
+            except (
+                Exception
+            ) as error:  # Raised from a callback, it would leave its waiters waiting.
+                self.finish(download, error)
 
     def _start_task(self, download: PendingDownload, first: FirstRequest | None) -> None:
         if download.job is not None:
@@ -298,7 +303,12 @@ class Scheduler:
         download.is_done, download.is_parked, download.outcome = True, False, outcome
         waiters, download.waiters = download.waiters, []
         for waiter in waiters:
-            waiter.finished(download)
+            try:
+                waiter.finished(download)
+            except Exception as error:  # The rest of the turn must go on.
+                self._loop.call_exception_handler(
+                    {"message": "A waiter failed", "exception": error}
+                )
         if download.is_followed:
             download.advance()
         for ready, waiting in zip(self._ready, queue.waiting, strict=True):
