@@ -7,6 +7,7 @@ under the shared tier's lock and taken under the disk tier's.
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 
 from aiocache._sizes import MIB
 from aiocache.stores.ipc import control_block as layout
@@ -20,6 +21,7 @@ from aiocache.stores.ipc.control_block import (
 
 #: A key, and the bytes pushed up to and including it.
 _ITEM = struct.Struct("<16sQ")
+_START = 8 * layout.BACKLOG_AT
 LARGEST = 256 * MIB
 
 
@@ -46,12 +48,14 @@ class Backlog:
     def is_full(self) -> bool:
         return len(self) >= layout.BACKLOG - layout.INTENTS or self.size() > self.limit()
 
-    def push(self, key: bytes, size: int) -> None:
-        words = self._words
-        if len(self) < layout.BACKLOG:
-            words[BACKLOG_PUSHED] += size
-            _ITEM.pack_into(self._memory, self._offset(self.head()), key, words[BACKLOG_PUSHED])
-            words[BACKLOG_HEAD] += 1
+    def push(self, keys: Sequence[bytes], sizes: Sequence[int]) -> None:
+        words, memory = self._words, self._memory
+        head, pushed = words[BACKLOG_HEAD], words[BACKLOG_PUSHED]
+        for key, size in zip(keys[: layout.BACKLOG - len(self)], sizes, strict=False):
+            pushed += size
+            _ITEM.pack_into(memory, _START + head % layout.BACKLOG * _ITEM.size, key, pushed)
+            head += 1
+        words[BACKLOG_PUSHED], words[BACKLOG_HEAD] = pushed, head
 
     def peek(self, most: int, most_bytes: int) -> list[bytes]:
         """The oldest keys. They stay in the ring until they have been written: see `pop`."""
@@ -75,4 +79,4 @@ class Backlog:
 
     @staticmethod
     def _offset(position: int) -> int:
-        return 8 * layout.BACKLOG_AT + position % layout.BACKLOG * _ITEM.size
+        return _START + position % layout.BACKLOG * _ITEM.size

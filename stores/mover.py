@@ -7,6 +7,8 @@ checks a version that it read before it had the value, or reads the value from t
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -158,30 +160,55 @@ class Mover:
         self, batch: Sequence[Item], arrival: Arrival, owed: bool, lanes: list[int | None]
     ) -> Action[None]:
         """An action that extends `lanes`. If postponed, it goes on where it stopped."""
-        first = len(lanes)
+        first, keys = len(lanes), [entry.key for entry, _ in batch]
 
         def add(writer: Writer, room: RoomMaker) -> None:
+            if len(lanes) == first and len(batch) > 1 and self._are_new(writer, room, batch):
+                entries = [entry for entry, _ in batch]
+                sizes = writer.queue(entries, MAIN)
+                for entry in entries if _trace.on else ():
+                    _trace_move(writer, arrival, entry.key, len(entry.data))
+                return settle(writer, [MAIN] * len(batch), keys, sizes)
             taken: list[int | None] = []
-            added = []
+            added, sizes = [], []
             try:
                 for entry, version in batch[len(lanes) - first :]:
                     lane = MAIN if self.is_current(entry.key, version) else None
                     if lane and not writer.holds(entry.key, entry.checksum):
-                        lane = _queue(writer, room, entry, arrival)
-                        added += [entry] if lane and owed else []
+                        if lane := _queue(writer, room, entry, arrival):
+                            added.append(entry.key)
+                            sizes.append(records.record_size(entry))
                     taken.append(lane)
             except Postponed:
-                settle(writer, taken, added)
+                settle(writer, taken, added, sizes)
                 raise
-            settle(writer, taken, added)
+            return settle(writer, taken, added, sizes)
 
-        def settle(writer: Writer, taken: list[int | None], added: list[Entry]) -> None:
+        def settle(
+            writer: Writer, taken: Sequence[int | None], added: list[bytes], sizes: list[int]
+        ) -> None:
             writer.commit()
-            for entry in added:
-                self.backlog.push(entry.key, records.record_size(entry))
+            if owed:
+                self.backlog.push(added, sizes)
             lanes.extend(taken)
 
-        return self._intending([entry.key for entry, _ in batch], add)
+        return self._intending(keys, add)
+
+    def _are_new(self, writer: Writer, room: RoomMaker, batch: Sequence[Item]) -> bool:
+        """Whether all are current, absent and distinct, and fit with nothing evicted."""
+        words, keys, size, flags = self._words, set(), 0, 0
+        for (key, data, meta, _, its_flags, _), version in batch:
+            length, meta_size = len(data), len(meta)
+            is_too_large = length > records.LARGEST_PACKED or meta_size > records.LARGEST_META
+            if is_too_large or words[version_at(key)] != version:
+                return False
+            keys.add(key)
+            size, flags = size + length + meta_size + 3 * records.ALIGN, flags | its_flags
+        if len(keys) < len(batch) or not room.is_free(
+            size + PAGE * (2 + size // writer.segment_size), flags
+        ):
+            return False
+        return not writer.index.listed(list(keys), writer.header.buckets)
 
     def flush(self, *, wait: bool = True, stop: Callable[[], bool] = bool) -> None:
         """Write what is in the backlog now, or until `stop()`. Without `wait`, leave it to whoever
@@ -256,11 +283,8 @@ def _intent_at(log: Log) -> int:
 
 
 def _first_batch(items: Sequence[Item]) -> Sequence[Item]:
-    size = 0
-    for count, (entry, _) in enumerate(items[:_BATCH], 1):
-        if (size := size + len(entry.data)) >= _BATCH_BYTES:
-            return items[:count]
-    return items[:_BATCH]
+    sizes = itertools.accumulate([len(entry.data) for entry, _ in items[:_BATCH]])
+    return items[: min(_BATCH, bisect.bisect_left(list(sizes), _BATCH_BYTES) + 1)]
 
 
 def _queue(writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival) -> int | None:
@@ -268,7 +292,7 @@ def _queue(writer: Writer, room: RoomMaker, entry: Entry, arrival: Arrival) -> i
         return None
     lane = room.lane_for(entry.key, records.record_size(entry), entry.flags, arrival)
     if lane is not None:
-        writer.queue(entry, lane)
+        writer.queue([entry], lane)
         if _trace.on:
             _trace_move(writer, arrival, entry.key, len(entry.data))
     return lane

@@ -101,7 +101,7 @@ class Replacer:
         if lane is None or not writer.append(entry, lane):
             return False
         if owed:
-            backlog.push(entry.key, size)
+            backlog.push([entry.key], [size])
         return True
 
     def clear(self) -> None:

@@ -23,7 +23,7 @@ from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, is_val
 from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.index import Slot
-from aiocache.stores.log.log import Log
+from aiocache.stores.log.log import READ_TRIES, Log
 from aiocache.stores.log.records import BLOB, VOLATILE, Entry
 from aiocache.stores.log.table import MAIN
 from aiocache.stores.log.transaction import guarded
@@ -180,11 +180,14 @@ class Tiers:
         def on_disk() -> set[bytes] | None:
             assert disk is not None
             buckets = disk.header().buckets
-            listed = disk.index.listed(keys, buckets)
-            return listed if disk.index.load()[0].buckets == buckets else None
+            for _ in range(READ_TRIES):  # A writer may split a bucket meanwhile.
+                listed = disk.index.listed(keys, before := buckets)
+                if (buckets := disk.index.load()[0].buckets) == before:
+                    return listed
+            return None
 
         # Entries move from the shared tier to the disk, so that is the order to look in.
-        near = {key for key in keys if key in memory or (shared and shared.slot_of(key))}
+        near = {key for key in keys if key in memory} | (shared.listed(keys) if shared else set())
         found = set() if disk is None else guarded(disk, on_disk)
         return set(keys) if found is None else near | found
 

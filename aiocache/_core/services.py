@@ -32,6 +32,7 @@ from aiocache.stores.tiers import Tiers
 T = TypeVar("T")
 
 _DISK_THREADS = 8
+_LARGEST_NOTED = 8 * MIB
 _PLAIN_SOURCES = HttpSource, BucketSource
 
 
@@ -114,7 +115,7 @@ class Services:
         return CustomSource(kind, http.client)
 
     def note_size(self, size: int) -> None:
-        size = max(1, min(size, 8 * MIB))
+        size = _LARGEST_NOTED if size > _LARGEST_NOTED else size or 1
         self.mean_size += (size - self.mean_size) / 8 if self.mean_size else size
 
     def requested(self) -> None:

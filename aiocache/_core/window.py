@@ -28,6 +28,8 @@ from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.log.records import Entry
 
+_SIZES_KEPT = 16
+
 
 class Slot(Waiter):
     """One object's place in a window."""
@@ -36,6 +38,8 @@ class Slot(Waiter):
     outcome: Outcome = None
     size = 0
     is_done = is_released = False
+    #: Whether it went to a place in the tiers where it needs no holding.
+    stays = False
 
     def __init__(self, window: Window, target: Target) -> None:
         self._window = window
@@ -45,19 +49,21 @@ class Slot(Waiter):
         window = self._window
         if size is not None:
             window.note_size(self, size)
-        size = size or int(window.mean)
-        return size <= SMALL or window.has_room_for(self, size)
+        return (size or window.mean) <= SMALL or window.has_room_for(self, size or window.mean)
 
     def finished(self, download: PendingDownload) -> None:
         window, outcome, self.download = self._window, download.outcome, None
-        if isinstance(outcome, Entry):
-            window.note_size(self, len(outcome.data))
-        elif isinstance(outcome, Blob) or outcome is None:
-            window.note_size(self, (outcome.size if outcome else download.downloaded) or 0)
+        if outcome is None:
+            self.stays = True
+            window.note_size(self, download.downloaded or 0)
+        elif isinstance(outcome, Entry | Blob):
+            window.note_size(
+                self, len(outcome.data) if isinstance(outcome, Entry) else outcome.size or 0
+            )
         self.is_done = True
         if window.on_done is not None:
             window.on_done(self, download)
-        elif isinstance(outcome, Blob):
+        elif outcome is not None and isinstance(outcome, Blob):
             self.outcome = outcome
             if self.is_released:  # By the reader's thread, just now.
                 self.outcome = None
@@ -89,7 +95,7 @@ class Window:
         self.on_done = on_done
         #: A running mean of the objects' sizes, 0 before the first.
         self.mean = 0.0
-        self._sized = 0
+        self._sized = self._kept = 0
         self._slots: dict[Slot, None] = {}
         self._is_used = self._is_short_of_room = False
         self._generation = fork.generation()
@@ -131,7 +137,8 @@ class Window:
             self._runner.post(lambda engine: self._remove(list(self._slots), engine))
 
     def _add(self, slots: Sequence[Slot], engine: Engine) -> None:
-        self._slots = {slot: None for slot in self._slots if not slot.is_released}
+        if len(self._slots) > 2 * self._kept:
+            self._forget_released()
         self._slots.update(dict.fromkeys(slots))
         for slot in slots:
             self._request(slot, Priority.AHEAD, engine)
@@ -153,7 +160,7 @@ class Window:
             if slot.download is not None:
                 download, slot.download = slot.download, None
                 engine.scheduler.leave(download, slot)
-        self._slots = {slot: None for slot in self._slots if not slot.is_released}
+        self._forget_released()
         if self._is_short_of_room:
             self._is_short_of_room = False
             for slot in self._slots:
@@ -162,17 +169,21 @@ class Window:
                     if slot.download.is_parked:
                         break
 
+    def _forget_released(self) -> None:
+        self._slots = {slot: None for slot in self._slots if not slot.is_released}
+        self._kept = len(self._slots)
+
     def note_size(self, slot: Slot, size: int) -> None:
         if not slot.size:
-            slot.size = max(1, size)
-            self._sized += 1
-            self.mean += (slot.size - self.mean) / min(self._sized, 16)
+            slot.size = size = size or 1
+            self._sized += self._sized < _SIZES_KEPT
+            self.mean += (size - self.mean) / self._sized
 
-    def has_room_for(self, slot: Slot, size: int) -> bool:
+    def has_room_for(self, slot: Slot, size: float) -> bool:
         self._is_short_of_room = True  # Even one that fits may find no room in the tiers.
         if slot.download is not None and slot.download.priority is Priority.DEMAND:
             return True
-        count, taken = 0, float(size)
+        count, taken = 0, size
         for other in self._slots:
             if other is slot and self._ordered:
                 break

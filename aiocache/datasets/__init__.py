@@ -9,6 +9,7 @@ from aiocache.datasets._shards.indexed import IndexedShardDataset
 from aiocache.datasets._shards.samples import aiter_samples, iter_samples
 from aiocache.datasets._shards.streaming import ShardDataset
 from aiocache.datasets._urls import UrlDataset, list_urls
+from aiocache.fetchers.http.pool import preload
 
 __all__ = [
     "ElasticSampler",
@@ -23,3 +24,6 @@ __all__ = [
     "iter_samples",
     "list_urls",
 ]
+
+# Forked workers then inherit what each would import at its first request or retry, in every epoch.
+preload()

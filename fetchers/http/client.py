@@ -15,7 +15,7 @@ from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.auth import AuthHook, Proof
 from aiocache.fetchers.http.connection import HungUp, Response
 from aiocache.fetchers.http.host_limits import Host, Limits
-from aiocache.fetchers.http.plain import Buffers, Listener, PlainRequest, SentRequest
+from aiocache.fetchers.http.plain import Listener, PlainRequest, SentRequest
 from aiocache.fetchers.http.pool import Pool
 from aiocache.fetchers.http.routes import Routes
 from aiocache.fetchers.options import HttpOptions
@@ -52,7 +52,6 @@ class Client:
         self._routes = Routes(options.verify)
         self._auth = None if options.auth is None else AuthHook(options.auth)
         self.pool = Pool(limits, self._routes, options.stall_timeout)
-        self._buffers = Buffers()
 
     def send_plain(
         self,
@@ -75,7 +74,9 @@ class Client:
             self.limits.leave(host, None)
             return None
         connection.send(target, headers)
-        return PlainRequest(self.limits, self._buffers, host, connection, listener, subject, signed)
+        return PlainRequest(
+            self.limits, self.pool.buffers, host, connection, listener, subject, signed
+        )
 
     async def get(
         self,

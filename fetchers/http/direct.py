@@ -62,6 +62,8 @@ class DirectConnection(Connection):
         self.scratch = scratch
         self.loop = asyncio.get_running_loop()
         self.receiver: Receiver | None = None
+        #: Kept here by plain requests, since making one costs more than using it.
+        self.head_parser: tuple[dict[bytes, bytes], httptools.HttpResponseParser] | None = None
         self._headers = {"Host": origin.partition("://")[2], **USUAL_HEADERS}
         self._usual = _as_text(self._headers)
         self._is_tls = isinstance(link, ssl.SSLSocket)

@@ -8,6 +8,7 @@ general path goes on from there without asking again.
 
 from __future__ import annotations
 
+import functools
 import mmap
 import re
 from typing import Any, Protocol
@@ -24,13 +25,15 @@ LARGEST = MIB
 #: Bodies over the first size may have only so many bytes on their way at once.
 SMALL, _LARGER_AT_ONCE = 256 * KIB, 32 * MIB
 _LONGEST_HEAD = 16 * KIB
-_SPARE_BUFFERS = 64
 #: A reply that takes this part of `stall_timeout`, or this many seconds, is watched as slow.
 _SLOW_PART, _SLOW = 0.25, 1.0
 
 _is_ok = re.compile(rb"HTTP/1\.1 200 ").match
 _head_end = re.compile(rb"\r\n\r\n").search
 _is_usable = re.compile(rb"[ -~]{0,512}(?<! )\n[ -~]{0,512}(?<! )\n").fullmatch
+_WANTED = b"content-length", b"etag", b"last-modified", b"accept-ranges", b"connection"
+_ABSENT = [b""] * len(_WANTED)
+_KEEP_ALIVE = b"", b"keep-alive", b"Keep-Alive"
 _UNUSUAL = frozenset({b"content-encoding", b"transfer-encoding", b"x-goog-stored-content-encoding"})
 
 
@@ -49,17 +52,16 @@ class Buffers:
     that have been written to take memory."""
 
     def __init__(self) -> None:
-        self._free: list[memoryview] = []
+        self.free: list[memoryview] = []
         self.larger = 0
 
-    def take(self) -> memoryview:
-        if self._free:
-            return self._free.pop()
+    @staticmethod
+    def new() -> memoryview:
         return memoryview(mmap.mmap(-1, _LONGEST_HEAD + LARGEST + RECORD))
 
-    def give_back(self, buffer: memoryview) -> None:
-        if len(self._free) < _SPARE_BUFFERS:
-            self._free.append(buffer)
+    def trim(self) -> None:
+        """Called now and then, it frees those that a burst has left."""
+        del self.free[: (len(self.free) + 1) // 2]
 
 
 class PlainRequest:
@@ -93,9 +95,10 @@ class PlainRequest:
         connection = self._connection
         try:
             if (buffer := self._buffer) is None:
-                buffer = self._buffer = self._buffers.take()
+                free = self._buffers.free
+                buffer = self._buffer = free.pop() if free else Buffers.new()
             if not self._end:
-                self._filled = connection.receive(buffer, 0, 1)
+                self._filled = connection.receive(buffer[:SMALL], 0, 1)
                 if not self._filled:
                     return self.release()
                 if not self._read_head(buffer):
@@ -113,20 +116,21 @@ class PlainRequest:
 
     def _read_head(self, buffer: memoryview) -> bool:
         """Whether it is the plain case."""
-        found = _head_end(buffer, 0, min(self._filled, _LONGEST_HEAD))
-        if found is None or not _is_ok(buffer):
+        connection = self._connection
+        found = _head_end(buffer, 0, self._filled)
+        if found is None or (start := found.end()) > _LONGEST_HEAD or not _is_ok(buffer):
             return False
-        sent = _Headers()
+        sent, parser = connection.head_parser = connection.head_parser or _new_parser()
+        sent.clear()
         try:
-            httptools.HttpResponseParser(sent).feed_data(buffer[: found.end()])
+            parser.feed_data(buffer[:start])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return False
-        headers = dict(zip(map(bytes.lower, sent), sent.values(), strict=True))
-        version = b"%b\n%b\n" % (headers.get(b"etag", b""), headers.get(b"last-modified", b""))
-        size = int(headers.get(b"content-length", -1))
-        if not (0 <= size <= LARGEST and _UNUSUAL.isdisjoint(headers) and _is_usable(version)):
+        if (names := _spellings(tuple(sent))) is None:
             return False
-        if len(headers) > MOST_HEADERS:
+        length, etag, modified, ranges, persistence = map(sent.get, names, _ABSENT)
+        size, version = int(length), b"%b\n%b\n" % (etag, modified)
+        if size > LARGEST or not _is_usable(version):
             return False
         if size > SMALL and self._buffers.larger + size > _LARGER_AT_ONCE:
             return False
@@ -135,11 +139,12 @@ class PlainRequest:
         if size > SMALL:
             self._larger = size
             self._buffers.larger += size
-        ranges = self._signed is not None or headers.get(b"accept-ranges") == b"bytes"
-        self._version = version + b"r" if ranges else version
-        self._keeps_alive = headers.get(b"connection", b"keep-alive").lower() == b"keep-alive"
-        self._start, self._end = found.end(), found.end() + size
-        self._host.note_reply(self._connection.loop.time() - self._connection.since)
+        parser.feed_data(buffer[start : start + size])  # It only counts them, to be used again.
+        self._version = version + b"r" if ranges == b"bytes" or self._signed else version
+        self._keeps_alive = persistence in _KEEP_ALIVE
+        self._start, self._end = start, start + size
+        if (took := connection.loop.time() - connection.since) < self._limits.quickest:
+            self._limits.quickest = took
         return True
 
     def check(self, waited: float, stall_timeout: float) -> None:
@@ -147,6 +152,7 @@ class PlainRequest:
             self._hand_on()
 
     def _hand_on(self, ending: Exception | None = None) -> None:
+        self._connection.head_parser = None
         response = DirectResponse(self._connection)
         if self._buffer is not None and self._filled:
             response.feed(self._buffer[: self._filled])
@@ -165,13 +171,26 @@ class PlainRequest:
 
     def release(self) -> None:
         if self._buffer is not None:
-            self._buffers.give_back(self._buffer)
+            self._buffers.free.append(self._buffer)
             self._buffers.larger -= self._larger
             self._buffer, self._larger = None, 0
 
 
 class _Headers(dict[bytes, bytes]):
     on_header = dict.setdefault
+
+
+def _new_parser() -> tuple[_Headers, httptools.HttpResponseParser]:
+    return (sent := _Headers()), httptools.HttpResponseParser(sent)
+
+
+@functools.lru_cache(256)
+def _spellings(sent: tuple[bytes, ...]) -> tuple[bytes, ...] | None:
+    """How a server writes the names in `_WANTED`. None if these headers are not the plain case."""
+    names = {name.lower(): name for name in reversed(sent)}
+    if len(sent) > MOST_HEADERS or _WANTED[0] not in names or not _UNUSUAL.isdisjoint(names):
+        return None
+    return tuple(names.get(name, name) for name in _WANTED)
 
 
 class SentRequest(FirstRequest):

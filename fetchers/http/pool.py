@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import collections
 import importlib
 import socket
@@ -16,6 +17,7 @@ from aiocache.fetchers.http import tls
 from aiocache.fetchers.http.connection import Connection, HungUp, Response
 from aiocache.fetchers.http.direct import CHUNK, RECORD, DirectConnection, DirectResponse
 from aiocache.fetchers.http.host_limits import Host, Limits
+from aiocache.fetchers.http.plain import Buffers
 from aiocache.fetchers.http.routes import Addresses, Routes
 
 if TYPE_CHECKING:
@@ -35,6 +37,11 @@ def load_aiohttp() -> type[SessionConnection]:
     return found
 
 
+def preload() -> None:
+    load_aiohttp()
+    codecs.lookup("idna")
+
+
 class Pool:
     def __init__(self, limits: Limits, routes: Routes, stall_timeout: float) -> None:
         self._limits = limits
@@ -46,6 +53,7 @@ class Pool:
         self._addresses = Addresses()
         self._sessions = tls.Sessions()
         self._scratch = memoryview(bytearray(CHUNK + RECORD))
+        self.buffers = Buffers()
         self._on_aiohttp: type[SessionConnection] | None = None
         self._loading = asyncio.Lock()
         self.in_use: set[Connection] = set()
@@ -161,6 +169,7 @@ class Pool:
         self._timer, now = None, self._loop.time()
         self._close_idle(len(self._idle), before=now - _KEEP_ALIVE)
         self._limits.renew_shares()
+        self.buffers.trim()
         for connection in list(self._idle):
             if connection.host.connections > connection.host.share:
                 self.give_back(connection, False)

@@ -19,18 +19,18 @@ import dataclasses
 import operator
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache._process.files import File
+from aiocache._process.files import Buffer, File
 
 PAGE = 4096
 TAG_SIZE = 8
 SLOT = struct.Struct("<8sIIIHHI")
 U32, U64 = struct.Struct("<I"), struct.Struct("<Q")
-_u32 = U32.unpack_from
+_u32, _SLOT_SIZE = U32.unpack_from, SLOT.size
 SLOTS_AT, SLOTS = 8, 127
 STAMPS_AT = SLOTS_AT + SLOTS * SLOT.size
 #: Buckets not yet split hold twice the mean, and that must stay well below `SLOTS`.
@@ -122,11 +122,13 @@ def drop_offset(drop: int) -> int:
     return _DROPS_AT + drop % DROPS_KEPT * 4
 
 
-def _find(page: bytes | bytearray, needle: bytes) -> int:
-    at = page.find(needle, SLOTS_AT, STAMPS_AT)
-    while at >= 0 and (extra := (at - SLOTS_AT) % SLOT.size):
-        at = page.find(needle, at - extra + SLOT.size, STAMPS_AT)
-    return -1 if at < 0 else (at - SLOTS_AT) // SLOT.size
+def _find(raw: bytes | bytearray, needle: bytes, page: int = 0) -> int:
+    """The number of the slot that starts with `needle`, in the page at that offset, or -1."""
+    first, stop = page + SLOTS_AT, page + STAMPS_AT
+    at = raw.find(needle, first, stop)
+    while at >= 0 and (extra := (at - first) % _SLOT_SIZE):
+        at = raw.find(needle, at - extra + _SLOT_SIZE, stop)
+    return -1 if at < 0 else (at - first) // _SLOT_SIZE
 
 
 def _place(page: bytes, bucket: int, number: int) -> Place:
@@ -157,7 +159,7 @@ class Index:
             raise IndexDamaged
         return data
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: Buffer) -> None:
         self.file.write(offset, data)
 
     def load(self) -> tuple[Header, bool]:
@@ -226,13 +228,16 @@ class Index:
 
     def slots(self, keys: Sequence[bytes], buckets: int) -> dict[bytes, SlotFields]:
         """`find` with one read for nearby buckets."""
-        pages: dict[int, bytes] = {}
-        for first, span in self._spans({bucket_of(key, buckets) for key in keys}):
-            pages.update(enumerate(span, first))
         found: dict[bytes, SlotFields] = {}
-        for key in keys:
-            if (number := _find(page := pages[bucket_of(key, buckets)], key[:TAG_SIZE])) >= 0:
-                found[key] = SLOT.unpack_from(page, SLOTS_AT + number * SLOT.size)
+        for first, raw, pages in self._spans(keys, buckets):
+            for bucket, positions in pages:
+                start = (bucket - first) * PAGE
+                for position in positions:
+                    tag = keys[position][:TAG_SIZE]
+                    if raw.find(tag, start + SLOTS_AT, start + STAMPS_AT) >= 0:
+                        if (number := _find(raw, tag, start)) >= 0:
+                            at = start + SLOTS_AT + number * SLOT.size
+                            found[keys[position]] = SLOT.unpack_from(raw, at)
         return found
 
     def insert_many(
@@ -241,36 +246,48 @@ class Index:
         """`insert` with one read and one write for nearby buckets. Returns the slots left out."""
         for _ in range((header.entries + len(slots)) // MEAN_LOAD - header.buckets + 1):
             self._split(header)
-        wanted, crowded = collections.defaultdict(list), []
-        for slot in slots:
-            wanted[bucket_of(slot[0], header.buckets)].append(slot)
-        for first, span in self._spans(wanted):
-            pages = list(map(bytearray, span))
-            for bucket, page in enumerate(pages, first):
-                for slot in wanted.get(bucket, ()):
-                    if (number := _find(page, EMPTY)) < 0:
-                        crowded.append(slot)
+        crowded = []
+        for first, raw, pages in self._spans([slot[0] for slot in slots], header.buckets):
+            area = bytearray(raw)
+            view = memoryview(area)
+            for bucket, positions in pages:
+                start = (bucket - first) * PAGE
+                for position in positions:
+                    if (number := _find(area, EMPTY, start)) < 0:
+                        crowded.append(slots[position])
                     else:
-                        _put(page, number, SLOT.pack(*slot), stamp)
-                _seal(page, bucket)
-            self.write((first + 1) * PAGE, b"".join(pages))
+                        SLOT.pack_into(
+                            area, start + SLOTS_AT + number * _SLOT_SIZE, *slots[position]
+                        )
+                        U32.pack_into(area, start + STAMPS_AT + 4 * number, stamp)
+                U64.pack_into(area, start, xxh3(view[start + SLOTS_AT : start + STAMPS_AT], bucket))
+            self.write((first + 1) * PAGE, area)
         header.entries += len(slots) - len(crowded)
         return [slot for slot in crowded if not self.insert(header, slot, stamp)]
 
-    def _spans(self, buckets: Iterable[int]) -> Iterator[tuple[int, list[bytes]]]:
-        """Checked pages that cover `buckets`, in runs, each with the number of its first."""
-        spans: list[list[int]] = []
-        for bucket in sorted(buckets):
-            if spans and bucket - spans[-1][1] <= _NEAR:
-                spans[-1][1] = bucket
-            else:
-                spans.append([bucket, bucket])
-        for first, last in spans:
-            raw = self.read((first + 1) * PAGE, (last + 1 - first) * PAGE)
-            pages = [raw[at : at + PAGE] for at in range(0, len(raw), PAGE)]
-            for bucket, page in enumerate(pages, first):
-                self._check(page, bucket)
-            yield first, pages
+    def _spans(
+        self, keys: Sequence[bytes], buckets: int
+    ) -> Iterator[tuple[int, bytes, list[tuple[int, list[int]]]]]:
+        """Runs of pages that cover the keys: the first bucket, the bytes, and the buckets that
+        have been checked, each with the positions of its keys."""
+        mask, wanted = (1 << buckets.bit_length()) - 1, collections.defaultdict(list)
+        for position, key in enumerate(keys):
+            bucket = _u32(key)[0] & mask
+            wanted[bucket if bucket < buckets else bucket & mask >> 1].append(position)
+        spans: list[list[tuple[int, list[int]]]] = []
+        last = -_NEAR - 1
+        for page in sorted(wanted.items()):
+            if page[0] - last > _NEAR:
+                spans.append([])
+            spans[-1].append(page)
+            last = page[0]
+        for pages in spans:
+            first = pages[0][0]
+            raw = self.read((first + 1) * PAGE, (pages[-1][0] + 1 - first) * PAGE)
+            view = memoryview(raw)
+            for bucket, _ in pages:
+                self._check(view[(bucket - first) * PAGE :], bucket)
+            yield first, raw, pages
 
     def places(self, bucket: int, buckets: int) -> Iterator[Place]:
         page = self._page(bucket)
@@ -314,7 +331,7 @@ class Index:
     def _extend(self, bucket: int) -> bool:
         return True
 
-    def _check(self, page: bytes, bucket: int) -> None:
+    def _check(self, page: Buffer, bucket: int) -> None:
         if U64.unpack_from(page)[0] != xxh3(page[SLOTS_AT:STAMPS_AT], bucket):
             raise IndexDamaged
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from aiocache._process.files import File
+from aiocache._process.files import Buffer, File
 from aiocache.stores.log.index import (
     EMPTY,
     GHOSTS_AT,
@@ -30,7 +30,7 @@ from aiocache.stores.log.index import (
 
 #: Address space that it takes, enough for 20 million entries.
 _LARGEST = 2 << 30
-_SLOT_SIZE = SLOT.size
+_SLOT_SIZE, _pack_slot, _u32, _put_u32 = SLOT.size, SLOT.pack, U32.unpack_from, U32.pack_into
 #: By a tag's fifth byte, where in its bucket a slot goes if there is room from there on. A reader
 #: who looks there first touches one cache line instead of twenty.
 HOMES = tuple(SLOTS_AT + byte * (SLOTS - 8) // 256 * _SLOT_SIZE for byte in range(256))
@@ -45,7 +45,7 @@ class MappedIndex(Index):
     def read(self, offset: int, count: int) -> bytes:
         return self.memory[offset : offset + count]
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: Buffer) -> None:
         self.memory[offset : offset + len(data)] = data
 
     def reset(self, header: Header) -> None:
@@ -67,24 +67,37 @@ class MappedIndex(Index):
         slot = tuple.__new__(Slot, SLOT.unpack_from(memory, at))  # Half its constructor's cost.
         return tuple.__new__(Place, (slot, bucket, number, stamp))
 
+    def listed(self, keys: Sequence[bytes], buckets: int) -> set[bytes]:
+        find, mask, found = self.memory.find, (1 << buckets.bit_length()) - 1, set()
+        for key in keys:
+            bucket = _u32(key)[0] & mask
+            page = ((bucket if bucket < buckets else bucket & mask >> 1) + 1) * PAGE
+            if find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT) >= 0:
+                found.add(key)
+        return found
+
     def insert(self, header: Header, slot: SlotFields, stamp: int) -> bool:
-        memory, buckets = self.memory, header.buckets
-        page = (bucket_of(slot[0], buckets) + 1) * PAGE
-        at = memory.find(EMPTY, page + HOMES[slot[0][4]], page + STAMPS_AT)
-        number = -((page + SLOTS_AT - at) // _SLOT_SIZE)  # The zeros may begin in a slot's tail.
-        start = page + SLOTS_AT + number * _SLOT_SIZE
-        free = at >= 0 and number < SLOTS and memory[start : start + _SLOT_SIZE] == EMPTY
-        if not free or header.entries >= buckets * MEAN_LOAD:
-            return super().insert(header, slot, stamp)
-        U32.pack_into(memory, page + STAMPS_AT + 4 * number, stamp)
-        memory[start : start + _SLOT_SIZE] = SLOT.pack(*slot)
-        header.entries += 1
-        return True
+        return not self.insert_many(header, [slot], stamp)
 
     def insert_many(
         self, header: Header, slots: Sequence[SlotFields], stamp: int
     ) -> list[SlotFields]:
-        return [slot for slot in slots if not self.insert(header, slot, stamp)]
+        memory, left_out, buckets, mask = self.memory, [], 0, 0
+        for slot in slots:
+            if buckets != header.buckets:
+                buckets, mask = header.buckets, (1 << header.buckets.bit_length()) - 1
+            bucket = _u32(tag := slot[0])[0] & mask
+            page = ((bucket if bucket < buckets else bucket & mask >> 1) + 1) * PAGE
+            start, stop = page + HOMES[tag[4]], page + STAMPS_AT
+            while start < stop and memory[start : start + _SLOT_SIZE] != EMPTY:
+                start += _SLOT_SIZE
+            if start < stop and header.entries < buckets * MEAN_LOAD:
+                _put_u32(memory, stop + (start - page) // _SLOT_SIZE * 4, stamp)
+                memory[start : start + _SLOT_SIZE] = _pack_slot(*slot)
+                header.entries += 1
+            elif not super().insert(header, slot, stamp):
+                left_out.append(slot)
+        return left_out
 
     def _extend(self, bucket: int) -> bool:
         if (bucket + 2) * PAGE > _LARGEST:
@@ -92,7 +105,7 @@ class MappedIndex(Index):
         os.posix_fallocate(self.file.fd, (bucket + 1) * PAGE, PAGE)
         return True
 
-    def _check(self, page: bytes, bucket: int) -> None:
+    def _check(self, page: Buffer, bucket: int) -> None:
         pass
 
     def _set(self, bucket: int, number: int, slot: bytes, stamp: int) -> None:

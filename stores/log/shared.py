@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from aiocache._process.files import File
 from aiocache.stores.log import media, policy, records
@@ -91,6 +91,12 @@ class SharedLog(Log):
             if slot[1] < self.first_segment:
                 self.inherited_hit = True
         return slot
+
+    def listed(self, keys: Sequence[bytes]) -> set[bytes]:
+        while True:
+            found = self.index.listed(keys, buckets := _glance(self._memory)[0])
+            if _glance(self._memory)[0] == buckets:
+                return found
 
     def get(self, key: bytes, touch: bool = True) -> Entry | None:
         tries = READ_TRIES

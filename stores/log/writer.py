@@ -28,6 +28,8 @@ from aiocache.stores.log.table import MAIN, RETIRED, STAGING, Row
 
 _CLOSED = (0, 0, 0, 0)
 _ZEROS = tuple(map(bytes, range(records.ALIGN)))
+_pack_head, _HEAD_SIZE, _ALIGN = records.HEAD.pack, records.HEAD.size, records.ALIGN
+_MAGIC, _LIVE = records.MAGIC, records.LIVE
 _offset = operator.itemgetter(2)
 _RUN_BYTES, _RUN_PARTS = 1 << 20, 768
 #: A shorter run is not worth waiting for the device.
@@ -100,21 +102,36 @@ class Writer:
         self.log.segment(segment).write(offset, head, entry.data)
         return self.publish(entry, segment, offset, stamp)
 
-    def queue(self, entry: Entry, lane: int) -> None:
-        """`append` for a batch, which takes a few system calls in all. `commit` ends it."""
-        head, padding = records.pack_head(entry), -len(entry.data) % records.ALIGN
-        segment, offset = self._allot(lane, len(head) + len(entry.data) + padding)
-        self._extend_run(segment, offset, head, entry.data, _ZEROS[padding])
-        key, data, _, _, flags, checksum = entry
-        self._unlisted[key[:8]] = (
-            key[:8],
-            segment,
-            offset,
-            len(data),
-            len(head),
-            flags,
-            checksum & 0xFFFFFFFF,
-        )
+    def queue(self, entries: Sequence[Entry], lane: int) -> list[int]:
+        """`append` for a batch, which takes a few system calls in all. `commit` ends it. Returns
+        the records' sizes."""
+        unlisted, sizes, parts = self._unlisted, [], list[Buffer]()
+        segment = start = offset = stop = left = 0
+        for key, data, meta, checked, flags, checksum in entries:
+            length, meta_size = len(data), len(meta)
+            head, padding = meta_size + _HEAD_SIZE + _ALIGN - 1 & -_ALIGN, -length % _ALIGN
+            size = head + length + padding
+            if offset + size > stop or not left:
+                self._end_parts(lane, segment, start, offset, parts)
+                segment, start = self._allot(lane, size)
+                self._grow_open(lane, -size, -1)
+                offset, stop, parts = start, min(self.segment_size, start + _RUN_BYTES), []
+                left = min(policy.SEGMENT_RECORDS - self.open_of(lane)[3], _RUN_PARTS // 4)
+            fixed = _pack_head(_MAGIC, _LIVE, flags, meta_size, key, length, checksum, checked)
+            parts += fixed + meta + _ZEROS[head - meta_size - _HEAD_SIZE], data, _ZEROS[padding]
+            tag = key[:8]
+            unlisted[tag] = tag, segment, offset, length, head, flags, checksum & 0xFFFFFFFF
+            sizes.append(size)
+            offset, left = offset + size, left - 1
+        self._end_parts(lane, segment, start, offset, parts)
+        return sizes
+
+    def _end_parts(
+        self, lane: int, segment: int, start: int, end: int, parts: list[Buffer]
+    ) -> None:
+        if parts:
+            self._grow_open(lane, end - start, len(parts) // 3)
+            self._extend_run(segment, start, *parts)
 
     def queue_copy(self, run: Run, lane: int, *, direct: bool = False) -> None:
         """`queue` for records as they are. They take up to a page more if they are to be `direct`:
@@ -162,7 +179,7 @@ class Writer:
         file.write(start + last, area[last:])
 
     def _extend_run(self, segment: int, offset: int, *parts: Buffer) -> None:
-        long = offset - self._run_start >= _RUN_BYTES or len(self._run) >= _RUN_PARTS
+        long = offset - self._run_start >= _RUN_BYTES or len(self._run) + len(parts) > _RUN_PARTS
         if long or segment != self._run_segment:
             self._write_run()
         if not self._run:
@@ -173,7 +190,8 @@ class Writer:
         """Write and list what is queued."""
         if self._unlisted:
             self._write_run()
-            slots, self._unlisted = list(self._unlisted.values()), {}
+            slots = list(self._unlisted.values())
+            self._unlisted.clear()
             for slot in self.index.insert_many(self.header, slots, self.header.clock):
                 self.bury(slot[1], slot[2])
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from aiocache import _trace
 from aiocache._core import tracing
-from aiocache._core.schedule.pending import Outcome, PendingDownload
+from aiocache._core.schedule.pending import Outcome, PendingDownload, Priority
 from aiocache._core.services import Services
 from aiocache.fetchers.base import FirstRequest
 from aiocache.fetchers.http.plain import SMALL, PlainRequest
@@ -89,7 +89,11 @@ class PlainDownloads:
         """The entry with bytes of its own, if a waiter or the memory tier has a use for them."""
         tiers = self._tiers
         stays = tiers.stays(lane)
-        if not download.wants_entry and (stays or not (download.to_memory or tiers.memory.budget)):
+        if stays and not download.wants_entry:
+            return None
+        if not (
+            download.wants_entry or download.priority < Priority.BACKGROUND or tiers.memory.budget
+        ):
             return None
         entry = Entry(entry.key, bytes(entry.data), *entry[2:])
         if not stays:

@@ -60,6 +60,8 @@ class HostQueue:
         self.waiting = tuple(collections.deque[PendingDownload]() for _ in Priority)
         #: Those under way and not paused; those of them chosen in this turn; and the paused.
         self.running = self.starting = self.paused = 0
+        #: Whether it has work, but had no room when last asked.
+        self.is_blocked = False
         #: When it last finished one, and how many were running if that is long ago.
         self.heard, self.stalled = 0.0, 0
 

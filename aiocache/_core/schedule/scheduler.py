@@ -36,6 +36,7 @@ from aiocache._core.schedule.pending import (
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
 from aiocache.errors import CacheError
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import FirstRequest
 from aiocache.stores.ipc.control_block import Count
 
@@ -47,7 +48,7 @@ _BURST = 64
 _OTHER_SOURCES = 16
 #: While most replies are still to come, those that have may wait so long, up to so many bytes, to
 #: share a turn.
-_GATHER, _GATHER_BYTES = 0.003, 2 * MIB
+_GATHER, _GATHER_BYTES = 0.003, MIB
 _DEMAND, _AHEAD = Priority.DEMAND, Priority.AHEAD
 
 
@@ -69,6 +70,8 @@ class Scheduler:
         self.started: set[PendingDownload] = set()
         #: Those that were chosen while the claims' lock was busy.
         self._unclaimed: list[PendingDownload] = []
+        #: How the last URL began, and its host's name. The next one is most likely the same.
+        self._last_host: tuple[str | tuple[()], str] = (), ""
         self._stalled = 0
         self._last_finish = self._all_looked_at = time.monotonic()
         self._turn_is_due = self.closed = False
@@ -136,8 +139,14 @@ class Scheduler:
             self.finish(download, closed_meanwhile())
 
     def _enqueue(self, download: PendingDownload) -> None:
-        name = self._limits.name_of(download.target.url)
-        if (queue := self._queues.get(name)) is None:
+        url = download.target.url
+        if not url.startswith(self._last_host[0]):
+            start, rest = urls.split(url)
+            self._last_host = (
+                start + "/" if start and rest[:1] == "/" else (),
+                self._limits.name_of(url),
+            )
+        if (queue := self._queues.get(name := self._last_host[1])) is None:
             queue = self._queues[name] = HostQueue(name, None)
         download.queue = queue
         queue.waiting[download.priority].append(download)
@@ -154,7 +163,11 @@ class Scheduler:
     def _arrived(self) -> None:
         """A body is waiting to be published."""
         publisher = self._services.publisher
-        if 2 * len(publisher) >= len(self.started) or publisher.size >= _GATHER_BYTES:
+        if publisher.size >= _GATHER_BYTES:
+            publisher.flush()  # Now, while they are in the processor's cache.
+        elif self._turn_is_due:
+            pass
+        elif 2 * len(publisher) >= len(self.started):
             self._turn_soon()
         elif self._gathering is None:
             self._gathering = self._loop.call_later(_GATHER, self._turn_soon)
@@ -189,6 +202,8 @@ class Scheduler:
                     if queue.waiting[priority]:
                         ready[queue] = None
                     self._tidy(queue)
+                else:
+                    queue.is_blocked = True
         if len(chosen) >= _BURST and self.waiting:
             self._turn_soon()
         return chosen
@@ -311,9 +326,8 @@ class Scheduler:
                 )
         if download.is_followed:
             download.advance()
-        for ready, waiting in zip(self._ready, queue.waiting, strict=True):
-            if waiting:
-                ready[queue] = None
+        if queue.is_blocked:
+            self._unblock(queue)
         if not queue.running:
             self._tidy(queue)
         if not self._turn_is_due:
@@ -348,9 +362,14 @@ class Scheduler:
         for queue in self._queues.values():
             queue.stalled = queue.running if many and now - queue.heard > SILENCE else 0
             self._stalled += queue.stalled
-            for ready, waiting in zip(self._ready, queue.waiting, strict=True):
-                if waiting:
-                    ready[queue] = None
+            if queue.is_blocked:
+                self._unblock(queue)
+
+    def _unblock(self, queue: HostQueue) -> None:
+        queue.is_blocked = False
+        for ready, waiting in zip(self._ready, queue.waiting, strict=True):
+            if waiting:
+                ready[queue] = None
 
     def wants_more(self) -> bool:
         """Reading far ahead in a list pays only if it may find work for another host than a slow

@@ -66,7 +66,13 @@ class SampleWindow:
         if client.keys.always_since is None:
             return client.locate(urls)
         holds = client.tiers.holds_quick
-        coming = [s.target for s in reached.values() if not (s.is_done and holds(s.target.key))]
+        coming = [
+            slot.target
+            for slot in reached.values()
+            if not (slot.stays or (slot.is_done and holds(slot.target.key)))
+        ]
+        if len(reached) == len(urls):
+            return coming
         return coming + client.locate([url for url in _texts(urls) if url not in reached])
 
     def done(self) -> None:
