@@ -89,7 +89,7 @@ class Mover:
     ) -> T | None:
         """Run `action` under the tier's lock, or return None if the tier must be bypassed.
 
-        With `quick`, raise `WouldBlock` rather than wait for a lock or evict. An `urgent` action
+        With `quick`, raise `WouldBlock` rather than evict, and `LockBusy` at the timeout. An `urgent` action
         is one that frees space, so it is tried even on a disk that has just refused a write.
         """
         session, on_disk = self._session, log.medium.durable
@@ -105,7 +105,7 @@ class Mover:
         give_up = 0.0
         while True:
             try:
-                return transaction.write(log, run, 0 if quick else timeout)
+                return transaction.write(log, run, timeout)
             except SpillFirst as victim:
                 give_up = give_up or time.monotonic() + _SPILL_WAIT
                 if time.monotonic() > give_up:
@@ -143,13 +143,15 @@ class Mover:
             lanes += [None] * (before + len(batch) - len(lanes))
         return lanes or [None] * len(items)
 
-    def move_quick(self, log: Log, items: Sequence[Item], *, owed: bool) -> list[int | None]:
-        """`move` for the first few new entries, as many as take no wait. Raises `LockBusy`."""
+    def move_quick(
+        self, log: Log, items: Sequence[Item], *, owed: bool, wait: float
+    ) -> list[int | None]:
+        """`move` for the first few new entries, as many as take no eviction. Raises `LockBusy`."""
         lanes: list[int | None] = []
         if not (owed and self.backlog.is_full()):
             try:
                 add = self._adding(_first_batch(items), Arrival.NEW, owed, lanes)
-                self.in_tier(log, add, quick=True)
+                self.in_tier(log, add, quick=True, timeout=wait)
             except LockBusy:
                 raise
             except WouldBlock:

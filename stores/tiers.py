@@ -181,14 +181,15 @@ class Tiers:
             assert disk is not None
             buckets = disk.header().buckets
             for _ in range(READ_TRIES):  # A writer may split a bucket meanwhile.
-                listed = disk.index.listed(keys, before := buckets)
+                listed = disk.index.listed(far, before := buckets)
                 if (buckets := disk.index.load()[0].buckets) == before:
                     return listed
             return None
 
         # Entries move from the shared tier to the disk, so that is the order to look in.
         near = {key for key in keys if key in memory} | (shared.listed(keys) if shared else set())
-        found = set() if disk is None else guarded(disk, on_disk)
+        far = [key for key in keys if key not in near] if near else keys
+        found = set() if disk is None or not far else guarded(disk, on_disk)
         return set(keys) if found is None else near | found
 
     def packed_on_disk(self, keys: list[bytes]) -> set[bytes]:
@@ -304,17 +305,19 @@ class Tiers:
         if entry and self.disk is not None and not entry.flags & BLOB:
             self.mover.move(self.disk, [(entry._replace(flags=self.flags), version)], Arrival.NEW)
 
-    def store_many(self, items: Sequence[Item], *, quick: bool) -> list[int | None]:
+    def store_many(
+        self, items: Sequence[Item], *, quick: bool, wait: float = 0
+    ) -> list[int | None]:
         """Share downloads with other processes, and return their lanes as `_place` does.
 
-        With `quick`, that is only for those at the front which take no wait, and it may raise
-        `LockBusy`. Each entry should then go to `remember`, unless it `stays`.
+        With `quick`, that is only for those at the front which take no eviction, and it raises
+        `LockBusy` after `wait` seconds. Each entry should then go to `remember`, unless it `stays`.
         """
         if not quick:
             return self._place(items)
         if self.shared is None:
             return [] if self.disk else [None] * len(items)
-        lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None)
+        lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None, wait=wait)
         if self.disk is not None and lanes:
             self.janitor.wake()
             return lanes if all(lanes) else list(itertools.takewhile(bool, lanes))

@@ -16,6 +16,7 @@ import _thread
 import atexit
 import contextlib
 import ctypes
+import gc
 import itertools
 import os
 import sys
@@ -196,6 +197,17 @@ def _may_be_in_openssl(module: str, function: str) -> bool:
 
 def _longest_wait() -> float:
     """The seconds by which a fork may be put off for what our other threads are doing, or 0."""
+    # A finalizer could let another thread run and free the frames, which crashes CPython 3.11.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return _wait_for_frames()
+    finally:
+        if collects:
+            gc.enable()
+
+
+def _wait_for_frames() -> float:
     frames, wait = sys._current_frames(), 0.0
     del frames[threading.get_ident()]  # A cycle through this frame would keep our callers alive.
     for thread in filter(_is_ours, threading.enumerate()):

@@ -137,7 +137,11 @@ class Strings:
         return self._count
 
     def position(self, index: int) -> int:
-        return position(index, self._count)
+        return (
+            index
+            if type(index) is int and 0 <= index < self._count
+            else position(index, self._count)
+        )
 
     def __getitem__(self, index: int) -> str:
         return self._text[self._ends[index] : self._ends[index + 1]].decode(

@@ -62,9 +62,7 @@ class Response(abc.ABC):
 
 
 class Connection(abc.ABC):
-    #: Whether it has been idle before.
-    reused = False
-    #: By the loop's clock, when it became idle or began to wait for the server.
+    #: When it became idle or began to wait for the server.
     since = 0.0
 
     def __init__(

@@ -11,6 +11,7 @@ import collections
 import copy
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -78,7 +79,7 @@ class DirectConnection(Connection):
 
     def send(self, target: str, headers: dict[str, str] | None) -> None:
         lines = _as_text({**self._headers, **headers}) if headers else self._usual
-        self.since = self.loop.time()
+        self.since = time.monotonic()
         self._write(f"GET {target} HTTP/1.1\r\n{lines}\r\n".encode("utf-8", "surrogateescape"))
 
     def _write(self, data: bytes) -> None:
@@ -206,7 +207,7 @@ class DirectResponse(Response):
         length = self.headers.get("Content-Length")
         self.content_length = None if length is None else int(length)
         self.status, self._is_reusable = status, self._parser.should_keep_alive()
-        return self.connection.host.note_reply(self.connection.loop.time() - self.connection.since)
+        return self.connection.host.note_reply(time.monotonic() - self.connection.since)
 
     def on_body(self, chunk: bytes) -> None:
         if chunk:
@@ -251,7 +252,7 @@ class DirectResponse(Response):
         while not self._chunks:
             if self._is_whole:
                 return b""
-            self.connection.since = self.connection.loop.time()
+            self.connection.since = time.monotonic()
             await self._more()
         chunk = self._chunks.popleft() if len(self._chunks) == 1 else b"".join(self._chunks)
         self._chunks.clear()

@@ -58,6 +58,8 @@ class Host:
         self.limit = float(limit)
         #: Requests that it has served: in all, and by the time that it last throttled.
         self.served = self.throttled_at = 0
+        #: Until when it need not be asked again whether another process was told to pause.
+        self.unpaused_until = 0.0
         self.polite = False
         self.turn = asyncio.Lock()
 
@@ -191,8 +193,12 @@ class Limits:
         """Take a turn if there is no need to wait for it."""
         if host.waiting or not (self._is_simple and self._is_open(host)):
             return False
-        if self._board.delay(host.tag, None):
-            return False
+        if (now := time.monotonic()) > host.unpaused_until:
+            if self._board.delay(host.tag, None):
+                return False
+            host.unpaused_until = now + _POLL
+        if host.asked_at and now - host.asked_at > _RENEW:
+            self._renew_share(host, now)
         host.active += 1
         self.active += 1
         return True
@@ -261,8 +267,6 @@ class Limits:
     def served(self, host: Host) -> None:
         host.served += 1
         self.answered += 1
-        if host.asked_at and (now := time.monotonic()) - host.asked_at > _RENEW:
-            self._renew_share(host, now)
         if host.limit < self._per_host:
             calm = host.served - host.throttled_at
             host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))
@@ -275,6 +279,7 @@ class Limits:
         host.throttled_at = host.served
         if pause:
             self._board.pause(host.tag, pause)
+            host.unpaused_until = 0.0
 
     def out_of_descriptors(self) -> None:
         self.total = max(1, min(self.total, self.active * 3 // 4))

@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import mmap
 import re
+import time
 from typing import Any, Protocol
 
 import httptools
@@ -143,7 +144,7 @@ class PlainRequest:
         self._version = version + b"r" if ranges == b"bytes" or self._signed else version
         self._keeps_alive = persistence in _KEEP_ALIVE
         self._start, self._end = start, start + size
-        if (took := connection.loop.time() - connection.since) < self._limits.quickest:
+        if (took := time.monotonic() - connection.since) < self._limits.quickest:
             self._limits.quickest = took
         return True
 

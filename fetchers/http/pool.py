@@ -7,6 +7,7 @@ import codecs
 import collections
 import importlib
 import socket
+import time
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
@@ -150,7 +151,7 @@ class Pool:
         if not reusable or self._closed or host.connections > host.share:
             host.connections -= 1
             return connection.close()
-        connection.since, connection.reused = self._loop.time(), True
+        connection.since = time.monotonic()
         self._idle[connection] = idle.setdefault(origin, {})[connection] = None
         return None
 
@@ -166,7 +167,7 @@ class Pool:
             self._timer = self._loop.call_later(self._period, self._check)
 
     def _check(self) -> None:
-        self._timer, now = None, self._loop.time()
+        self._timer, now = None, time.monotonic()
         self._close_idle(len(self._idle), before=now - _KEEP_ALIVE)
         self._limits.renew_shares()
         self.buffers.trim()

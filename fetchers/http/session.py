@@ -12,6 +12,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeVar
 
@@ -82,11 +83,11 @@ class SessionConnection(Connection):
         except BaseException:
             self.give_back(self, False)
             raise
-        self.host.note_reply(self._loop.time() - self.since)
+        self.host.note_reply(time.monotonic() - self.since)
         return _SessionResponse(self, self._response)
 
     async def watched(self, step: Awaitable[T]) -> T:
-        self.since = self._loop.time()
+        self.since = time.monotonic()
         try:
             with _own_errors():
                 async with asyncio.timeout(None) as self._wait:
@@ -106,7 +107,7 @@ class SessionConnection(Connection):
     def check(self, now: float, stall_timeout: float) -> None:
         if self._wait is not None and not self._wait.expired():
             if now - self.since > stall_timeout or self._is_cut():
-                self._wait.reschedule(now)
+                self._wait.reschedule(self._loop.time())
 
     def close(self) -> None:
         if self._response is not None:

@@ -16,6 +16,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 import operator
 import os
 import struct
@@ -39,8 +40,9 @@ MEAN_LOAD = 40
 EMPTY = bytes(SLOT.size)
 _SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
 _TAG_WORDS = struct.Struct("<" + "Q20x" * SLOTS)
+_SLOT_STARTS = range(SLOTS_AT, STAMPS_AT, SLOT.size)
 #: Buckets this close together are read and written in one call.
-_NEAR = 4
+_NEAR = 8
 _MAGIC = b"AIOINDX1"
 _HEADER = struct.Struct("<8s4I Q 3Q 2Q 4I 4I4I")
 #: The first fields of the header, which readers use without the lock.
@@ -308,12 +310,13 @@ class Index:
         move[STAMPS_AT:] = stay[STAMPS_AT:]
         # Slots keep their number, so a reader never sees one that stays as missing.
         mask = (1 << new.bit_length()) - 1
-        for number, word in enumerate(_TAG_WORDS.unpack_from(stay, SLOTS_AT)):
-            if word and (bucket := word & mask) != old:
-                at = slice(SLOTS_AT + number * SLOT.size, SLOTS_AT + (number + 1) * SLOT.size)
+        words = _TAG_WORDS.unpack_from(stay, SLOTS_AT)
+        for at, word in itertools.compress(zip(_SLOT_STARTS, words, strict=True), words):
+            if (bucket := word & mask) != old:
+                end = at + _SLOT_SIZE
                 if bucket == new:
-                    move[at] = stay[at]
-                stay[at] = EMPTY
+                    move[at:end] = stay[at:end]
+                stay[at:end] = EMPTY
         self._write_page(new, move)
         header.buckets += 1
         self.save(header, busy=True)

@@ -32,6 +32,8 @@ ORDERED_MEMORY = platform.machine() in ("x86_64", "i686")
 READ_TRIES = 3
 #: Seconds by which the clock of another host that shares the folder may be ahead.
 _CLOCK_SKEW = 5.0
+#: Up to this size, copying the data again costs less than a second system call.
+_READ_WITH_HEAD = 16 << 10
 # Every hit comes through `entry_at`. A named tuple's own constructor costs twice as much.
 _unpack_head, _HEAD_SIZE, _new_tuple = HEAD.unpack_from, HEAD.size, tuple.__new__
 
@@ -176,7 +178,8 @@ class Log:
         _, segment, offset, length, head_size, _, check = slot
         try:
             file = self._files.get(segment) or self.segment(segment)
-            head = os.pread(file.fd, head_size, offset)
+            is_short = with_data and length <= _READ_WITH_HEAD
+            head = os.pread(file.fd, head_size + length if is_short else head_size, offset)
             if len(head) < _HEAD_SIZE or length > records.LARGEST_PACKED:
                 return None
             _, live, flags, meta_size, found, size, checksum, checked = _unpack_head(head)
@@ -189,7 +192,7 @@ class Log:
             if not with_data:
                 whole = os.pread(file.fd, 1, offset + head_size + length - 1)
                 return Entry(found, b"", meta, checked, flags, checksum) if whole else None
-            data = os.pread(file.fd, length, offset + head_size)
+            data = head[head_size:] if is_short else os.pread(file.fd, length, offset + head_size)
         except OSError:
             return None
         if len(data) != length:

@@ -10,7 +10,7 @@ from aiocache._core import tracing
 from aiocache._core.schedule.pending import Outcome, PendingDownload, Priority
 from aiocache._core.services import Services
 from aiocache.fetchers.base import FirstRequest
-from aiocache.fetchers.http.plain import SMALL, PlainRequest
+from aiocache.fetchers.http.plain import LARGEST, SMALL, PlainRequest
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
 
@@ -33,7 +33,8 @@ class PlainDownloads:
         self._arrived = arrived
         self._finish = finish
         self._hand_on = hand_on
-        self._max_bytes = services.settings.http.max_bytes
+        limit = services.settings.http.max_bytes
+        self._max_bytes = limit if isinstance(limit, int) else LARGEST
 
     def start(self, download: PendingDownload) -> bool:
         """For the holder of the claim. False if the download needs the general path."""
@@ -53,7 +54,7 @@ class PlainDownloads:
 
     def accepts(self, request: PlainRequest, size: int) -> bool:
         download: PendingDownload = request.subject
-        if isinstance(self._max_bytes, int) and size > self._max_bytes:
+        if size > self._max_bytes:
             return False
         if size > SMALL and not download.has_room(size):
             return False

@@ -6,12 +6,16 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from aiocache._process import loop_thread
 from aiocache.stores.log.records import Entry
 from aiocache.stores.mover import Item, LockBusy
 from aiocache.stores.tiers import Tiers
 
 #: A busy lock is tried again this often, a millisecond apart, before a thread waits for it.
 _TRIES = 50
+#: Seconds for which our own loop waits for the lock itself, as a user's loop never does. Replies
+#: then stay in their sockets, and do not pile up in buffers that are no longer in the cache.
+_WAIT = 0.02
 
 Lane = int | Exception | None
 #: It is given its subject, the entry, and the lane as `Tiers.store_many` gives it, or an error.
@@ -23,24 +27,22 @@ class Publisher:
         self._tiers = tiers
         self._io = io
         self._loop = asyncio.get_running_loop()
-        self._items: list[Item] = []
+        self.items: list[Item] = []
         self._done: list[tuple[Done, object]] = []
         self._task: asyncio.Task[None] | None = None
         #: The bytes added since the last `flush`.
         self.size = 0
         self._straight_to_disk = False
+        self._wait = _WAIT if loop_thread.is_current() else 0
 
     def write_straight_to_disk(self) -> None:
         """For a process in which nobody reads what is fetched. Shared memory would only be a second
         copy, and push out what a running job is reading."""
         self._straight_to_disk = self._tiers.disk is not None
 
-    def __len__(self) -> int:
-        return len(self._items)
-
     def add(self, entry: Entry, version: int, done: Done, subject: object) -> None:
         """After a `flush`, `done` is called once other processes can find the entry."""
-        self._items.append((entry, version))
+        self.items.append((entry, version))
         self._done.append((done, subject))
         self.size += len(entry.data)
 
@@ -54,7 +56,7 @@ class Publisher:
 
     def flush(self) -> None:
         self.size = 0
-        if self._items and self._task is None and (self._store_now() is None or self._items):
+        if self.items and self._task is None and (self._store_now() is None or self.items):
             self._task = self._loop.create_task(self._store_rest())
 
     def _store_now(self) -> int | None:
@@ -63,24 +65,24 @@ class Publisher:
             return 0
         lanes: Sequence[Lane]
         try:
-            lanes = self._tiers.store_many(self._items, quick=True)
+            lanes = self._tiers.store_many(self.items, quick=True, wait=self._wait)
         except LockBusy:
             return None
         except Exception as error:
-            lanes = [error] * len(self._items)
+            lanes = [error] * len(self.items)
         self._settle(lanes)
         return len(lanes)
 
     async def _store_rest(self) -> None:
         busy = 0
         try:
-            while self._items:
+            while self.items:
                 if (count := self._store_now()) is None and busy < _TRIES:
                     busy += 1
                     await asyncio.sleep(0.001)
                 elif not count:
                     busy = 0
-                    self._settle(await self._io(self._store_slowly, self._items[:]))
+                    self._settle(await self._io(self._store_slowly, self.items[:]))
         finally:
             self._task = None
 
@@ -94,8 +96,8 @@ class Publisher:
 
     def _settle(self, lanes: Sequence[Lane]) -> None:
         count = len(lanes)
-        items, calls = self._items[:count], self._done[:count]
-        del self._items[:count], self._done[:count]
+        items, calls = self.items[:count], self._done[:count]
+        del self.items[:count], self._done[:count]
         for (entry, _), (done, subject), lane in zip(items, calls, lanes, strict=True):
             done(subject, entry, lane)
 

@@ -16,14 +16,14 @@ from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
 
-def unfound(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:
+def unfound(tiers: Tiers, keys: Keys, urls: Iterable[Url], *, looks: bool = True) -> list[Target]:
     """Those that may need the disk or the network. Local files are left out, and so are bad URLs,
     for the read itself to report."""
     holds, key_of, since = tiers.holds_quick, keys.of_url, keys.since()
-    targets = []
+    targets, looks = [], looks and since == ANY_TIME
     for url in urls:
         try:
-            if (key := key_of(url)) and (since != ANY_TIME or not holds(key)):
+            if (key := key_of(url)) and not (looks and holds(key)):
                 targets.append(Target(url if type(url) is str else as_text(url), key, since))
         except Exception:
             continue
@@ -66,7 +66,10 @@ def read(tiers: Tiers, target: Target) -> Stored | None:
 
 def to_fetch(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:
     """Those that need a download. The kernel starts reading those that are on disk."""
-    targets = unfound(tiers, keys, urls)
+    urls = list(urls)
+    # Where the first is missing most are, and `locate` looks in the shared tier anyway.
+    is_cold = bool(unfound(tiers, keys, urls[:1]))
+    targets = unfound(tiers, keys, urls, looks=not is_cold)
     return list(itertools.compress(targets, needs_download(tiers, targets)))
 
 

@@ -20,6 +20,7 @@ from aiocache.stores.log.records import Entry
 Stored = Entry | Blob
 #: None stands for an entry that is in the shared tier, and was not copied since nobody asked.
 Outcome = Stored | BaseException | None
+LINES = 4
 
 
 class Priority(enum.IntEnum):
@@ -56,8 +57,8 @@ class HostQueue:
     def __init__(self, name: str, host: Host | None) -> None:
         self.name = name
         self.host = host
-        #: By priority. One that has since moved up or ended is skipped when its turn comes.
-        self.waiting = tuple(collections.deque[PendingDownload]() for _ in Priority)
+        #: The most urgent line first. One that has since moved up or ended is skipped when its turn comes.
+        self.waiting = tuple(collections.deque[PendingDownload]() for _ in range(LINES))
         #: Those under way and not paused; those of them chosen in this turn; and the paused.
         self.running = self.starting = self.paused = 0
         #: Whether it has work, but had no room when last asked.
@@ -70,6 +71,7 @@ class PendingDownload:
     """It is cancelled when the last of its waiters leaves, and not before."""
 
     queue: HostQueue
+    line: int
     #: Set aside until a window has room for it; under way; over.
     is_parked = has_started = is_done = False
     #: What does the work: callbacks, or else a task.

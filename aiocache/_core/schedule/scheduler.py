@@ -25,6 +25,7 @@ from aiocache._core.download.plain import PlainDownloads
 from aiocache._core.keys import Target
 from aiocache._core.schedule.congestion import SILENCE, TICK, Congestion, ceiling
 from aiocache._core.schedule.pending import (
+    LINES,
     HostQueue,
     Outcome,
     PendingDownload,
@@ -38,6 +39,7 @@ from aiocache._sizes import MIB
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.http.plain import SMALL
 from aiocache.stores.ipc.control_block import Count
 
 #: Hints past this many waiting downloads are dropped, and a prefetch stops reading its list.
@@ -48,8 +50,10 @@ _BURST = 64
 _OTHER_SOURCES = 16
 #: While most replies are still to come, those that have may wait so long, up to so many bytes, to
 #: share a turn.
-_GATHER, _GATHER_BYTES = 0.003, MIB
-_DEMAND, _AHEAD = Priority.DEMAND, Priority.AHEAD
+_GATHER, _GATHER_BYTES = 0.003, MIB // 2
+_AHEAD = Priority.AHEAD
+#: A host's queue has a line for each priority, and after the first, one for look-ahead that is due.
+_LINES, _DUE = (0, 2, 3), 1
 
 
 class Scheduler:
@@ -63,8 +67,8 @@ class Scheduler:
         self._congestion = Congestion(self._limits)
         self.downloads: dict[bytes, PendingDownload] = {}
         self._queues: dict[str, HostQueue] = {}
-        #: By priority, the queues that were last seen to have both work and room, in turn.
-        self._ready = tuple(collections.OrderedDict[HostQueue, None]() for _ in Priority)
+        #: For each line, the queues that were last seen to have both work and room, in turn.
+        self._ready = tuple(collections.OrderedDict[HostQueue, None]() for _ in range(LINES))
         #: Downloads in the queues, and those under way, paused ones included.
         self.waiting = 0
         self.started: set[PendingDownload] = set()
@@ -105,8 +109,11 @@ class Scheduler:
         download.waiters.append(waiter)
         if priority < download.priority and not download.has_started:
             self.waiting -= not download.is_parked
+            # Small look-ahead that is due takes the next connection to come free. Opening one for
+            # each would undo the congestion window whenever the reader is the faster.
+            is_due = download.priority is _AHEAD and self._services.mean_size <= SMALL
             download.target, download.priority, download.is_parked = target, priority, False
-            self._enqueue(download)
+            self._enqueue(download, is_due=is_due)
         else:
             download.priority = min(priority, download.priority)
             self.reconsider(download)
@@ -138,7 +145,7 @@ class Scheduler:
         elif not download.is_claimed:  # Else it has arrived, and is about to be published.
             self.finish(download, closed_meanwhile())
 
-    def _enqueue(self, download: PendingDownload) -> None:
+    def _enqueue(self, download: PendingDownload, *, is_due: bool = False) -> None:
         url = download.target.url
         if not url.startswith(self._last_host[0]):
             start, rest = urls.split(url)
@@ -149,8 +156,9 @@ class Scheduler:
         if (queue := self._queues.get(name := self._last_host[1])) is None:
             queue = self._queues[name] = HostQueue(name, None)
         download.queue = queue
-        queue.waiting[download.priority].append(download)
-        self._ready[download.priority][queue] = None
+        line = download.line = _DUE if is_due else _LINES[download.priority]
+        queue.waiting[line].append(download)
+        self._ready[line][queue] = None
         self.waiting += 1
         if not self._turn_is_due:
             self._turn_soon()
@@ -167,7 +175,7 @@ class Scheduler:
             publisher.flush()  # Now, while they are in the processor's cache.
         elif self._turn_is_due:
             pass
-        elif 2 * len(publisher) >= len(self.started):
+        elif 2 * len(publisher.items) >= len(self.started):
             self._turn_soon()
         elif self._gathering is None:
             self._gathering = self._loop.call_later(_GATHER, self._turn_soon)
@@ -182,7 +190,9 @@ class Scheduler:
             return
         if chosen := self._choose():
             self._start(chosen)
-        self._services.demand_is_waiting = any(each.waiting[_DEMAND] for each in self._blocked())
+        self._services.demand_is_waiting = any(
+            each.waiting[0] or each.waiting[_DUE] for each in self._blocked()
+        )
         if self.waiting and self._timer is None:
             self._timer = self._loop.call_later(TICK, self._look_again, time.monotonic() + TICK)
         self._changed.set()
@@ -193,13 +203,13 @@ class Scheduler:
     def _choose(self) -> list[PendingDownload]:
         chosen = [each for each in self._unclaimed if not each.is_done]
         self._unclaimed = []
-        for priority, ready in enumerate(self._ready):
-            while ready and (room := self._room(priority, len(chosen))) > 0:
+        for line, ready in enumerate(self._ready):
+            while ready and (room := self._room(line, len(chosen))) > 0:
                 queue = ready.popitem(last=False)[0]
                 share = max(1, room // (len(ready) + 1))
-                if (count := min(share, self._room_at(queue, priority, len(chosen)))) > 0:
-                    self._take(queue, priority, count, chosen)
-                    if queue.waiting[priority]:
+                if (count := min(share, self._room_at(queue, line, len(chosen)))) > 0:
+                    self._take(queue, line, count, chosen)
+                    if queue.waiting[line]:
                         ready[queue] = None
                     self._tidy(queue)
                 else:
@@ -208,10 +218,10 @@ class Scheduler:
             self._turn_soon()
         return chosen
 
-    def _room(self, priority: int, chosen: int) -> int:
+    def _room(self, line: int, chosen: int) -> int:
         """Downloads from a silent host take no CPU and bring no bytes, so they are extra."""
         room = min(_BURST, self._limits.total - self._limits.active) - chosen
-        if priority:
+        if line:
             room = min(room, self._most() + self._stalled - self._running())
         return room
 
@@ -221,11 +231,11 @@ class Scheduler:
     def _most(self) -> int:
         return min(self._congestion.size, ceiling(self._limits.total, self._services.mean_size))
 
-    def _room_at(self, queue: HostQueue, priority: int, chosen: int) -> int:
+    def _room_at(self, queue: HostQueue, line: int, chosen: int) -> int:
         if not queue.name:
-            return _OTHER_SOURCES - queue.running if priority else _BURST
+            return _OTHER_SOURCES - queue.running if line else _BURST
         host = queue.host = self._limits.host(queue.name)
-        if not priority:
+        if not line:
             return self._limits.free_turns(host, queue.starting, chosen, background=False)
         elsewhere = max(queue.starting, queue.running + queue.paused - host.active - host.waiting)
         room = self._limits.free_turns(host, elsewhere, chosen, background=True)
@@ -235,16 +245,14 @@ class Scheduler:
         half = (ceiling(self._limits.total, self._services.mean_size) - others + 1) // 2
         return min(room, min(half, self._most() - others) - queue.running)
 
-    def _take(
-        self, queue: HostQueue, priority: int, count: int, chosen: list[PendingDownload]
-    ) -> None:
-        waiting, before = queue.waiting[priority], len(chosen)
+    def _take(self, queue: HostQueue, line: int, count: int, chosen: list[PendingDownload]) -> None:
+        waiting, before = queue.waiting[line], len(chosen)
         while count and waiting:
             download = waiting.popleft()
-            if download.priority != priority or download.has_started or download.is_done:
+            if download.line != line or download.has_started or download.is_done:
                 continue
             self.waiting -= 1
-            if priority == _AHEAD and not download.has_room(None):
+            if download.priority is _AHEAD and not download.has_room(None):
                 download.is_parked = True
                 continue
             download.has_started = True

@@ -40,7 +40,7 @@ _MARKS_AT = 64
 _ENTRIES_AT = _MARKS_AT + 2 * MOST_BATCHES * 8
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
 _TEXT = 8 * MIB
-_NOTHING = b'[[],""]'
+_NOTHING = b'[[],[],""]'
 #: How far back from the newest batch a sample is looked for.
 _SEARCHED = 64 * SAMPLES_AHEAD
 
@@ -78,7 +78,8 @@ class Plan:
         """`by_blocks` says of each sample whether to fetch its whole block."""
         flags = bytes(by_blocks).hex()
         try:
-            text = json.dumps([samples, flags], separators=(",", ":"), default=_plain).encode()
+            columns = [*zip(*samples, strict=True)] or [(), ()]
+            text = json.dumps([*columns, flags], separators=(",", ":"), default=_plain).encode()
         except (TypeError, ValueError):
             text = _NOTHING
         text = text if len(text) <= _TEXT // 4 else _NOTHING
@@ -96,8 +97,10 @@ class Plan:
         text = self._memory[_TEXT_AT + start : _TEXT_AT + start + length]
         if found != number or xxh3_64_intdigest(text) != checksum:
             return [], b""
-        samples, flags = json.loads(text)
-        return [(n, i if type(i) is int else hashable(i)) for n, i in samples], bytes.fromhex(flags)
+        numbers, indices, flags = json.loads(text.decode())
+        if list in set(map(type, indices)):
+            indices = map(hashable, indices)
+        return list(zip(numbers, indices, strict=True)), bytes.fromhex(flags)
 
     def batches_around(self, sample: Sample) -> Iterator[list[Sample]]:
         """The batch of this pass that has the sample, the later ones, and then the earlier ones.
