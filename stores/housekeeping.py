@@ -17,6 +17,8 @@ from aiocache.stores.session import Session
 
 #: Bytes evicted from memory that may wait to be spilled. More are dropped.
 _SPILLING = 16 * MIB
+#: Rounds in a row that may leave the backlog as it is.
+_MOST_PUT_OFF = 4
 
 
 class Housekeeper:
@@ -30,7 +32,7 @@ class Housekeeper:
         self._shared = shared
         self._disk = disk
         self._spilling: collections.deque[tuple[Entry, int]] = collections.deque()
-        self._spilling_bytes = 0
+        self._spilling_bytes = self._head = self._put_off = 0
         self.janitor = Janitor(self._chores)
 
     def spill(self, entry: Entry, version: int) -> None:
@@ -44,7 +46,14 @@ class Housekeeper:
 
     def _chores(self) -> bool:
         self._spill_waiting()
-        self._mover.flush(wait=False, stop=self.janitor.is_stopping)
+        # While downloads keep coming, a little is left to gather, though not for long.
+        mover, head = self._mover, self._mover.backlog.head()
+        is_growing, self._head = head != self._head, head
+        if is_growing and self._put_off < _MOST_PUT_OFF and not mover.is_worth_flushing():
+            self._put_off += 1
+        else:
+            self._put_off = 0
+            mover.flush(wait=False, stop=self.janitor.is_stopping)
         if self._shared is not None:
             self._shared.unpin_dropped()
         mapping = self._shared is not None and self._shared.is_mapping()

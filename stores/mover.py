@@ -42,6 +42,8 @@ Item = tuple[Entry, int]
 
 #: What is written in one hold of a lock.
 _BATCH, _BATCH_BYTES = INTENTS, 8 * MIB
+#: Writing behind takes more, since most of its cost is for each hold and each page of the index.
+_FLUSH_BYTES = 32 * MIB
 #: Seconds of spilling after which a write bypasses its tier. The lock is free during a spill, so
 #: other writers can take the room that it has made, again and again.
 _SPILL_WAIT = 5.0
@@ -89,8 +91,9 @@ class Mover:
     ) -> T | None:
         """Run `action` under the tier's lock, or return None if the tier must be bypassed.
 
-        With `quick`, raise `WouldBlock` rather than evict, and `LockBusy` at the timeout. An `urgent` action
-        is one that frees space, so it is tried even on a disk that has just refused a write.
+        With `quick`, raise `WouldBlock` rather than evict, and `LockBusy` at the timeout. An
+        `urgent` action is one that frees space, so it is tried even on a disk that has just
+        refused a write.
         """
         session, on_disk = self._session, log.medium.durable
         if on_disk and not urgent and session.disk_resting():
@@ -219,7 +222,7 @@ class Mover:
         goal = backlog.head()
 
         def some(writer: Writer, room: RoomMaker) -> None:
-            tail, keys = backlog.tail(), backlog.peek(_BATCH, _BATCH_BYTES)
+            tail, keys = backlog.tail(), backlog.peek(_BATCH, _FLUSH_BYTES)
             self._copying(keys, Arrival.NEW, direct=self._is_spare(keys))(writer, room)
             backlog.pop(tail + len(keys))
 
@@ -232,6 +235,12 @@ class Mover:
                 return
             if not wait and backlog.tail() < goal:
                 time.sleep(0.001)  # Locks are not fair: let those who are polling have a turn.
+
+    def is_worth_flushing(self) -> bool:
+        backlog = self.backlog
+        return (
+            len(backlog) >= _BATCH or backlog.size() >= min(_FLUSH_BYTES, backlog.limit() // 4) // 2
+        )
 
     def _is_spare(self, keys: list[bytes]) -> bool:
         """While `epoch` has room for everything in shared memory, the page cache would only hold

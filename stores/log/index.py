@@ -41,8 +41,8 @@ EMPTY = bytes(SLOT.size)
 _SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
 _TAG_WORDS = struct.Struct("<" + "Q20x" * SLOTS)
 _SLOT_STARTS = range(SLOTS_AT, STAMPS_AT, SLOT.size)
-#: Buckets this close together are read and written in one call.
-_NEAR = 8
+#: Buckets this close together are read in one call, and these also written in one.
+_NEAR, _NEAR_TO_WRITE = 6, 2
 _MAGIC = b"AIOINDX1"
 _HEADER = struct.Struct("<8s4I Q 3Q 2Q 4I 4I4I")
 #: The first fields of the header, which readers use without the lock.
@@ -231,7 +231,7 @@ class Index:
     def slots(self, keys: Sequence[bytes], buckets: int) -> dict[bytes, SlotFields]:
         """`find` with one read for nearby buckets."""
         found: dict[bytes, SlotFields] = {}
-        for first, raw, pages in self._spans(keys, buckets):
+        for first, raw, pages in self._spans(keys, buckets, _NEAR):
             for bucket, positions in pages:
                 start = (bucket - first) * PAGE
                 for position in positions:
@@ -249,7 +249,9 @@ class Index:
         for _ in range((header.entries + len(slots)) // MEAN_LOAD - header.buckets + 1):
             self._split(header)
         crowded = []
-        for first, raw, pages in self._spans([slot[0] for slot in slots], header.buckets):
+        for first, raw, pages in self._spans(
+            [slot[0] for slot in slots], header.buckets, _NEAR_TO_WRITE
+        ):
             area = bytearray(raw)
             view = memoryview(area)
             for bucket, positions in pages:
@@ -268,7 +270,7 @@ class Index:
         return [slot for slot in crowded if not self.insert(header, slot, stamp)]
 
     def _spans(
-        self, keys: Sequence[bytes], buckets: int
+        self, keys: Sequence[bytes], buckets: int, near: int
     ) -> Iterator[tuple[int, bytes, list[tuple[int, list[int]]]]]:
         """Runs of pages that cover the keys: the first bucket, the bytes, and the buckets that
         have been checked, each with the positions of its keys."""
@@ -277,9 +279,9 @@ class Index:
             bucket = _u32(key)[0] & mask
             wanted[bucket if bucket < buckets else bucket & mask >> 1].append(position)
         spans: list[list[tuple[int, list[int]]]] = []
-        last = -_NEAR - 1
+        last = -near - 1
         for page in sorted(wanted.items()):
-            if page[0] - last > _NEAR:
+            if page[0] - last > near:
                 spans.append([])
             spans[-1].append(page)
             last = page[0]

@@ -32,8 +32,8 @@ _QUEUED, _QUEUED_SECONDS, _FORGETTING = 1.2, 0.005, 1.001
 #: Bytes in flight, judged by the sizes of recent objects.
 _IN_FLIGHT = 64 * MIB
 #: A round lasts this long at least. It lets the window grow if the loop's load was under `_SLACK`,
-#: by no more than `_MOST_GROWTH` times.
-_ROUND, _SLACK, _MOST_GROWTH = 0.15, 0.65, 3
+#: to twice its size, or after the long round of a far origin to `_MOST_GROWTH` times.
+_ROUND, _LONG_ROUND, _SLACK, _MOST_GROWTH = 0.15, 0.19, 0.65, 3
 
 
 class Observation(NamedTuple):
@@ -99,7 +99,8 @@ class TlsLimit:
         began = self._round
         if began and answered - began.answered >= began.window and now - began.time >= _ROUND:
             if (busy := (self._load() - began.load) / (now - began.time)) < _SLACK:
-                self.size = max(self.size, began.window / max(busy, 1 / _MOST_GROWTH))
+                growth = _MOST_GROWTH if now - began.time > _LONG_ROUND else 2
+                self.size = max(self.size, began.window / max(busy, 1 / growth))
         elif began and (connecting or not began.connecting):
             return
         # A round also starts over once its handshakes are done: they say nothing of downloads.

@@ -57,7 +57,7 @@ class HostQueue:
     def __init__(self, name: str, host: Host | None) -> None:
         self.name = name
         self.host = host
-        #: The most urgent line first. One that has since moved up or ended is skipped when its turn comes.
+        #: The most urgent line first. One that has since moved up or ended is skipped.
         self.waiting = tuple(collections.deque[PendingDownload]() for _ in range(LINES))
         #: Those under way and not paused; those of them chosen in this turn; and the paused.
         self.running = self.starting = self.paused = 0

@@ -50,7 +50,7 @@ _BURST = 64
 _OTHER_SOURCES = 16
 #: While most replies are still to come, those that have may wait so long, up to so many bytes, to
 #: share a turn.
-_GATHER, _GATHER_BYTES = 0.003, MIB // 2
+_GATHER, _GATHER_BYTES = 0.003, MIB
 _AHEAD = Priority.AHEAD
 #: A host's queue has a line for each priority, and after the first, one for look-ahead that is due.
 _LINES, _DUE = (0, 2, 3), 1
