@@ -21,12 +21,12 @@ from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.log import records, transaction
 from aiocache.stores.log.eviction import (
     Arrival,
-    Effort,
     Pause,
     Postponed,
     RoomMaker,
     SpillFirst,
     WouldBlock,
+    WriteAttempts,
 )
 from aiocache.stores.log.index import PAGE, TAG_SIZE
 from aiocache.stores.log.log import Log
@@ -100,10 +100,10 @@ class Mover:
             return None
         if not quick:
             log.review_loans()
-        effort = Effort(quick, spills=not on_disk)
+        attempts = WriteAttempts(quick, spills=not on_disk)
 
         def run(writer: Writer) -> T:
-            return action(writer, RoomMaker(writer, effort))
+            return action(writer, RoomMaker(writer, attempts))
 
         give_up = 0.0
         while True:

@@ -18,7 +18,7 @@ from aiocache.errors import CacheError
 from aiocache.stores.ipc.control_block import DISK_BUDGET
 from aiocache.stores.ipc.locks import LockTimeout
 from aiocache.stores.log import audit, media, records, transaction
-from aiocache.stores.log.eviction import Arrival, Effort, RoomMaker, WouldBlock
+from aiocache.stores.log.eviction import Arrival, RoomMaker, WouldBlock, WriteAttempts
 from aiocache.stores.log.index import IndexDamaged
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import Entry
@@ -29,7 +29,7 @@ from aiocache.stores.session import Session, explain
 
 #: Seconds to wait for the lock of a tier that cannot be skipped.
 REPLACE_WAIT = 10.0
-_QUICK, _NEW = Effort(quick=True), Arrival.NEW
+_QUICK, _NEW = WriteAttempts(quick=True), Arrival.NEW
 
 
 def _is_bare(log: Log | None) -> bool:

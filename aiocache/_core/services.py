@@ -48,8 +48,8 @@ class Services:
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.
         self.mean_size = 0.0
-        #: Downloads whose reply waits for room, and whether a demand read is waiting for a turn.
-        self.paused, self.demand_is_waiting = 0, False
+        #: Downloads whose reply waits for room, and whether another needs a turn that they hold.
+        self.paused, self.turn_is_needed = 0, False
         self._loop = asyncio.get_running_loop()
         self._sources: dict[str, Source] = {}
 

@@ -34,6 +34,7 @@ _SIZES_KEPT = 16
 class Slot(Waiter):
     """One object's place in a window."""
 
+    will_read = True
     download: PendingDownload | None = None
     outcome: Outcome = None
     size = 0

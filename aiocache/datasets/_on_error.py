@@ -70,7 +70,7 @@ class ErrorPolicy:
             if self._on_error == "raise":
                 return load(index)
             item = load(index)
-            dataset._own_pace().good.append(index)
+            dataset._read_state().good.append(index)
             return item
         except Exception as error:
             if not self.passes_over(error, dataset.cache):

@@ -53,7 +53,7 @@ class RemoteDataset:
 
     # Private names keep clear of a subclass's own, and are set past a frozen dataclass's guard.
     __cache: SyncCache | None = None
-    __pace: Pace | None = None
+    __reading: ReadState | None = None
     _subscriptions: tuple[Subscription, ...] = ()
 
     def __init__(self, *, cache: SyncCache | None = None) -> None:
@@ -91,17 +91,16 @@ class RemoteDataset:
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
-        client, pace = Client.of(self.cache), self._own_pace()
+        client, state = Client.of(self.cache), self._read_state()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
         urls = self._urls_of(indices)
-        if not (pace.window and pace.window.slots):
-            targets = client.locate(urls)
-            pace.has_missed |= bool(targets)
-        if pace.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
+        targets = None if state.window and state.window.slots else client.locate(urls)
+        state.has_missed |= targets != []
+        if state.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
             self._look_ahead_from(indices)
-        if pace.window and pace.window.slots:
-            targets = pace.window.missing(urls)
+        if targets is None or (state.window and state.window.slots):
+            targets = self._window().missing(urls)
         outer = reading.dataset, reading.batch
         reading.dataset, reading.batch = self, indices
         try:
@@ -109,8 +108,8 @@ class RemoteDataset:
                 yield
         finally:
             reading.dataset, reading.batch = outer
-            if pace.window is not None:
-                pace.window.done()
+            if state.window is not None:
+                state.window.done()
 
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
         urls: list[Url] = []
@@ -132,17 +131,17 @@ class RemoteDataset:
     def _reached(self, indices: Sequence[Any]) -> None:
         """These samples are about to be read one by one."""
         self._look_ahead_from(indices)
-        if (pace := self.__pace) is not None and pace.generation == fork.generation():
-            if pace.window is not None:
-                pace.window.reach(self._urls_of(indices) if pace.window.slots else [])
+        if (state := self.__reading) is not None and state.generation == fork.generation():
+            if state.window is not None:
+                state.window.reach(self._urls_of(indices) if state.window.slots else [])
 
     def _look_ahead_from(self, indices: Sequence[Any]) -> None:
         first = indices[0] if type(indices[0]) is int else hashable(indices[0])
-        for tour, number in reversed(self._subscriptions):  # An older plan may have it by chance.
-            if tour.reached((number, first), whole_batch=len(indices) > 1):
+        for feed, number in reversed(self._subscriptions):  # An older plan may have it by chance.
+            if feed.reached((number, first), whole_batch=len(indices) > 1):
                 return
         if type(first) is int and hasattr(self, "__len__"):
-            self._own_pace().guess_from(self, indices)
+            self._read_state().guess_from(self, indices)
 
     def _identity(self) -> object:
         """Plain values that tell this data from other data of the same length."""
@@ -174,40 +173,40 @@ class RemoteDataset:
 
     def _stand_alone(self) -> None:
         """For a shallow copy: forget how the original is being read."""
-        vars(self).update(_subscriptions=(), _RemoteDataset__pace=None)
+        vars(self).update(_subscriptions=(), _RemoteDataset__reading=None)
 
-    def _own_pace(self) -> Pace:
-        pace = self.__pace
-        if pace is None or pace.generation != fork.generation():
-            object.__setattr__(self, "_RemoteDataset__pace", pace := Pace())
-        return pace
+    def _read_state(self) -> ReadState:
+        state = self.__reading
+        if state is None or state.generation != fork.generation():
+            object.__setattr__(self, "_RemoteDataset__reading", state := ReadState())
+        return state
 
     def _looks_ahead(self) -> bool:
         """Whether there is a plan for this dataset, or this process is reading it in order."""
-        return bool(self._subscriptions) or self._own_pace().guesser.is_sure
+        return bool(self._subscriptions) or self._read_state().guesser.is_sure
 
     def _hint(self, indices: list[Any]) -> None:
         """Start fetching what these samples need."""
         urls = self._urls_of(indices)
-        self._own_pace().urls_per_sample = max(1.0, len(urls) / len(indices))
+        self._read_state().urls_per_sample = max(1.0, len(urls) / len(indices))
         self._window().expect(urls)
 
     def _window(self) -> SampleWindow:
-        pace = self._own_pace()
-        if pace.window is None or pace.window.cache is not self.cache:
-            pace.window = SampleWindow(self.cache)
-        return pace.window
+        state = self._read_state()
+        if state.window is None or state.window.cache is not self.cache:
+            state.window = SampleWindow(self.cache)
+        return state.window
 
     def _room(self) -> int:
         """How many samples this process may fetch ahead and be sure to find them still cached."""
-        return int(self._window().capacity(self._known_size()) / self._own_pace().urls_per_sample)
+        return int(self._window().capacity(self._known_size()) / self._read_state().urls_per_sample)
 
     def _known_size(self) -> float | None:
         """The bytes of a sample, if the dataset knows better than its downloads show."""
         return None
 
 
-class Pace:
+class ReadState:
     """What one process has learnt about how it reads a dataset. No other process inherits it."""
 
     def __init__(self) -> None:
@@ -221,7 +220,7 @@ class Pace:
         self.good: collections.deque[int] = collections.deque(maxlen=32 if worker_count() else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pace, ()
+        return ReadState, ()
 
     def guess_from(self, dataset: RemoteDataset, indices: Sequence[Any]) -> None:
         guesser = self.guesser
@@ -236,7 +235,7 @@ class Pace:
                 dataset._hint(coming)
 
 
-class Tour:
+class PlanFeed:
     """A plan and the datasets that it covers. It travels to the workers inside those datasets."""
 
     def __init__(self, datasets: list[RemoteDataset]) -> None:
@@ -247,7 +246,7 @@ class Tour:
         """Become each dataset's latest plan. Its oldest gives way."""
         for number, dataset in enumerate(self._datasets):
             Client.of(dataset.cache).attach()
-            others = [each for each in dataset._subscriptions if each.tour is not self]
+            others = [each for each in dataset._subscriptions if each.feed is not self]
             latest = [*others, Subscription(self, number)][-_MOST_PLANS:]
             object.__setattr__(dataset, "_subscriptions", _Subscriptions(latest))
 
@@ -288,7 +287,7 @@ class Tour:
 
 
 class Subscription(NamedTuple):
-    tour: Tour
+    feed: PlanFeed
     number: int
 
 

@@ -31,7 +31,7 @@ def substitutes(dataset: RemoteDataset, index: int) -> Iterator[int]:
     batch = reading.batch if reading.dataset is dataset else ()
     batch = [operator.index(each) for each in batch if hasattr(each, "__index__")]
     batch = batch if index in batch else []  # A subclass may have indices of its own.
-    past = list(dataset._own_pace().good)
+    past = list(dataset._read_state().good)
     sources = [_mixed(batch, index), _planned(dataset, index), _mixed(past, index)]
     firsts = (itertools.islice(each, n) for each, n in zip(sources, _FIRST_TRIES, strict=True))
     others = itertools.chain(*firsts, _rest_of_pass(dataset, index), *sources)
@@ -49,8 +49,8 @@ def _mixed(indices: Iterable[Any], index: int) -> Iterator[Any]:
 
 
 def _planned(dataset: RemoteDataset, index: int) -> Iterator[Any]:
-    for tour, number in reversed(dataset._subscriptions):
-        for batch in tour.plan.batches_around((number, index)):
+    for feed, number in reversed(dataset._subscriptions):
+        for batch in feed.plan.batches_around((number, index)):
             yield from _mixed((other for owner, other in batch if owner == number), index)
 
 

@@ -26,13 +26,13 @@ from aiocache.fetchers.base import (
     too_large,
     undeclared_limit,
 )
-from aiocache.fetchers.http import decoding, retry
+from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.attempts import Attempts
 from aiocache.fetchers.http.client import Client, Reply
 from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
 from aiocache.fetchers.http.host_limits import Host
 from aiocache.fetchers.http.plain import Listener, PlainRequest
-from aiocache.fetchers.http.transfer import Transfer
+from aiocache.fetchers.http.transfer import ENCODINGS, Transfer
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-\d{1,19}|\*)/(\d{1,19})")
 #: Values of Content-Encoding that mean none. The last few are common mistakes in buckets.
@@ -291,7 +291,7 @@ def _is_encoded(response: Response) -> bool:
     encoding = encoding.lower().strip()
     if "," in encoding:  # Some S3 servers keep the framing of the upload: "gzip,aws-chunked".
         encoding = ",".join(e for e in map(str.strip, encoding.split(",")) if e not in _PLAIN)
-    if encoding not in _PLAIN and encoding not in decoding.SUPPORTED:
+    if encoding not in _PLAIN and encoding not in ENCODINGS:
         message = f"Content-Encoding {encoding[:40]!r} is not supported. Serve gzip, or none"
         raise Refused(message, response.status)
     return encoding not in _PLAIN

@@ -249,10 +249,11 @@ class DirectResponse(Response):
         return self
 
     async def read(self) -> bytes:
+        if not self._is_whole:
+            self.connection.since = time.monotonic()
         while not self._chunks:
             if self._is_whole:
                 return b""
-            self.connection.since = time.monotonic()
             await self._more()
         chunk = self._chunks.popleft() if len(self._chunks) == 1 else b"".join(self._chunks)
         self._chunks.clear()

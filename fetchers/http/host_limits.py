@@ -18,8 +18,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from aiocache.fetchers.base import HostBoard
+from aiocache.fetchers.http.body_limits import BodyMemory, LargeDownloads
 from aiocache.fetchers.options import HttpOptions
-from aiocache.fetchers.room import Places, Room
 
 _TOTAL, _PER_HOST, _BACKGROUND = 1024, 640, 512
 #: Seconds between looks at limits that other processes share.
@@ -64,8 +64,8 @@ class Host:
         self.turn = asyncio.Lock()
 
     @functools.cached_property
-    def room(self) -> Room:
-        return Room()
+    def memory(self) -> BodyMemory:
+        return BodyMemory()
 
     def note_reply(self, seconds: float) -> None:
         if seconds < self._limits.quickest:
@@ -85,7 +85,7 @@ class Limits:
         self._sharing: set[Host] = set()
         spare, left = _descriptors()
         # A large download has two files open.
-        self.places = Places(max(2, left // 5))
+        self.large = LargeDownloads(max(2, left // 5))
         self._most = self.total = min(options.concurrency or _TOTAL, spare)
         self._idle_sockets = min(_TOTAL, spare - self._most)
         # By default the first host leaves something for a second, in case it is dead.

@@ -111,6 +111,9 @@ class SessionConnection(Connection):
 
     def close(self) -> None:
         if self._response is not None:
+            # A TLS goodbye would hold the descriptor until the other side answers.
+            if (link := self._response.connection) and link.transport:
+                link.transport.abort()
             self._response.close()
         self._closing.add(task := self._loop.create_task(self._session.close()))
         task.add_done_callback(self._closing.discard)

@@ -11,14 +11,40 @@ import functools
 import os
 import socket
 import ssl
+import weakref
+from typing import ClassVar
 
 _HOSTS_KEPT = 256
+
+
+class _Resuming(ssl.SSLObject):
+    """For aiohttp's connections, since asyncio has no way to pass a session. Each context has a
+    subclass of it, with the last connection to each host that made a session, or that session."""
+
+    earlier: ClassVar[dict[str | None, weakref.ref[ssl.SSLObject] | ssl.SSLSession]]
+    _has_begun = False
+
+    def do_handshake(self) -> None:
+        earlier, host = self.earlier, self.server_hostname
+        if not self._has_begun:
+            self._has_begun, known = True, earlier.get(host)
+            if isinstance(known, weakref.ref):  # TLS 1.3 sends its tickets after the handshake.
+                known = None if (link := known()) is None else link.session
+            if known is not None and known.has_ticket:
+                self.session = earlier[host] = known
+        super().do_handshake()
+        if not self.session_reused:
+            if len(earlier) >= _HOSTS_KEPT:
+                earlier.clear()
+            earlier[host] = weakref.ref(self)
 
 
 @functools.lru_cache(8)
 def context(authorities: tuple[str, ...] | None) -> ssl.SSLContext:
     """It trusts the system's authorities and those in these files or folders. With None, anyone."""
+    # Not a subclass, since truststore may put its own class in this one's place at any time.
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    made.sslobject_class = type("Resuming", (_Resuming,), {"earlier": {}})
     made.set_alpn_protocols(["http/1.1"])
     if authorities is None:
         made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
@@ -32,7 +58,7 @@ def context(authorities: tuple[str, ...] | None) -> ssl.SSLContext:
 
 
 class Sessions:
-    """The latest session with each origin."""
+    """The latest session with each origin, for direct connections."""
 
     def __init__(self) -> None:
         self._by_origin: dict[str, ssl.SSLSession] = {}

@@ -5,19 +5,20 @@ from __future__ import annotations
 import time
 import zlib
 
-from aiocache.fetchers.http import decoding
 from aiocache.fetchers.http.connection import Interrupted, Response, TooSlow
 from aiocache.fetchers.options import HttpOptions
 
 #: Encoded bytes that may come beyond twice what they decode to. A body could be endless padding.
 _OVERHEAD = 1 << 20
+_PIECE = 1 << 20
+ENCODINGS = ("gzip", "x-gzip", "deflate")
 
 
 class Transfer:
     def __init__(self, response: Response, options: HttpOptions, *, encoded: bool) -> None:
         self._response = response
         self._options = options
-        self._decoder = decoding.Decoder() if encoded else None
+        self._decoder = _Decoder() if encoded else None
         self._framed = response.is_framed()
         #: Whether it looks the same whole and cut. An encoding marks its own end.
         self.open_ended = not self._framed and not encoded
@@ -34,7 +35,7 @@ class Transfer:
         except zlib.error as error:
             raise Interrupted(f"the compressed body is damaged ({error})") from None
 
-    async def _decode(self, decoder: decoding.Decoder) -> bytes:
+    async def _decode(self, decoder: _Decoder) -> bytes:
         while not (piece := decoder.take()):
             if self._received > 2 * self._decoded + _OVERHEAD:
                 raise Interrupted("the compressed body goes on without content")
@@ -57,3 +58,36 @@ class Transfer:
                 raise TooSlow(f"the body came more slowly than min_rate={options.min_rate} B/s")
             self._waited, self._arrived = 0.0, 0
         return chunk
+
+
+class _Decoder:
+    """Undoes a Content-Encoding in bounded pieces, and raises `zlib.error` on damage. A gzip body
+    may have several members."""
+
+    def __init__(self) -> None:
+        self._stream = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        self._input = b""
+        self._more = False
+
+    @property
+    def ended(self) -> bool:
+        return self._stream.eof
+
+    def feed(self, data: bytes) -> None:
+        self._input += data
+
+    def take(self) -> bytes:
+        """Up to 1 MiB, or b"" if it must be fed first."""
+        while self._input or self._more:
+            if self._stream.eof:
+                self._input = self._input.lstrip(b"\0")
+                if not self._input:
+                    break
+                self._stream = zlib.decompressobj(32 + zlib.MAX_WBITS)
+            stream = self._stream
+            piece = stream.decompress(self._input, _PIECE)
+            self._input = stream.unused_data if stream.eof else stream.unconsumed_tail
+            self._more = len(piece) == _PIECE and not stream.eof
+            if piece:
+                return piece
+        return b""

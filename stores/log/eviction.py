@@ -56,7 +56,7 @@ class SpillFirst(Postponed):
 
 
 @dataclasses.dataclass(slots=True)
-class Effort:
+class WriteAttempts:
     """What the attempts at one write have done so far. Segments are given by number."""
 
     #: Raise `WouldBlock` rather than evict.
@@ -69,10 +69,10 @@ class Effort:
 
 
 class RoomMaker:
-    def __init__(self, writer: Writer, effort: Effort) -> None:
+    def __init__(self, writer: Writer, attempts: WriteAttempts) -> None:
         self._writer = writer
         self._header = writer.header
-        self._effort = effort
+        self._attempts = attempts
         self._looked_at = 0
         self._turn_ends = 0.0
         self._consumed: list[bytes] = []
@@ -135,14 +135,14 @@ class RoomMaker:
     def _free(self, size: int, room: int, epoch_lane: int | None) -> bool:
         if self._fits(size, room):
             return True
-        if self._effort.quick:
+        if self._attempts.quick:
             raise WouldBlock
         self._writer.reclaim()
         retired = self._header.retired
         while not self._fits(size, room):
-            if self._header.retired > retired and not self._effort.waited_for_readers:
+            if self._header.retired > retired and not self._attempts.waited_for_readers:
                 # Evicting on would retire one segment after another and free none of them.
-                self._effort.waited_for_readers = True
+                self._attempts.waited_for_readers = True
                 raise Pause(1.5 * PERIOD)
             row = self._victim(size, epoch_lane)
             if row is None:
@@ -186,7 +186,7 @@ class RoomMaker:
         row = self._writer.table.oldest(lane, header.clock)
         if row is None:
             raise IndexDamaged  # Bytes are counted that no row holds.
-        return None if row.segment in self._effort.pinned else row
+        return None if row.segment in self._attempts.pinned else row
 
     def _passes_over(self, row: Row) -> bool:
         """Send a pinned segment to the back if dropping it would only cost its hits."""
@@ -196,7 +196,7 @@ class RoomMaker:
             return False
         if not row.is_blob:
             writer.ask_to_unmap(row.segment)
-        self._effort.pinned |= {row.segment}
+        self._attempts.pinned |= {row.segment}
         header.clock += 1
         writer.table.put(row._replace(tick=header.clock))
         return True
@@ -234,7 +234,7 @@ class RoomMaker:
         foreign = newcomer and row.born < log.created and row.tick <= log.first_clock
         if row.tick >= header.horizon and not foreign:
             return False
-        if self._effort.quick:
+        if self._attempts.quick:
             raise WouldBlock
         if self._passes_over(row):
             return True
@@ -265,11 +265,11 @@ class RoomMaker:
         header.horizon = max(header.horizon, min(horizon, header.clock))
 
     def _drop(self, row: Row, live: list[tuple[Found, Place]], carried: set[int]) -> None:
-        writer, header, effort = self._writer, self._header, self._effort
-        if effort.spills and row.segment not in effort.spilled:
+        writer, header, attempts = self._writer, self._header, self._attempts
+        if attempts.spills and row.segment not in attempts.spilled:
             kept_out = records.VOLATILE | records.BLOB
             if keys := [found.key for found, _ in live if not found.flags & kept_out]:
-                effort.spilled |= {row.segment}
+                attempts.spilled |= {row.segment}
                 raise SpillFirst(keys if row.lane == MAIN else [])
         header.victim, before = row.segment, header.evictions
         writer.index.save(header, busy=True)

@@ -1,13 +1,16 @@
 """Priorities, tickets, and the machine's connections to a host."""
 
+import asyncio
 import hashlib
 import threading
+import time
 
 import pytest
 
-from aiocache import HttpOptions
+from aiocache import Cache, HttpOptions
 from aiocache.datasets import Lookahead, UrlDataset
 from aiocache.stores.ipc import claims
+from aiocache.stores.tiers import Tiers
 from tests.origin import Reply, content
 from tests.stores.helpers import tiers_of
 from tests.support import MB, in_forks, until
@@ -93,3 +96,67 @@ def test_a_paused_download_holds_up_no_other_reader(origin, open_cache):
     assert in_forks(1, lambda _: len(cache.get(urls[4]))) == [9 * MB]
     assert set(cache.get_many(f"{origin.base}/other/{n}" for n in range(8))) == {content(9 * MB)}
     assert dataset.__getitems__(range(12)) == [9 * MB] * 12
+
+
+@pytest.mark.parametrize("method", ["get", "stream", "prefetch"])
+def test_paused_downloads_give_up_the_last_turns(origin, open_cache, method):
+    cache = open_cache(memory=0, http=HttpOptions(concurrency=2))
+    origin.always["*"] = Reply(body=content(9 * MB))
+    dataset = UrlDataset([f"{origin.base}/{n}" for n in range(2)], cache=cache, transform=len)
+    window = dataset._window()._window
+    window.has_room_for = lambda slot, size: slot.download.priority == 0
+    dataset._hint([0, 1])
+    [engine] = until(lambda: list(cache._handle._engines.values()))
+    until(lambda: engine.services.paused == 2)
+    small = [origin.add(f"/small/{n}", b"a", Reply()) for n in range(40)]
+    if method == "prefetch":
+        assert cache.prefetch(small).ok
+    else:
+        got = dict(cache.stream(small)).values() if method == "stream" else map(cache.get, small)
+        assert list(got) == [b"a"] * 40
+    assert dataset.__getitems__(range(2)) == [9 * MB] * 2
+
+
+def test_a_prefetch_that_joins_look_ahead_with_no_room_ends(origin, open_cache):
+    cache, url = open_cache(disk="4MB", shared="1MB"), origin.add("/a", content(9 * MB))
+    dataset = UrlDataset([url], cache=cache, transform=len)
+    dataset._hint([0])
+    [engine] = until(lambda: list(cache._handle._engines.values()))
+    until(lambda: engine.services.paused)
+    assert cache.prefetch([url]).failed == 1
+    assert dataset[0] == 9 * MB
+
+
+def test_the_end_of_a_run_leaves_no_claim(origin, directory, monkeypatch):
+    cache, urls = Cache(directory, shared=0), list(origin.add_many(2, 10))
+    storing, store = threading.Event(), Tiers.store_on_disk
+
+    def slowly(tiers, items):
+        storing.set()
+        time.sleep(0.05)
+        return store(tiers, items)
+
+    async def main():
+        await cache.get(urls[0])
+        monkeypatch.setattr(Tiers, "store_on_disk", slowly)
+        cache.hint(urls[1:])
+        await asyncio.to_thread(storing.wait)
+
+    asyncio.run(main())
+    assert not tiers_of(cache).claims.is_claimed(cache._handle.keys.of_url(urls[1]))
+    asyncio.run(cache.close())
+
+
+def test_a_hint_that_was_overtaken_leaves_the_queue(origin, open_cache):
+    cache, go = open_cache(http=HttpOptions(concurrency=2)), threading.Event()
+    urls = list(origin.add_many(3, 10))
+    cache.hint([origin.add("/stuck", b"", Reply(wait=go))])
+    origin.wait_for(lambda: origin.log)
+    [engine] = cache._handle._engines.values()
+    engine.services.mean_size = 1 << 30  # One in the background is all that the window holds.
+    cache.hint(urls)
+    until(lambda: engine.scheduler.waiting == 3)
+    cache.get(urls[2])
+    [queue] = engine.scheduler._queues.values()
+    assert all(not each.is_done for line in list(queue.waiting.values()) for each in list(line))
+    go.set()

@@ -281,3 +281,13 @@ def test_hints_over_tls_widen_only_while_the_loop_has_time(
     cache.hint(origin.add_many(2000, 10))
     origin.wait_for(lambda: len(origin.log) >= 600)
     assert (origin.connections <= 32) == is_busy
+
+
+def test_connections_on_aiohttp_resume_a_session_too(origin, secure, open_cache, ca_file):
+    cache, far = open_cache(http=HttpOptions(verify=ca_file)), secure()
+    origin.always["*"] = lambda seen: Reply(302, {"Location": far.base + seen.path})
+    far.always["*"] = Reply(body=b"a")
+    cache.get(origin.base + "/first")
+    far.always["*"] = Reply(body=b"a", wait=threading.Barrier(4))
+    assert cache.get_many(f"{origin.base}/{n}" for n in range(4)) == [b"a"] * 4
+    assert sorted(link.session_reused for link in far._server.sockets) == [False] + [True] * 3

@@ -157,8 +157,8 @@ class Download:
             pending.advance()
             if (size or 0) <= SMALL and await self._gather(body.read, chunks, SMALL):
                 return await self._keep_small(body, chunks)
-            room = services.limits.host_of(self._target.url).room
-            async with room.share(size or min(limit, 2 * MIB)) as share:
+            memory = services.limits.host_of(self._target.url).memory
+            async with memory.share(size or min(limit, 2 * MIB)) as share:
                 if await self._gather(lambda: share.read(body), chunks, limit):
                     return await self._keep_small(body, chunks)
         if size is None:
@@ -172,7 +172,8 @@ class Download:
             try:
                 return self._counted(await as_blob.keep(body, size, held, self._version))
             except NotKept:
-                if pending.priority is Priority.BACKGROUND:
+                is_read = pending.to_memory or pending.to_disk
+                if not (is_read or all(waiter.will_read for waiter in pending.waiters)):
                     raise
             await self._pause(body, functools.partial(self._may_have_room, pending.progress))
 
@@ -192,7 +193,7 @@ class Download:
         try:
             while not may_go_on():
                 await pending.news(pending.progress, _PAUSE_CHECK)
-                is_needed = services.demand_is_waiting or (
+                is_needed = services.turn_is_needed or (
                     queue.host and services.limits.is_wanted(queue.host)
                 )
                 if is_open and not may_go_on() and (is_needed or time.monotonic() > give_up):

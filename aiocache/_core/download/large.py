@@ -47,7 +47,7 @@ class BlobDownload:
     async def keep(self, body: Body, size: int | None, held: bytes, version: int) -> Blob:
         """`held` has been read from `body` already. `version` is the key's in the tiers."""
         services, url = self._services, self._target.url
-        places = services.limits.places
+        large = services.limits.large
         self._unpin_at_end()
         with contextlib.ExitStack() as stack:
             waits = self.is_crowded()
@@ -55,8 +55,8 @@ class BlobDownload:
                 body.close()
                 held = b""
                 while self.is_crowded():
-                    await places.wait()
-            stack.enter_context(places.take(services.limits.host_of(url)))
+                    await large.wait()
+            stack.enter_context(large.take(services.limits.host_of(url)))
             if waits:
                 body = stack.enter_context(contextlib.closing(await services.open(Request(url))))
                 size = body.size
@@ -71,7 +71,7 @@ class BlobDownload:
         if self._is_range or pending.is_followed or not urls.is_remote(url):
             return False
         background = not (pending.to_memory or pending.to_disk)
-        return not limits.places.is_free(limits.host_of(url), background=background)
+        return not limits.large.is_free(limits.host_of(url), background=background)
 
     async def _fill(self, blob: Blob, body: Body, held: bytes) -> Blob:
         size = blob.size

@@ -20,7 +20,6 @@ from aiocache.stores.log.records import Entry
 Stored = Entry | Blob
 #: None stands for an entry that is in the shared tier, and was not copied since nobody asked.
 Outcome = Stored | BaseException | None
-LINES = 4
 
 
 class Priority(enum.IntEnum):
@@ -32,8 +31,20 @@ class Priority(enum.IntEnum):
     BACKGROUND = 2
 
 
+class Line(enum.IntEnum):
+    """A host's queue has one for each priority, and one for small look-ahead that is now due."""
+
+    DEMAND = 0
+    DUE = 1
+    AHEAD = 2
+    BACKGROUND = 3
+
+
 class Waiter:
     """Keeps a download alive. This one wants it in the cache, and nothing more."""
+
+    #: Whether it will come for the object later, so that a download with no room may wait for that.
+    will_read = False
 
     def has_room(self, size: int | None) -> bool:
         """Whether the body may come now. Before the reply, its size is None."""
@@ -54,15 +65,13 @@ class BodyStart(NamedTuple):
 class HostQueue:
     """The downloads from one host. Files and commands count as one, with no `host`."""
 
-    def __init__(self, name: str, host: Host | None) -> None:
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.host = host
-        #: The most urgent line first. One that has since moved up or ended is skipped.
-        self.waiting = tuple(collections.deque[PendingDownload]() for _ in range(LINES))
+        self.host: Host | None = None
+        #: The lines that are not empty.
+        self.waiting: dict[Line, collections.OrderedDict[PendingDownload, None]] = {}
         #: Those under way and not paused; those of them chosen in this turn; and the paused.
         self.running = self.starting = self.paused = 0
-        #: Whether it has work, but had no room when last asked.
-        self.is_blocked = False
         #: When it last finished one, and how many were running if that is long ago.
         self.heard, self.stalled = 0.0, 0
 
@@ -71,7 +80,8 @@ class PendingDownload:
     """It is cancelled when the last of its waiters leaves, and not before."""
 
     queue: HostQueue
-    line: int
+    #: Where it waits in that queue, if it does.
+    line: Line | None = None
     #: Set aside until a window has room for it; under way; over.
     is_parked = has_started = is_done = False
     #: What does the work: callbacks, or else a task.

@@ -25,8 +25,8 @@ from aiocache._core.download.plain import PlainDownloads
 from aiocache._core.keys import Target
 from aiocache._core.schedule.congestion import SILENCE, TICK, Congestion, ceiling
 from aiocache._core.schedule.pending import (
-    LINES,
     HostQueue,
+    Line,
     Outcome,
     PendingDownload,
     Priority,
@@ -52,8 +52,7 @@ _OTHER_SOURCES = 16
 #: share a turn.
 _GATHER, _GATHER_BYTES = 0.003, MIB
 _AHEAD = Priority.AHEAD
-#: A host's queue has a line for each priority, and after the first, one for look-ahead that is due.
-_LINES, _DUE = (0, 2, 3), 1
+_LINES = Line.DEMAND, Line.AHEAD, Line.BACKGROUND
 
 
 class Scheduler:
@@ -68,7 +67,11 @@ class Scheduler:
         self.downloads: dict[bytes, PendingDownload] = {}
         self._queues: dict[str, HostQueue] = {}
         #: For each line, the queues that were last seen to have both work and room, in turn.
-        self._ready = tuple(collections.OrderedDict[HostQueue, None]() for _ in range(LINES))
+        self._ready = tuple(collections.OrderedDict[HostQueue, None]() for _ in Line)
+        #: Queues that have work, but had no room when last asked.
+        self._blocked: set[HostQueue] = set()
+        #: Whether what is due cannot count on a connection coming free soon.
+        self._is_stuck = False
         #: Downloads in the queues, and those under way, paused ones included.
         self.waiting = 0
         self.started: set[PendingDownload] = set()
@@ -108,7 +111,7 @@ class Scheduler:
             return download
         download.waiters.append(waiter)
         if priority < download.priority and not download.has_started:
-            self.waiting -= not download.is_parked
+            self._dequeue(download)
             # Small look-ahead that is due takes the next connection to come free. Opening one for
             # each would undo the congestion window whenever the reader is the faster.
             is_due = download.priority is _AHEAD and self._services.mean_size <= SMALL
@@ -132,8 +135,7 @@ class Scheduler:
         if download.is_done:
             return
         download.waiters.remove(waiter)
-        if not download.waiters:
-            self._cancel(download)
+        self.reconsider(download) if download.waiters else self._cancel(download)
 
     def _cancel(self, download: PendingDownload) -> None:
         if download.task is not None:
@@ -154,14 +156,26 @@ class Scheduler:
                 self._limits.name_of(url),
             )
         if (queue := self._queues.get(name := self._last_host[1])) is None:
-            queue = self._queues[name] = HostQueue(name, None)
+            queue = self._queues[name] = HostQueue(name)
         download.queue = queue
-        line = download.line = _DUE if is_due else _LINES[download.priority]
-        queue.waiting[line].append(download)
+        line = download.line = Line.DUE if is_due else _LINES[download.priority]
+        if (waiting := queue.waiting.get(line)) is None:
+            waiting = queue.waiting[line] = collections.OrderedDict()
+        waiting[download] = None
         self._ready[line][queue] = None
         self.waiting += 1
         if not self._turn_is_due:
             self._turn_soon()
+
+    def _dequeue(self, download: PendingDownload) -> None:
+        if (line := download.line) is not None:
+            queue, download.line = download.queue, None
+            self.waiting -= 1
+            del queue.waiting[line][download]
+            if not queue.waiting[line]:
+                del queue.waiting[line]
+                self._ready[line].pop(queue, None)
+                self._tidy(queue)
 
     def _turn_soon(self) -> None:
         if not self._turn_is_due:
@@ -190,40 +204,36 @@ class Scheduler:
             return
         if chosen := self._choose():
             self._start(chosen)
-        self._services.demand_is_waiting = any(
-            each.waiting[0] or each.waiting[_DUE] for each in self._blocked()
-        )
+        if not self.waiting:
+            self._services.turn_is_needed = False
         if self.waiting and self._timer is None:
             self._timer = self._loop.call_later(TICK, self._look_again, time.monotonic() + TICK)
         self._changed.set()
 
-    def _blocked(self) -> list[HostQueue]:
-        return list(self._queues.values()) if self._services.paused else []
-
     def _choose(self) -> list[PendingDownload]:
         chosen = [each for each in self._unclaimed if not each.is_done]
         self._unclaimed = []
-        for line, ready in enumerate(self._ready):
+        for line, ready in zip(Line, self._ready, strict=True):
             while ready and (room := self._room(line, len(chosen))) > 0:
                 queue = ready.popitem(last=False)[0]
                 share = max(1, room // (len(ready) + 1))
                 if (count := min(share, self._room_at(queue, line, len(chosen)))) > 0:
                     self._take(queue, line, count, chosen)
-                    if queue.waiting[line]:
-                        ready[queue] = None
-                    self._tidy(queue)
                 else:
-                    queue.is_blocked = True
+                    self._blocked.add(queue)
         if len(chosen) >= _BURST and self.waiting:
             self._turn_soon()
         return chosen
 
-    def _room(self, line: int, chosen: int) -> int:
+    def _is_urgent(self, line: Line) -> bool:
+        return line is Line.DEMAND or (line is Line.DUE and self._is_stuck)
+
+    def _room(self, line: Line, chosen: int) -> int:
         """Downloads from a silent host take no CPU and bring no bytes, so they are extra."""
         room = min(_BURST, self._limits.total - self._limits.active) - chosen
-        if line:
-            room = min(room, self._most() + self._stalled - self._running())
-        return room
+        if self._is_urgent(line):
+            return room
+        return min(room, self._most() + self._stalled - self._running())
 
     def _running(self) -> int:
         return len(self.started) - self._services.paused
@@ -231,26 +241,27 @@ class Scheduler:
     def _most(self) -> int:
         return min(self._congestion.size, ceiling(self._limits.total, self._services.mean_size))
 
-    def _room_at(self, queue: HostQueue, line: int, chosen: int) -> int:
+    def _room_at(self, queue: HostQueue, line: Line, chosen: int) -> int:
         if not queue.name:
-            return _OTHER_SOURCES - queue.running if line else _BURST
+            return _BURST if line <= Line.DUE else _OTHER_SOURCES - queue.running
         host = queue.host = self._limits.host(queue.name)
-        if not line:
+        if self._is_urgent(line):
             return self._limits.free_turns(host, queue.starting, chosen, background=False)
-        elsewhere = max(queue.starting, queue.running + queue.paused - host.active - host.waiting)
+        elsewhere = max(queue.starting, queue.running - host.active - host.waiting)
         room = self._limits.free_turns(host, elsewhere, chosen, background=True)
-        if len(self._queues) == 1:
+        if len(self._queues) == 1 and not self._stalled:
             return room
         others = self._running() - queue.running - (self._stalled - queue.stalled)
         half = (ceiling(self._limits.total, self._services.mean_size) - others + 1) // 2
         return min(room, min(half, self._most() - others) - queue.running)
 
-    def _take(self, queue: HostQueue, line: int, count: int, chosen: list[PendingDownload]) -> None:
+    def _take(
+        self, queue: HostQueue, line: Line, count: int, chosen: list[PendingDownload]
+    ) -> None:
         waiting, before = queue.waiting[line], len(chosen)
         while count and waiting:
-            download = waiting.popleft()
-            if download.line != line or download.has_started or download.is_done:
-                continue
+            download = waiting.popitem(last=False)[0]
+            download.line = None
             self.waiting -= 1
             if download.priority is _AHEAD and not download.has_room(None):
                 download.is_parked = True
@@ -265,6 +276,11 @@ class Scheduler:
         queue.running += len(chosen) - before
         queue.starting += len(chosen) - before
         self.started.update(chosen[before:])
+        if waiting:
+            self._ready[line][queue] = None
+        else:
+            del queue.waiting[line]
+            self._tidy(queue)
 
     def _start(self, chosen: list[PendingDownload]) -> None:
         for download in chosen:
@@ -320,8 +336,8 @@ class Scheduler:
             self.started.remove(download)
             queue.running -= 1
             queue.heard = self._last_finish = time.monotonic()
-        elif not download.is_parked:
-            self.waiting -= 1
+        else:
+            self._dequeue(download)
         self._unlist(download)
         download.is_done, download.is_parked, download.outcome = True, False, outcome
         waiters, download.waiters = download.waiters, []
@@ -334,7 +350,7 @@ class Scheduler:
                 )
         if download.is_followed:
             download.advance()
-        if queue.is_blocked:
+        if queue in self._blocked:
             self._unblock(queue)
         if not queue.running:
             self._tidy(queue)
@@ -346,7 +362,7 @@ class Scheduler:
             del self.downloads[download.name]
 
     def _tidy(self, queue: HostQueue) -> None:
-        if not (queue.running or queue.paused or any(queue.waiting)):
+        if not (queue.running or queue.paused or queue.waiting):
             if self._queues.get(queue.name) is queue:
                 del self._queues[queue.name]
             self._stalled, queue.stalled = self._stalled - queue.stalled, 0
@@ -356,28 +372,38 @@ class Scheduler:
         self._congestion.look(
             self._running(), self._stalled, now - due, now - self._last_finish, self.waiting > 0
         )
-        if len(self._queues) < 16 or now - self._all_looked_at > 4 * TICK:
+        services = self._services
+        self._is_stuck = services.mean_size > SMALL or now - self._last_finish > SILENCE
+        services.turn_is_needed = bool(services.paused) and self._is_turn_needed()
+        if (self._stalled or len(self._queues) > 1) and now - self._all_looked_at > 4 * TICK:
             self._all_looked_at = now
-            self._look_at_hosts(now)
-        if any(ready and self._room(at, 0) > 0 for at, ready in enumerate(self._ready)):
+            self._count_stalled(now)
+        for queue in list(self._blocked):
+            self._unblock(queue)
+        if any(self._ready[line] and self._room(line, 0) > 0 for line in Line):
             self._turn_soon()
         elif self.waiting:
             self._timer = self._loop.call_later(TICK, self._look_again, now + TICK)
         self._changed.set()
 
-    def _look_at_hosts(self, now: float) -> None:
-        many, self._stalled = len(self._queues) > 1, 0
-        for queue in self._queues.values():
-            queue.stalled = queue.running if many and now - queue.heard > SILENCE else 0
-            self._stalled += queue.stalled
-            if queue.is_blocked:
-                self._unblock(queue)
+    def _is_turn_needed(self) -> bool:
+        """Whether paused downloads are in the way of any but further look-ahead."""
+        lines = Line.DEMAND, Line.DUE, Line.BACKGROUND
+        if self._limits.active >= self._limits.total and any(self._ready[each] for each in lines):
+            return True
+        return any(
+            queue.paused and not queue.waiting.keys().isdisjoint(lines) for queue in self._blocked
+        )
+
+    def _count_stalled(self, now: float) -> None:
+        for queue in {download.queue for download in self.started}:
+            stalled = queue.running if len(self._queues) > 1 and now - queue.heard > SILENCE else 0
+            self._stalled, queue.stalled = self._stalled + stalled - queue.stalled, stalled
 
     def _unblock(self, queue: HostQueue) -> None:
-        queue.is_blocked = False
-        for ready, waiting in zip(self._ready, queue.waiting, strict=True):
-            if waiting:
-                ready[queue] = None
+        self._blocked.remove(queue)
+        for line in queue.waiting:
+            self._ready[line][queue] = None
 
     def wants_more(self) -> bool:
         """Reading far ahead in a list pays only if it may find work for another host than a slow
@@ -412,3 +438,6 @@ class Scheduler:
         if tasks := [download.task for download in self.started if download.task]:
             await asyncio.wait(tasks)
         await self._services.publisher.close()
+        # The end of `asyncio.run` cancels the publisher's task too.
+        for download in [each for each in self.started if each.task is None]:
+            self.finish(download, closed_meanwhile())

@@ -15,7 +15,7 @@ from aiocache._sizes import format_size
 from aiocache.datasets._elastic import BlockReads
 from aiocache.datasets._lookahead.plan import MOST_BATCHES, SAMPLES_AHEAD, Plan, Sample
 from aiocache.datasets._nesting import Node, nesting_of
-from aiocache.datasets._remote import RemoteDataset, Tour
+from aiocache.datasets._remote import PlanFeed, RemoteDataset
 from aiocache.errors import CacheWarning
 
 _LEAST_BATCHES = 8
@@ -36,32 +36,32 @@ class Planner:
         """The dataset is not looked at: if it holds this object, it is not yet whole."""
         self.dataset, self.batches = state
         self._pid = 0
-        self._tour: Tour | None = None
+        self._feed: PlanFeed | None = None
 
-    def tour(self) -> Tour | None:
+    def feed(self) -> PlanFeed | None:
         """None if no dataset of ours is found. Ranks that were forked with this object must not
         publish to the same plan."""
         if self._pid != os.getpid():
             self._node = nesting_of(self.dataset)
             leaves = {id(leaf): leaf for leaf in self._node.leaves()}
             self._numbers = {key: number for number, key in enumerate(leaves)}
-            self._tour, self._pid = Tour([*leaves.values()]) if leaves else None, os.getpid()
-        return self._tour
+            self._feed, self._pid = PlanFeed([*leaves.values()]) if leaves else None, os.getpid()
+        return self._feed
 
     @property
     def node(self) -> Node:
-        self.tour()
+        self.feed()
         return self._node
 
     def ahead_of(
         self, batches: Iterator[Any], reads: BlockReads | None, snapshot: Callable[[], Any]
     ) -> Iterator[tuple[Any, Any]]:
         """Each batch, with the `snapshot` from just after it was drawn."""
-        if (tour := self.tour()) is None:
+        if (feed := self.feed()) is None:
             return ((batch, snapshot()) for batch in batches)
-        tour.subscribe()
+        feed.subscribe()
         by_blocks = {self._numbers[id(each)] for each in _read_by_blocks(reads)} if reads else set()
-        return self._pass(tour.plan, batches, reads if by_blocks else None, by_blocks, snapshot)
+        return self._pass(feed.plan, batches, reads if by_blocks else None, by_blocks, snapshot)
 
     def _pass(
         self,

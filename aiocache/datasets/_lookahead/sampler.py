@@ -54,7 +54,7 @@ class Lookahead:
         if batches is not None and not (isinstance(batches, int) and 0 <= batches <= most):
             raise ValueError(f"batches={batches!r} must be a whole number from 0 to {most}.")
         self._set_up(batch_sampler, Planner(dataset, batches))
-        if self._planner.tour() is None:
+        if self._planner.feed() is None:
             warnings.warn(
                 f"Lookahead found no aiocache dataset in this {type(dataset).__name__}, so nothing"
                 " is fetched ahead. Subclass RemoteDataset; only Subset, ConcatDataset, Mix and"
@@ -68,7 +68,7 @@ class Lookahead:
         """With no warning if the dataset is not ours."""
         lookahead = object.__new__(cls)
         lookahead._set_up(batch_sampler, Planner(dataset, None))
-        lookahead._planner.tour()
+        lookahead._planner.feed()
         return lookahead
 
     def _set_up(self, batch_sampler: Any, planner: Planner) -> None:

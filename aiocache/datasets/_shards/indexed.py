@@ -118,7 +118,7 @@ class IndexedShardDataset(RemoteDataset):
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         access, places = self._access(), self._elsewhere(indices)
-        self._own_pace().has_missed |= bool(places)
+        self._read_state().has_missed |= bool(places)
         with super()._batch(indices):
             if places:
                 access.batch = self._indexer.run(

@@ -33,7 +33,7 @@ class Share:
             self.silent_since = math.inf
 
 
-class Room:
+class BodyMemory:
     """One host's memory. First come, first served."""
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class Room:
         return sum(share.size for share in self._shares if share.silent_since > recent)
 
 
-class Places:
+class LargeDownloads:
     """Counts large downloads. Until a reply comes, nobody knows that a request is for one."""
 
     def __init__(self, most: int) -> None:
