@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterable
@@ -16,6 +18,9 @@ from aiocache.stores.ipc.control_block import Count
 
 #: What an object is taken to weigh until one has been downloaded.
 _SIZE_GUESS = 512 * KIB
+#: Objects in the window at first. It deepens by a part of each batch, so that filling it takes
+#: little CPU from the batches that the job is waiting for, or at once if the reader has to wait.
+_FIRST_DEPTH, _DEEPENING = 64, 0.25
 
 
 class SampleWindow:
@@ -28,6 +33,7 @@ class SampleWindow:
         self._window = client.window(client.tiers.holding_room())
         self.slots: collections.OrderedDict[str, Slot] = collections.OrderedDict()
         self._current: list[Slot] = []
+        self._depth = math.inf
         self._lock = threading.RLock()
         weakref.finalize(self, self._window.close)
 
@@ -36,7 +42,7 @@ class SampleWindow:
         tiers = self._client.tiers
         self._window.budget, downloads = tiers.holding_room(), tiers.counts[Count.downloads]
         mean = downloads and tiers.counts[Count.downloaded_bytes] / downloads
-        return self._window.capacity(size or mean or _SIZE_GUESS)
+        return int(min(self._depth, self._window.capacity(size or mean or _SIZE_GUESS)))
 
     def expect(self, urls: Iterable[Url]) -> None:
         with self._lock:
@@ -55,6 +61,12 @@ class SampleWindow:
                 passed.append(slots.popitem(last=False)[1])
             self._current = [slots.pop(url) for url in reached]
             self._window.least = 2 * len(reached)
+            if self._depth == math.inf:
+                self._depth = max(_FIRST_DEPTH, 2 * len(reached))
+            elif all(slot.is_done for slot in self._current):
+                self._depth += _DEEPENING * len(reached)
+            else:
+                self._depth = sys.maxsize
         if passed and self._window.mean <= _SIZE_GUESS:  # Another reader may want them.
             self.cache.hint([slot.target.url for slot in passed if not slot.is_done])
         self._window.release(passed)

@@ -34,8 +34,8 @@ _ENTRY = struct.Struct("<QIIQ")
 MOST_BATCHES = 4096
 #: Samples ahead over all workers, unless told otherwise. It covers 200 ms at 5,000 a second.
 SAMPLES_AHEAD = 1024
-#: Ahead of a worker's first batch. More would take the CPU from the batch that the job waits for.
-_AHEAD_OF_FIRST = 64
+#: Fetched with a worker's first batch. More would take CPU from the batch that the job waits for.
+_WITH_FIRST = 64
 _MARKS_AT = 64
 _ENTRIES_AT = _MARKS_AT + 2 * MOST_BATCHES * 8
 _TEXT_AT = _ENTRIES_AT + 2 * MOST_BATCHES * _ENTRY.size
@@ -218,8 +218,8 @@ class Follower:
             skipped = last is not None and (number - last) % stride != 0
             out_of_turn = skipped or bool(samples and self._plan.is_marked(number))
             step = 1 if out_of_turn else stride
-            room = self._room(sample[0]) - len(batch)
-            room = min(room, _AHEAD_OF_FIRST) if last is None else room
+            room = self._room(sample[0])
+            room = (min(room, _WITH_FIRST) if last is None else room) - len(batch)
             samples += self._take(number + step, step, room)
         self._rest = collections.deque(batch[1:])
         if samples:
