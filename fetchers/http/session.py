@@ -128,7 +128,10 @@ class _SessionResponse(Response):
 
     async def read(self) -> bytes:
         assert self._connection is not None
-        return await self._connection.watched(self._response.content.readany())
+        content = self._response.content
+        if content.exception() is None and (chunk := content.read_nowait()):
+            return chunk
+        return await self._connection.watched(content.readany())
 
     def release(self) -> None:
         connection, self._connection = self._connection, None
