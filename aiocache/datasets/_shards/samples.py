@@ -40,12 +40,9 @@ SampleRuns = Iterator[SampleRun]
 #: An extension, and the starts and sizes of its members that are still to be cut out.
 _Column = tuple[str, Iterator[int], Iterator[int]]
 
-#: Copied out at a time: so little that one run's memory, still warm, serves the next.
-_RUN_BYTES, _RUN_COUNT = MIB, 128
-
-# glibc returns freed memory to the kernel, to be faulted in again for the next run, until it has
-# seen one block this large freed. Most programs free one soon, but a bare reading loop never does.
-bytes(8 * MIB)
+#: Copied out at a time: so little that one run's memory, still warm, serves the next. glibc would
+#: hand a longer run back to the kernel, unless the process has freed some large block before.
+_RUN_BYTES, _RUN_COUNT = MIB // 2, 128
 
 
 def iter_samples(
@@ -392,7 +389,8 @@ def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[S
 def _spans(offsets: list[int]) -> Iterator[tuple[int, int]]:
     low = 0
     while low < len(offsets):
-        high = min(low + _RUN_COUNT, bisect.bisect_left(offsets, offsets[low] + _RUN_BYTES, low))
+        beyond = bisect.bisect_left(offsets, offsets[low] + _RUN_BYTES, low)
+        high = max(low + 1, min(low + _RUN_COUNT, beyond - (beyond < len(offsets))))
         yield low, high
         low = high
 
