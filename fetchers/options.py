@@ -22,8 +22,8 @@ class HttpOptions:
 
     Attributes:
         concurrency: Requests in flight, per process. By default 640 to one host and 1,024 in all,
-            enough for 3,000 objects a second at 200 ms; fewer if a host throttles or descriptors
-            are short.
+            enough for 3,000 objects a second at 200 ms; fewer if a host throttles, if descriptors
+            are short, or as a share of the machine's 1,024 connections to a host.
         per_host: Requests in flight to one host, summed over all processes of the cache.
         rate: Requests per second to one host, summed over all processes of the cache.
         retries: Further attempts after a failure that may pass. The default rides out about ten

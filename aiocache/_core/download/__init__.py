@@ -1,1 +1,1 @@
-"""One download from its source into the tiers: small, large, or a range."""
+"""One download from its source into the tiers: by the plain path or the general one."""

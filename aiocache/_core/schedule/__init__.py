@@ -1,1 +1,1 @@
-"""When to download: who waits for what, claims, hints and windows."""
+"""When to download: look-ups, the scheduler, who waits for what, and claims."""
