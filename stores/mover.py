@@ -8,9 +8,11 @@ checks a version that it read before it had the value, or reads the value from t
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
+import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from aiocache import _trace
@@ -201,19 +203,17 @@ class Mover:
 
     def _are_new(self, writer: Writer, room: RoomMaker, batch: Sequence[Item]) -> bool:
         """Whether all are current, absent and distinct, and fit with nothing evicted."""
-        words, keys, size, flags = self._words, set(), 0, 0
-        for (key, data, meta, _, its_flags, _), version in batch:
-            length, meta_size = len(data), len(meta)
-            is_too_large = length > records.LARGEST_PACKED or meta_size > records.LARGEST_META
-            if is_too_large or words[version_at(key)] != version:
-                return False
-            keys.add(key)
-            size, flags = size + length + meta_size + 3 * records.ALIGN, flags | its_flags
-        if len(keys) < len(batch) or not room.is_free(
-            size + PAGE * (2 + size // writer.segment_size), flags
-        ):
+        keys, bodies, metas, _, flags, _ = zip(*[entry for entry, _ in batch], strict=True)
+        sizes, words = list(map(len, bodies)), self._words
+        if max(sizes) > records.LARGEST_PACKED or max(map(len, metas)) > records.LARGEST_META:
             return False
-        return not writer.index.listed(list(keys), writer.header.buckets)
+        if [words[version_at(key)] for key in keys] != [version for _, version in batch]:
+            return False
+        size = sum(sizes) + sum(map(len, metas)) + 3 * records.ALIGN * len(keys)
+        size += PAGE * (2 + size // writer.segment_size)
+        if len(set(keys)) < len(keys) or not room.is_free(size, _any_of(flags)):
+            return False
+        return not writer.index.listed(keys, writer.header.buckets)
 
     def flush(self, *, wait: bool = True, stop: Callable[[], bool] = bool) -> None:
         """Write what is in the backlog now, or until `stop()`. Without `wait`, leave it to whoever
@@ -289,6 +289,10 @@ class Mover:
         return self._intending(keys, copy)
 
 
+def _any_of(flags: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, set(flags))
+
+
 def _intent_at(log: Log) -> int:
     return 8 * INTENTS_AT + len(_NO_INTENT) * log.medium.durable
 
@@ -314,7 +318,7 @@ def _queue_copies(
 ) -> None:
     slots = run.slots
     spare = PAGE * (len(run.area) // writer.segment_size + 2)
-    if is_free := room.is_free(len(run.area) + spare, max(slot[5] for slot in slots)):
+    if is_free := room.is_free(len(run.area) + spare, _any_of(slot[5] for slot in slots)):
         writer.queue_copy(run, MAIN, direct=direct)
     for number, slot in enumerate(slots if _trace.on or not is_free else ()):
         if not is_free:

@@ -169,7 +169,10 @@ class Prefetch(Waiter):
             except Exception as error:
                 self._fail(target.url, target.sha256, error)
                 continue
-            self._arrive(target, None) if is_there else missing.append(target)
+            if is_there:
+                self._arrive(target, None)
+            else:
+                missing.append(target)
         self._write_spool()
         return missing
 

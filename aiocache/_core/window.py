@@ -35,16 +35,16 @@ class Slot(Waiter):
     """One object's place in a window."""
 
     will_read = True
-    download: PendingDownload | None = None
-    outcome: Outcome = None
-    size = 0
-    is_done = is_released = False
-    #: Whether it went to a place in the tiers where it needs no holding.
-    stays = False
 
     def __init__(self, window: Window, target: Target) -> None:
         self._window = window
         self.target = target
+        self.download: PendingDownload | None = None
+        self.outcome: Outcome = None
+        self.size = 0
+        self.is_done = self.is_released = False
+        #: Whether it went to a place in the tiers where it needs no holding.
+        self.stays = False
 
     def has_room(self, size: int | None) -> bool:
         window = self._window
@@ -141,8 +141,9 @@ class Window:
         if len(self._slots) > 2 * self._kept:
             self._forget_released()
         self._slots.update(dict.fromkeys(slots))
+        ahead = Priority.AHEAD
         for slot in slots:
-            self._request(slot, Priority.AHEAD, engine)
+            self._request(slot, ahead, engine)
 
     def _request(self, slot: Slot, priority: Priority, engine: Engine) -> None:
         if slot.is_done or slot.is_released:

@@ -62,9 +62,6 @@ class Response(abc.ABC):
 
 
 class Connection(abc.ABC):
-    #: When it became idle or began to wait for the server.
-    since = 0.0
-
     def __init__(
         self, host: Host, origin: str, give_back: Callable[[Connection, bool], None]
     ) -> None:
@@ -72,6 +69,8 @@ class Connection(abc.ABC):
         self.host = host
         self.origin = origin
         self.give_back = give_back
+        #: When it became idle, or began to wait for the server.
+        self.since = 0.0
 
     @abc.abstractmethod
     async def get(self, target: str, headers: dict[str, str]) -> Response:

@@ -10,8 +10,10 @@ from __future__ import annotations
 
 import functools
 import mmap
+import operator
 import re
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import httptools
@@ -33,7 +35,6 @@ _is_ok = re.compile(rb"HTTP/1\.1 200 ").match
 _head_end = re.compile(rb"\r\n\r\n").search
 _is_usable = re.compile(rb"[ -~]{0,512}(?<! )\n[ -~]{0,512}(?<! )\n").fullmatch
 _WANTED = b"content-length", b"etag", b"last-modified", b"accept-ranges", b"connection"
-_ABSENT = [b""] * len(_WANTED)
 _KEEP_ALIVE = b"", b"keep-alive", b"Keep-Alive"
 _UNUSUAL = frozenset({b"content-encoding", b"transfer-encoding", b"x-goog-stored-content-encoding"})
 
@@ -68,11 +69,6 @@ class Buffers:
 class PlainRequest:
     """It holds a turn at `host`. `subject` is the listener's, and `signed` the source's."""
 
-    _buffer: memoryview | None = None
-    _filled = _start = _end = _larger = 0
-    _version = b""
-    _keeps_alive = False
-
     def __init__(
         self,
         limits: Limits,
@@ -91,6 +87,9 @@ class PlainRequest:
         self._listener = listener
         self.subject = subject
         self._signed = signed
+        self._buffer: memoryview | None = None
+        self._filled = self._start = self._end = self._larger = 0
+        self._version, self._keeps_alive = b"", False
 
     def readable(self) -> None:
         connection = self._connection
@@ -127,9 +126,10 @@ class PlainRequest:
             parser.feed_data(buffer[:start])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return False
-        if (names := _spellings(tuple(sent))) is None:
+        if (pick := _picker(tuple(sent))) is None:
             return False
-        length, etag, modified, ranges, persistence = map(sent.get, names, _ABSENT)
+        sent[b""] = b""
+        length, etag, modified, ranges, persistence = pick(sent)
         size, version = int(length), b"%b\n%b\n" % (etag, modified)
         if size > LARGEST or not _is_usable(version):
             return False
@@ -186,12 +186,13 @@ def _new_parser() -> tuple[_Headers, httptools.HttpResponseParser]:
 
 
 @functools.lru_cache(256)
-def _spellings(sent: tuple[bytes, ...]) -> tuple[bytes, ...] | None:
-    """How a server writes the names in `_WANTED`. None if these headers are not the plain case."""
+def _picker(sent: tuple[bytes, ...]) -> Callable[[Any], tuple[bytes, ...]] | None:
+    """What picks the headers in `_WANTED` as this server writes them, or for one that it lacks, the
+    value under b"". None if these headers are not the plain case."""
     names = {name.lower(): name for name in reversed(sent)}
     if len(sent) > MOST_HEADERS or _WANTED[0] not in names or not _UNUSUAL.isdisjoint(names):
         return None
-    return tuple(names.get(name, name) for name in _WANTED)
+    return operator.itemgetter(*(names.get(name, b"") for name in _WANTED))
 
 
 class SentRequest(FirstRequest):

@@ -77,6 +77,7 @@ class Claims:
         self._machine = machine
         self._memory = machine.memory
         self._words = machine.words
+        self._token = machine.token.to_bytes(8, "little")
         self._lock = _TryLock(machine, layout.CLAIMS_LOCK)
 
     def ticket(self, key: bytes) -> int:
@@ -125,14 +126,13 @@ class Claims:
         else:
             self._end(key)  # Its dead owner may have stored it.
         if at >= 0:
-            memory[at : at + _SIZE] = _CLAIM.pack(tag, self._machine.token)
+            memory[at : at + _SIZE] = tag + self._token
         return True
 
     def release(self, key: bytes) -> None:
         self._end(key)
         start = _window_of(key)
-        at = self._memory.find(_CLAIM.pack(key[:8], self._machine.token), start, start + _WINDOW)
-        if at >= 0:
+        if (at := self._memory.find(key[:8] + self._token, start, start + _WINDOW)) >= 0:
             self._memory[at : at + _SIZE] = _FREE
 
     def _end(self, key: bytes) -> None:

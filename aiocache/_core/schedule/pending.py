@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import dataclasses
 import enum
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
@@ -76,40 +77,45 @@ class HostQueue:
         self.heard, self.stalled = 0.0, 0
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class PendingDownload:
     """It is cancelled when the last of its waiters leaves, and not before."""
 
-    queue: HostQueue
+    name: bytes
+    target: Target
+    priority: Priority
+    waiters: list[Waiter]
+    #: For a download that is not of a whole object, what its task runs.
+    job: Callable[[PendingDownload], Coroutine[Any, Any, Stored]] | None
+    queue: HostQueue = dataclasses.field(init=False)
     #: Where it waits in that queue, if it does.
     line: Line | None = None
-    #: Set aside until a window has room for it; under way; over.
-    is_parked = has_started = is_done = False
+    #: Set aside until a window has room for it.
+    is_parked: bool = False
+    has_started: bool = False
+    is_done: bool = False
     #: What does the work: callbacks, or else a task.
     request: PlainRequest | None = None
     task: asyncio.Task[Stored] | None = None
-    #: For a download that is not of a whole object, what its task runs.
-    job: Callable[[PendingDownload], Coroutine[Any, Any, Stored]] | None = None
     #: The key's version in the tiers when it started.
-    version = 0
+    version: int = 0
     #: Whether it has the key's claim, and whether it is waiting for another process that has.
-    is_claimed = is_elsewhere = False
+    is_claimed: bool = False
+    is_elsewhere: bool = False
     #: What waiters want, which decides where a body goes if no tier has room for it. With neither,
     #: nobody would read it.
-    to_memory = to_disk = False
+    to_memory: bool = False
+    to_disk: bool = False
     #: Whether a waiter wants the entry itself, and whether one reads the body as it arrives.
-    wants_entry = is_followed = False
+    wants_entry: bool = False
+    is_followed: bool = False
     outcome: Outcome = None
     #: Bytes that it fetched, or None if it found the object cached.
     downloaded: int | None = None
     partial: BodyStart | Blob | None = None
-    progress = trace_number = 0
+    progress: int = 0
+    trace_number: int = 0
     _news: asyncio.Event | None = None
-
-    def __init__(self, name: bytes, target: Target, priority: Priority, waiter: Waiter) -> None:
-        self.name = name
-        self.target = target
-        self.priority = priority
-        self.waiters = [waiter]
 
     def has_room(self, size: int | None) -> bool:
         """Every waiter is asked, as windows learn sizes from the question."""

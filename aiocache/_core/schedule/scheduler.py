@@ -104,9 +104,7 @@ class Scheduler:
         if download is None or (
             download.has_started and download.version != self._tiers.version(target.key)
         ):
-            download = self.downloads[name] = PendingDownload(name, target, priority, waiter)
-            if job is not None:
-                download.job = job
+            download = self.downloads[name] = PendingDownload(name, target, priority, [waiter], job)
             self._enqueue(download)
             return download
         download.waiters.append(waiter)
@@ -135,7 +133,10 @@ class Scheduler:
         if download.is_done:
             return
         download.waiters.remove(waiter)
-        self.reconsider(download) if download.waiters else self._cancel(download)
+        if download.waiters:
+            self.reconsider(download)
+        else:
+            self._cancel(download)
 
     def _cancel(self, download: PendingDownload) -> None:
         if download.task is not None:
@@ -294,9 +295,7 @@ class Scheduler:
             try:
                 if not (is_won and self._plain.start(download)):
                     self._start_task(download, None)
-            except (
-                Exception
-            ) as error:  # Raised from a callback, it would leave its waiters waiting.
+            except Exception as error:  # Or its waiters would wait for ever.
                 self.finish(download, error)
 
     def _start_task(self, download: PendingDownload, first: FirstRequest | None) -> None:
