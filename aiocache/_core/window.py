@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
+from aiocache import _trace
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
 from aiocache._core.schedule import lookup
@@ -109,6 +110,9 @@ class Window:
         """By URL, slots for those that need a download."""
         handle = self._handle
         targets = await self._runner.blocking(lookup.to_fetch, handle.attach(), handle.keys, urls)
+        if handle.traced and not self._followed:
+            for target in targets:
+                _trace.emit(_trace.HINT, 0, handle.attach().trace_id, target.key)
         added = {target.url: Slot(self, target) for target in targets}
         self.extend(list(added.values()))
         return added

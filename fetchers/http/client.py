@@ -73,10 +73,12 @@ class Client:
         if (connection := self.pool.take_direct(origin)) is None:
             self.limits.leave(host, None)
             return None
-        connection.send(target, headers)
-        return PlainRequest(
+        request = PlainRequest(
             self.limits, self.pool.buffers, host, connection, listener, subject, signed
         )
+        listener.sending(request)
+        connection.send(target, headers)
+        return request
 
     async def get(
         self,

@@ -40,6 +40,8 @@ _UNUSUAL = frozenset({b"content-encoding", b"transfer-encoding", b"x-goog-stored
 
 
 class Listener(Protocol):
+    def sending(self, request: PlainRequest) -> None: ...
+
     def accepts(self, request: PlainRequest, size: int) -> bool:
         """Whether to receive a body of this size now."""
 

@@ -13,7 +13,7 @@ PRELUDE = """
         from aiocache import Cache, CacheError, SyncCache
         from aiocache._core import handle
         from aiocache._core.schedule import engine
-        from aiocache._process import loop_thread
+        from aiocache._process import fork, loop_thread
         from tests.support import until
         faulthandler.dump_traceback_later(60, exit=True)
         directory, *urls = sys.argv[1:]
@@ -204,7 +204,7 @@ def test_a_generator_that_owns_a_cache_may_be_collected_on_the_loop(origin, dire
 
         loop_thread.Call.wait = noted
         loop_thread.loop().call_soon_threadsafe(gc.collect)
-        until(lambda: not handle._attached)
+        until(lambda: not fork._resources)
         print(waited_on_the_loop)
     """
     assert run_python(PRELUDE + code, directory, origin.add("/a", b"a")) == "[False]\n"
@@ -228,7 +228,7 @@ def test_such_a_generator_may_be_collected_while_the_loop_waits_for_a_pool(origi
             until(its.services.threads._shutdown_lock.locked)
 
         collect_inside_a_pool(hold_up_the_loop)
-        print(until(its.has_ended), len(handle._attached))
+        print(until(its.has_ended), len(fork._resources))
     """
     assert run_python(PRELUDE + code, directory, origin.add("/a", b"a")) == "True 0\n"
     assert not shm_files(directory)

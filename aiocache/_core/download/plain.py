@@ -43,14 +43,16 @@ class PlainDownloads:
             return False
         if tiers.claims.has_ended(target.key, target.ticket):
             return False
-        if (request := self._services.send_plain(target.url, host, self, download)) is None:
-            return False
-        download.request = request
+        download.request = self._services.send_plain(target.url, host, self, download)
+        return download.request is not None
+
+    def sending(self, request: PlainRequest) -> None:
+        download: PendingDownload = request.subject
+        target, tiers = download.target, self._tiers
         tiers.counts[_REQUESTS] += 1
         if tiers.trace_id:
             download.trace_number = tracing.begin_request(tiers, target.url, target.key, False)
             _trace.emit(_trace.SEND, 0, download.trace_number)
-        return True
 
     def accepts(self, request: PlainRequest, size: int) -> bool:
         download: PendingDownload = request.subject

@@ -98,7 +98,7 @@ class Scheduler:
         if self.closed:
             raise closed_meanwhile()
         name = target.key if target.sha256 is None else target.key + target.sha256.encode()
-        if priority and self._tiers.trace_id:
+        if self._tiers.trace_id and priority is Priority.BACKGROUND:
             _trace.emit(_trace.HINT, 0, self._tiers.trace_id, target.key)
         download = self.downloads.get(name)
         if download is None or (

@@ -186,6 +186,6 @@ def test_the_full_look_ahead_waits_for_the_second_batch():
         plan.publish([(0, index) for index in range(first, first + 32)])
     follower = Follower(plan, hinted.extend, lambda number: 1000)
     follower.reached((0, 0), whole_batch=True)
-    assert hinted == [(0, index) for index in range(32 + 64)]
+    assert hinted == [(0, index) for index in range(64)]
     follower.reached((0, 32), whole_batch=True)
     assert hinted == [(0, index) for index in range(640)]
