@@ -11,7 +11,7 @@ def test_a_bucket_is_one_host_under_its_own_name(store, profiled, open_cache):  
         (urls[0], 1, "done", 1),
         (urls[1], 5, "done", 1),
     ]
-    assert len(profile.facts.hosts) == 1 and profile.facts.reads["memory"] == 2
+    assert len(profile.metrics.hosts) == 1 and profile.metrics.reads["memory"] == 2
     assert profile.rows("SELECT count(DISTINCT request) FROM blame") == [(2,)]
 
 
@@ -19,6 +19,6 @@ def test_a_bucket_that_throttles(scripted_s3, profiled, open_cache):  # noqa: F8
     slow_down = Reply(status=503, body=b"<Error><Code>SlowDown</Code></Error>")
     scripted_s3.add("/bucket/a", b"abc", slow_down)
     assert open_cache().get("s3://bucket/a") == b"abc"
-    facts = profiled().facts
-    assert facts.hosts[0][:5] == ("s3://bucket", 1, 3, 1, 1)
-    assert "throttling" in facts.waiting.causes
+    metrics = profiled().metrics
+    assert metrics.hosts[0][:5] == ("s3://bucket", 1, 3, 1, 1)
+    assert "throttling" in metrics.waiting.causes
