@@ -41,6 +41,8 @@ EMPTY = bytes(SLOT.size)
 _SEGMENTS = struct.Struct("<" + "8xI16x" * SLOTS)
 _TAG_WORDS = struct.Struct("<" + "Q20x" * SLOTS)
 _SLOT_STARTS = range(SLOTS_AT, STAMPS_AT, SLOT.size)
+#: Comparing this one byte of every tag rules out most absent keys, at a fifth of a search's cost.
+SIEVE = 5
 #: Buckets this close together are read in one call, and these also written in one.
 _NEAR, _NEAR_TO_WRITE = 6, 2
 _MAGIC = b"AIOINDX1"
@@ -236,7 +238,7 @@ class Index:
                 start = (bucket - first) * PAGE
                 for position in positions:
                     tag = keys[position][:TAG_SIZE]
-                    if raw.find(tag, start + SLOTS_AT, start + STAMPS_AT) >= 0:
+                    if tag[SIEVE] in raw[start + SLOTS_AT + SIEVE : start + STAMPS_AT : _SLOT_SIZE]:
                         if (number := _find(raw, tag, start)) >= 0:
                             at = start + SLOTS_AT + number * SLOT.size
                             found[keys[position]] = SLOT.unpack_from(raw, at)

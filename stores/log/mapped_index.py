@@ -14,6 +14,7 @@ from aiocache.stores.log.index import (
     GHOSTS_AT,
     MEAN_LOAD,
     PAGE,
+    SIEVE,
     SLOT,
     SLOTS,
     SLOTS_AT,
@@ -68,12 +69,14 @@ class MappedIndex(Index):
         return tuple.__new__(Place, (slot, bucket, number, stamp))
 
     def listed(self, keys: Sequence[bytes], buckets: int) -> set[bytes]:
-        find, mask, found = self.memory.find, (1 << buckets.bit_length()) - 1, set()
+        memory, mask, found = self.memory, (1 << buckets.bit_length()) - 1, set()
         for key in keys:
             bucket = _u32(key)[0] & mask
             page = ((bucket if bucket < buckets else bucket & mask >> 1) + 1) * PAGE
-            if find(key[:TAG_SIZE], page + SLOTS_AT, page + STAMPS_AT) >= 0:
-                found.add(key)
+            start, stop = page + SLOTS_AT, page + STAMPS_AT
+            if key[SIEVE] in memory[start + SIEVE : stop : _SLOT_SIZE]:
+                if memory.rfind(key[:TAG_SIZE], start, stop) >= 0:
+                    found.add(key)
         return found
 
     def insert(self, header: Header, slot: SlotFields, stamp: int) -> bool:

@@ -20,7 +20,7 @@ from aiocache._core.settings import Settings
 from aiocache._process import fork
 from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
-from aiocache.stores.tiers import Tiers
+from aiocache.stores.tiers import ANY_TIME, Tiers
 
 _NOBODY = Waiter()
 
@@ -72,6 +72,9 @@ class Engine:
                 self.scheduler, until_error=until_error, unpack=unpack or self._read_whole
             )
             for target in targets:
+                if unpack is not None and self._has_just_come(target):
+                    waiter.skip()
+                    continue
                 download = waiter.add(target, Priority.DEMAND)
                 download.to_memory = True
                 download.wants_entry |= unpack is None
@@ -80,6 +83,14 @@ class Engine:
                 found = await waiter.outcomes()
                 if NotKept not in map(type, found):
                     return found
+
+    def _has_just_come(self, target: Target) -> bool:
+        """Whether it has reached the shared tier since it was looked up, as look-ahead often does.
+        With a disk behind that tier, an eviction would not cost a second download."""
+        tiers, key = self.tiers, target.key
+        if target.ticket is None or not tiers.claims.has_ended(key, target.ticket):
+            return False
+        return tiers.disk is not None and target.since == ANY_TIME and tiers.holds_quick(key)
 
     async def _read_whole(self, blob: Blob) -> Blob | bytes:
         try:

@@ -53,6 +53,10 @@ class BatchWaiter(Waiter):
         self._missing += 1
         return download
 
+    def skip(self) -> None:
+        """The next outcome is None."""
+        self._results.append(None)
+
     async def outcomes(self) -> list[Any]:
         """In the order added. With `until_error`, the first error is raised instead."""
         try:
