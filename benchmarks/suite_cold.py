@@ -11,6 +11,11 @@ Like us it fills the cores, so a ratio to it moves less with the machine than on
 
 A rate includes starting and ending the workers. CPU is user and system time of the whole process
 tree, without nginx. Ours includes opening and closing the cache, and so all of its writing to disk.
+
+We take about 100 us of Python more than the floor for each object, whatever its size: for claims,
+two indexes and their look-ups, the host's limits and the dataset's own layers. No one function is a
+tenth of it. System time for 100 KB objects varies by a third between rounds, with the cost of fresh
+pages on this machine.
 """
 
 import dataclasses

@@ -7,14 +7,13 @@ and ending the workers. Up to 256 MiB of epoch 1 may still be on its way to disk
 
 Where targets are missed:
 
-- **Epoch 1 with `Lookahead`.** Both cores are full, so the ratio to fsspec, which mostly waits,
-  moves with the machine's speed. The bare loop is one process that keeps nothing, while we also run
-  the DataLoader and copy each object to shared memory and to disk. The loops' profile is flat.
+- **Epoch 1 against the bare loop.** It is one process that keeps nothing, while we also start the
+  DataLoader's workers and copy each object to shared memory and to disk.
 - **Over TLS.** nginx does its half of the handshakes and the encryption on the same two cores. This
   machine's OpenSSL prefers the P-384 curve, at about 4 ms of CPU a side even for a resumed session,
   so the connections that hide the latency take much of so short an epoch.
-- **Epoch 2 against fsspec.** Local files themselves are hardly faster. A quarter of the epoch is
-  starting workers, and much of the rest is the CRC.
+- **Epoch 2.** A quarter of the epoch is starting workers, and much of the rest is the CRC, so all
+  three contenders are close.
 """
 
 import asyncio

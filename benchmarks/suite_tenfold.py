@@ -7,6 +7,10 @@ times. The tar shards' section has its own tenfold case.
 16 GB do not fit in shared memory. We keep the default budgets, and so a quarter of memory there and
 everything on disk. The floor keeps a quarter of memory in each place and then overwrites its oldest
 objects, so from there on it takes no fresh pages and no new disk blocks.
+
+That makes the floor cheaper at this size, and we get dearer: what the shared tier has no room for
+is also copied to the worker's memory, evicted entry by entry, and written through the page cache,
+so that the next epoch can find it there.
 """
 
 import dataclasses
