@@ -9,6 +9,7 @@ import pytest
 
 from aiocache import Cache, HttpOptions
 from aiocache.datasets import Lookahead, UrlDataset
+from aiocache.stores import mover
 from aiocache.stores.ipc import claims
 from aiocache.stores.tiers import Tiers
 from tests.origin import Reply, content
@@ -74,8 +75,7 @@ def test_workers_share_the_machines_connections(origin, cache, monkeypatch):
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("policy", ["epoch", "lru"])
 def test_look_ahead_over_large_objects_fetches_no_byte_twice(origin, open_cache, policy, batch):
-    from torch.utils.data import DataLoader
-
+    DataLoader = pytest.importorskip("torch.utils.data").DataLoader  # `make test-core` has none.
     cache, size = open_cache(shared="8MB", disk="45MB", policy=policy), 9 * MB
     origin.always["*"] = Reply(body=content(size), etag=False)
     dataset = UrlDataset([f"{origin.base}/{n}" for n in range(24)], cache=cache, transform=len)
@@ -160,3 +160,14 @@ def test_a_hint_that_was_overtaken_leaves_the_queue(origin, open_cache):
     [queue] = engine.scheduler._queues.values()
     assert all(not each.is_done for line in list(queue.waiting.values()) for each in list(line))
     go.set()
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="needs Python 3.12")
+async def test_a_loop_that_starts_tasks_eagerly(origin, directory, monkeypatch):
+    asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+    monkeypatch.setattr(mover, "_BATCH", 1)  # So that a turn leaves the publisher more to do.
+    async with Cache(directory) as cache, asyncio.timeout(30):
+        for prefix in "abc":
+            objects = origin.add_many(16, 10, f"/{prefix}")
+            origin.always["*"] = Reply(wait=threading.Barrier(16))
+            assert await cache.get_many(objects) == list(objects.values())

@@ -57,7 +57,8 @@ class Publisher:
     def flush(self) -> None:
         self.size = 0
         if self.items and self._task is None and (self._store_now() is None or self.items):
-            self._task = self._loop.create_task(self._store_rest())
+            # Not by the loop's factory: an eager task could end before it is noted here.
+            self._task = asyncio.Task(self._store_rest())
 
     def _store_now(self) -> int | None:
         """How many could be stored with no wait, or None if the lock is busy."""

@@ -303,7 +303,7 @@ class Scheduler:
             work = self._run_job(download, download.job)
         else:
             work = Download(self._services, download, download.target).whole(first)
-        download.task = self._loop.create_task(work)
+        download.task = asyncio.Task(work)  # A factory might run it eagerly, in mid-turn.
         download.task.add_done_callback(functools.partial(self._task_ended, download, first))
 
     async def _run_job(
