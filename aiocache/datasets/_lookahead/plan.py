@@ -217,6 +217,8 @@ class Follower:
         if stride:
             skipped = last is not None and (number - last) % stride != 0
             out_of_turn = skipped or bool(samples and self._plan.is_marked(number))
+            if last is None:  # One that was given a later batch of our turn may have come first.
+                out_of_turn |= any(map(self._plan.is_marked, range(number, self._read, stride)))
             step = 1 if out_of_turn else stride
             room = self._room(sample[0])
             room = (min(room, _WITH_FIRST) if last is None else room) - len(batch)

@@ -189,3 +189,15 @@ def test_the_full_look_ahead_waits_for_the_second_batch():
     assert hinted == [(0, index) for index in range(64)]
     follower.reached((0, 32), whole_batch=True)
     assert hinted == [(0, index) for index in range(640)]
+
+
+def test_two_workers_that_begin_in_the_same_turn_leave_no_batch_out():
+    plan, hinted = Plan(), []
+    plan.begin()
+    for index in range(12):
+        plan.publish([(0, index)])
+    for first in (2, 0):
+        follower = Follower(plan, hinted.extend, lambda number: 1000)
+        follower._stride = 2
+        follower.reached((0, first), whole_batch=True)
+    assert {index for _, index in hinted} == set(range(12))
