@@ -30,7 +30,7 @@ from aiocache.stores.log.eviction import (
     WouldBlock,
     WriteAttempts,
 )
-from aiocache.stores.log.index import PAGE, TAG_SIZE
+from aiocache.stores.log.index import TAG_SIZE
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import VOLATILE, Entry
 from aiocache.stores.log.table import MAIN
@@ -210,7 +210,6 @@ class Mover:
         if [words[version_at(key)] for key in keys] != [version for _, version in batch]:
             return False
         size = sum(sizes) + sum(map(len, metas)) + 3 * records.ALIGN * len(keys)
-        size += PAGE * (2 + size // writer.segment_size)
         if len(set(keys)) < len(keys) or not room.is_free(size, _any_of(flags)):
             return False
         return not writer.index.listed(keys, writer.header.buckets)
@@ -317,8 +316,7 @@ def _queue_copies(
     writer: Writer, room: RoomMaker, run: Run, keys: list[bytes], arrival: Arrival, direct: bool
 ) -> None:
     slots = run.slots
-    spare = PAGE * (len(run.area) // writer.segment_size + 2)
-    if is_free := room.is_free(len(run.area) + spare, _any_of(slot[5] for slot in slots)):
+    if is_free := room.is_free(len(run.area), _any_of(slot[5] for slot in slots)):
         writer.queue_copy(run, MAIN, direct=direct)
     for number, slot in enumerate(slots if _trace.on or not is_free else ()):
         if not is_free:

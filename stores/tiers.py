@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from aiocache import _trace
 from aiocache.stores import budgets
-from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.blobs.blob import Blob, size_of
 from aiocache.stores.housekeeping import Housekeeper
 from aiocache.stores.ipc.claims import Claims, HostBoard
 from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, is_value, version_at
@@ -218,10 +218,8 @@ class Tiers:
                     self._promote(found._replace(flags=self.flags), version)
                 self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
                 if self.trace_id and is_read:
-                    size = found.size if isinstance(found, Blob) else len(found.data)
-                    self._trace_hit(
-                        _trace.DISK if log is self.disk else _trace.SHARED, key, size or 0
-                    )
+                    tier = _trace.DISK if log is self.disk else _trace.SHARED
+                    self._trace_hit(tier, key, size_of(found))
                 return found
         return part if partial else None
 

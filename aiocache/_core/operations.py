@@ -21,7 +21,7 @@ from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
 from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
-from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing, size_of
 from aiocache.stores.blobs.leases import Lease
 from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import Tiers
@@ -230,8 +230,7 @@ class Operations:
             size = whole.size
         if size is not None:
             return size
-        found = await self.load(target, to_disk=True)
-        return len(found.data) if isinstance(found, Entry) else found.size or 0
+        return size_of(await self.load(target, to_disk=True))
 
     async def invalidate(self, url: Url) -> None:
         target, tiers = self.target(url), self.handle.attach()

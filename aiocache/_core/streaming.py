@@ -25,7 +25,7 @@ from aiocache._core.window import Slot, Window
 from aiocache._sizes import KIB, MIB
 from aiocache.fetchers import urls
 from aiocache.fetchers.urls import Url, each_url
-from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.blobs.blob import Blob, size_of
 from aiocache.stores.log.records import Entry
 
 AHEAD_BYTES = 64 * MIB
@@ -238,7 +238,7 @@ class Stream:
 
     def _arrive(self, item: _Item, found: Outcome) -> None:
         if isinstance(found, Entry | Blob):
-            size = (found.size or 0) if isinstance(found, Blob) else len(found.data)
+            size = size_of(found)
             self._window.note_size(item, size)
             if self._loaded - self._released + size > AHEAD_BYTES and self._is_kept(found):
                 found = None

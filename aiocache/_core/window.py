@@ -26,7 +26,7 @@ from aiocache._core.schedule.pending import (
 from aiocache._process import fork
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.fetchers.urls import Url
-from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.blobs.blob import Blob, size_of
 from aiocache.stores.log.records import Entry
 
 _SIZES_KEPT = 16
@@ -59,13 +59,11 @@ class Slot(Waiter):
             self.stays = True
             window.note_size(self, download.downloaded or 0)
         elif isinstance(outcome, Entry | Blob):
-            window.note_size(
-                self, len(outcome.data) if isinstance(outcome, Entry) else outcome.size or 0
-            )
+            window.note_size(self, size_of(outcome))
         self.is_done = True
         if window.on_done is not None:
             window.on_done(self, download)
-        elif outcome is not None and isinstance(outcome, Blob):
+        elif isinstance(outcome, Blob):
             self.outcome = outcome
             if self.is_released:  # By the reader's thread, just now.
                 self.outcome = None

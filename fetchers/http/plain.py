@@ -146,8 +146,7 @@ class PlainRequest:
         self._version = version + b"r" if ranges == b"bytes" or self._signed else version
         self._keeps_alive = persistence in _KEEP_ALIVE
         self._start, self._end = start, start + size
-        if (took := time.monotonic() - connection.since) < self._limits.quickest:
-            self._limits.quickest = took
+        self._host.note_reply(time.monotonic() - connection.since)
         return True
 
     def check(self, waited: float, stall_timeout: float) -> None:

@@ -242,3 +242,8 @@ class Blob:
         """The complete blob, read-only. The mapping keeps the pin."""
         assert self.size
         return self.content.map(self.size)
+
+
+def size_of(found: Entry | Blob) -> int:
+    """The object's length, or 0 for a blob that has yet to learn it."""
+    return (found.size or 0) if isinstance(found, Blob) else len(found.data)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from aiocache import _trace
 from aiocache.stores.janitor import PERIOD
 from aiocache.stores.log import policy, records
-from aiocache.stores.log.index import GHOSTS_AT, IndexDamaged, Place
+from aiocache.stores.log.index import GHOSTS_AT, PAGE, IndexDamaged, Place
 from aiocache.stores.log.policy import Use
 from aiocache.stores.log.records import Found
 from aiocache.stores.log.table import MAIN, STAGING, Row
@@ -102,6 +102,7 @@ class RoomMaker:
 
     def is_free(self, size: int, flags: int) -> bool:
         """Whether entries of `size` bytes in all can go to the main lane, with nothing evicted."""
+        size += PAGE * (2 + size // self._writer.segment_size)  # Segments end on whole pages.
         header, room = self._header, self._writer.room()
         if flags & records.EPOCH:
             reserve = policy.staging_reserve(self._writer.budget, header.staging, size)

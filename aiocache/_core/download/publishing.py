@@ -109,5 +109,9 @@ class Publisher:
 
 
 def _settle_future(stored: asyncio.Future[int | None], _: Entry, lane: Lane) -> None:
-    if not stored.done():
-        stored.set_exception(lane) if isinstance(lane, Exception) else stored.set_result(lane)
+    if stored.done():
+        return
+    if isinstance(lane, Exception):
+        stored.set_exception(lane)
+    else:
+        stored.set_result(lane)
