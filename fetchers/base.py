@@ -19,6 +19,10 @@ class Version(NamedTuple):
     modified: str = ""
     #: Whether the source serves ranges of it.
     ranges: bool = False
+    #: For one with no validator: whether its reply says not to count on it staying the same.
+    is_passing: bool = False
+    #: A digest of the credentials that it was fetched with, if the reply may depend on them.
+    owner: str = ""
 
     @property
     def validator(self) -> str:
@@ -37,12 +41,14 @@ class Version(NamedTuple):
 
     def encode(self) -> bytes:
         text = f"{self.etag}\n{self.modified}\n{'r' * self.ranges}"
+        text += "\np" * self.is_passing + (f"\n{self.owner}@" if self.owner else "")
         return text.encode("utf-8", "surrogateescape")
 
     @classmethod
     def decode(cls, raw: bytes) -> Version:
-        etag, modified, ranges, *_ = *raw.decode("utf-8", "surrogateescape").split("\n"), "", ""
-        return cls(etag, modified, bool(ranges))
+        etag, modified, ranges, *rest = *raw.decode("utf-8", "surrogateescape").split("\n"), "", ""
+        owner = next((each[:-1] for each in rest if each.endswith("@")), "")
+        return cls(etag, modified, bool(ranges), "p" in rest, owner)
 
 
 class FirstRequest:
@@ -65,6 +71,8 @@ class Request(NamedTuple):
     #: Raise `NotModified` if the object is still this version.
     unless: Version | None = None
     first: FirstRequest | None = None
+    #: Whether a cached copy will be used if this fails, so that it should not wait for the source.
+    is_check: bool = False
 
     @property
     def is_range(self) -> bool:
