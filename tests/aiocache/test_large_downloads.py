@@ -1,5 +1,6 @@
 """Objects that come over several connections, and downloads that outlive their process."""
 
+import errno
 import hashlib
 import itertools
 import os
@@ -8,7 +9,8 @@ import threading
 
 import pytest
 
-from aiocache import CorruptDataError, FetchError, HttpOptions, NotFoundError
+from aiocache import CacheError, CorruptDataError, FetchError, HttpOptions, NotFoundError
+from aiocache.stores.blobs.blob import Blob
 from tests.origin import Reply, content
 from tests.support import KB, MB, in_forks, python, until
 
@@ -61,6 +63,34 @@ def test_an_object_that_changes_between_parts_starts_over(origin, cache, new_siz
         "/a", content(SIZE), Reply(), Reply(), lambda _: origin.add("/a", new) and None
     )
     assert cache.get(url) == cache.get(url) == new
+
+
+def test_a_disk_that_damages_every_copy_is_blamed_and_not_the_origin(origin, cache, monkeypatch):
+    write = Blob.write
+
+    def write_badly(blob, offset, data):
+        write(blob, offset, data)
+        blob.content.write(offset, b"rotten")
+
+    monkeypatch.setattr(Blob, "write", write_badly)
+    data = content(9 * MB)
+    with pytest.raises(CorruptDataError, match="Check the disk"):
+        cache.get(origin.add("/a", data), sha256=hashlib.sha256(data).hexdigest())
+
+
+def test_want_of_room_is_blamed_and_not_the_origin(origin, cache, monkeypatch):
+    """Two starts are lost to changes, and one to each place that the object could go."""
+
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Blob, "finish", no_room)
+    changing = [Reply(cut=MB, headers={"ETag": '"old"'}), Reply()] * 2
+    with (
+        pytest.raises(CacheError, match="ran out of room"),
+        cache.path(origin.add("/a", content(9 * MB), *changing)),
+    ):
+        pass
 
 
 def test_an_object_that_vanishes_between_parts_leaves_nothing(origin, cache):

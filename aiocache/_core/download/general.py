@@ -10,13 +10,12 @@ from collections.abc import Awaitable, Callable
 from aiocache import _trace
 from aiocache._core import keys
 from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
-from aiocache._core.download.large import BlobDownload, NotKept
+from aiocache._core.download.large import BlobDownload, NotKept, given_up
 from aiocache._core.keys import Target
 from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority, Stored
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
-from aiocache.errors import CorruptDataError, NotFoundError
-from aiocache.fetchers import urls
+from aiocache.errors import NotFoundError
 from aiocache.fetchers.base import Body, Changed, FirstRequest, NotModified, Request, Version
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.stores.blobs import placement
@@ -103,6 +102,7 @@ class Download:
         self._replaces = old is not None
         if old or partial:
             self._traced_as = _trace.RENEWAL
+        causes: list[type[Exception]] = []
         for _ in range(_STARTS):
             try:
                 if partial is not None:
@@ -119,13 +119,10 @@ class Download:
                 if self._replaces:
                     await services.io(self._forget)
                 raise
-            except (Changed, placement.NoRoom, Damaged, Missing):
-                pass
+            except (Changed, placement.NoRoom, Damaged, Missing) as error:
+                causes.append(type(error))
             first = unless = partial = self._pending.partial = None
-        raise CorruptDataError(
-            f"{urls.redact(target.url)} changed each time it was downloaded. Try again when it has"
-            " stopped changing."
-        )
+        raise given_up(target.url, causes)
 
     def _confirmed(self, old: Summary) -> Stored | None:
         tiers, key = self._tiers, self._target.key

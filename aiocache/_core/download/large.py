@@ -158,6 +158,24 @@ class BlobDownload:
         placement.finish(self._tiers, blob, size)
 
 
+def given_up(url: str, causes: list[type[Exception]]) -> CacheError:
+    """The error for a download that has started over for each of `causes`, and will not again."""
+    shown = urls.redact(url)
+    if Damaged in causes or Missing in causes:
+        return CorruptDataError(
+            f"The cache's file for {shown} was damaged while it was being written. Check the disk,"
+            " or use another directory."
+        )
+    if placement.NoRoom in causes:
+        return CacheError(
+            f"The cache ran out of room while {shown} was being downloaded. Free some space, or"
+            " raise disk=."
+        )
+    return CorruptDataError(
+        f"{shown} changed each time it was downloaded. Try again when it has stopped changing."
+    )
+
+
 def _unpin(task: asyncio.Task[Any]) -> None:
     """The frames of a failure would keep its blob open, and so in the cache, until collected."""
     try:
