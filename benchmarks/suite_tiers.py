@@ -20,6 +20,7 @@ from pathlib import Path
 
 import diskcache
 import lmdb
+from xxhash import xxh3_64_intdigest
 
 from aiocache import SyncCache
 from aiocache._core.keys import of_value
@@ -91,6 +92,25 @@ def shared_view(scratch: Path) -> Iterator[Row]:
     row = functools.partial(times, "Shared-tier `view`, 4 KB, 100,000 entries", found["ours"])
     yield row("an LMDB read", found["read"], at_most=2, count=count, unit="us")
     yield row("LMDB in one long transaction (a snapshot)", found["held"], count=count, unit="us")
+
+
+def large_views(scratch: Path) -> Iterator[Row]:
+    """Each view is the caller's own: a copy, or above 256 KiB a mapping whose pages fault in."""
+    with SyncCache(scratch / "cache", memory=0, shared=600 * MB, disk=0, offline=True) as cache:
+        for size in (100 * KB, MB, 4 * MB):
+            urls = [f"http://127.0.0.1/{size}/{name}" for name in names(range(100 * MB // size))]
+            load(cache, map(cache._handle.keys.of_url, urls), os.urandom(size))
+            uses = {
+                "untouched": cache.view,
+                "read": lambda url: xxh3_64_intdigest(cache.view(url)),
+                "get": lambda url: xxh3_64_intdigest(cache.get(url)),
+            }
+            found = interleave({k: functools.partial(each, use, urls) for k, use in uses.items()})
+            for use in ("untouched", "read"):
+                case = f"Shared-tier `view`, {size // KB:,} KB, {use}"
+                yield times(
+                    case, found[use], "`get`, read", found["get"], count=len(urls), unit="us"
+                )
 
 
 def _never() -> bytes:
@@ -218,4 +238,4 @@ def disk_scale(scratch: Path) -> Iterator[Row]:
     yield from compare_sizes(folders)
 
 
-CASES = [shared_view, shared_get_put, hit_rate, disk_scale]
+CASES = [shared_view, large_views, shared_get_put, hit_rate, disk_scale]

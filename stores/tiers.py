@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from aiocache import _trace
+from aiocache._process import views
 from aiocache.stores import budgets
 from aiocache.stores.blobs.blob import Blob, size_of
 from aiocache.stores.housekeeping import Housekeeper
@@ -143,10 +144,14 @@ class Tiers:
                 return entry
         return None
 
-    def view_quick(self, key: bytes, since: float) -> memoryview | None:
-        if key in self.memory.entries and (entry := self._from_memory(key, since, True)):
-            return memoryview(entry.data)
-        if self.shared is not None and (view := self.shared.view(key, since)) is not None:
+    def view_quick(self, key: bytes, since: float, in_place: bool = False) -> memoryview | None:
+        """What is `in_place` is the cache's own memory, and must never reach the user."""
+        if (held := self.memory.entries.get(key)) is not None:
+            is_dear = not in_place and len(held[0].data) > views.LARGEST_COPY
+            if not (is_dear and self.shared is not None and self.shared.slot_of(key)):
+                if entry := self._from_memory(key, since, True):
+                    return memoryview(entry.data) if in_place else views.copied(entry.data)
+        if self.shared is not None and (view := self.shared.view(key, since, in_place)) is not None:
             self.counts[_SHARED_HITS] += 1
             if self.trace_id:
                 self._trace_hit(_trace.SHARED, key, len(view))

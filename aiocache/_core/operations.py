@@ -16,6 +16,7 @@ from aiocache._core.schedule import lookup
 from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import Priority, Stored
 from aiocache._core.schedule.scheduler import MOST_WAITING
+from aiocache._process import views
 from aiocache.errors import CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
@@ -93,7 +94,7 @@ class Operations:
 
     async def _get_range(self, target: Target, start: int, stop: int | None) -> bytes:
         tiers = self.handle.attach()
-        if (view := tiers.view_quick(target.key, target.since)) is not None:
+        if (view := tiers.view_quick(target.key, target.since, in_place=True)) is not None:
             return bytes(view[start:stop])
         for _ in range(MENDS):
             if (
@@ -112,14 +113,10 @@ class Operations:
         raise unmendable(target)
 
     async def view(self, url: Url) -> memoryview:
-        tiers = self.handle.attach()
-
-        def as_view(content: Blob | bytes) -> memoryview:
-            return (
-                placement.view(tiers, content) if isinstance(content, Blob) else memoryview(content)
-            )
-
-        return await self.use(self.target(url), as_view)
+        target, tiers = self.target(url), self.handle.attach()
+        if not target.key:
+            return await self.use(target, views.adopted)
+        return await self.use(target, lambda content: placement.view(tiers, content))
 
     async def get_many(self, given: Iterable[Url], return_exceptions: bool) -> list[Any]:
         tiers, handle_keys = self.handle.attach(), self.handle.keys

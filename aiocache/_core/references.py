@@ -33,7 +33,7 @@ async def make(operations: Operations, url: Url) -> Ref:
     tiers = operations.handle.attach()
     version = tiers.version(target.key) if target.key else None
     before = _copy_of(operations, target)
-    view = _quick_view(operations, target)
+    view = _quick_view(operations, target, in_place=True)
     view = await operations.view(url) if view is None else view
     content = await _hash(operations, view)
     after = _copy_of(operations, target)
@@ -67,8 +67,11 @@ async def resolve(operations: Operations, refs: Iterable[Ref]) -> list[memoryvie
     return views
 
 
-def _quick_view(operations: Operations, target: Target) -> memoryview | None:
-    return operations.handle.attach().view_quick(target.key, target.since) if target.key else None
+def _quick_view(
+    operations: Operations, target: Target, *, in_place: bool = False
+) -> memoryview | None:
+    tiers = operations.handle.attach()
+    return tiers.view_quick(target.key, target.since, in_place) if target.key else None
 
 
 def _copy_of(operations: Operations, target: Target) -> int | None:

@@ -31,7 +31,7 @@ def discard(tiers: Tiers, key: bytes) -> None:
 def lookup(tiers: Tiers, key: bytes) -> memoryview | None:
     found = tiers.get(key, ANY_TIME)
     if not isinstance(found, Blob):
-        return None if found is None else memoryview(found.data)
+        return None if found is None else placement.view(tiers, found.data)
     try:
         return placement.view(tiers, found)
     except (Damaged, Missing):

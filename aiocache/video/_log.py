@@ -11,6 +11,7 @@ import struct
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._process import views
 from aiocache._sizes import KIB, MIB
 from aiocache.stores.blobs.blob import Blob, describe
 from aiocache.stores.log import records
@@ -47,7 +48,7 @@ class GopLog(SharedLog):
         budget = 4 * min(max(grace_bytes, _PINNED), 8 * _PINNED)
         super().__init__(name, lambda: budget, 0.0)
         #: The mapped segments, to be sliced where the catalog says without asking the index.
-        self.arrays: dict[int, Array] = {}
+        self.areas: dict[int, memoryview] = {}
 
     def array(self, key: bytes) -> Array | None:
         """The GOP under `key`, found through the index and checked against its record."""
@@ -56,8 +57,8 @@ class GopLog(SharedLog):
             return self._large_array(key)
         slot = self.slot_of(key)
         mapped = slot and self._maps.get(slot[1])
-        if ORDERED_MEMORY and slot and mapped and mapped[0].obj is view.obj:
-            self.arrays[slot[1]] = np.frombuffer(mapped[0], np.uint8)
+        if ORDERED_MEMORY and slot and mapped:
+            self.areas[slot[1]] = mapped[0]
         return np.frombuffer(view, np.uint8)
 
     def _large_array(self, key: bytes) -> Array | None:
@@ -65,9 +66,9 @@ class GopLog(SharedLog):
         if found is None or isinstance(found, Slot):
             return None
         if not found[0].flags & records.BLOB:
-            return np.frombuffer(found[0].data, np.uint8)  # It was being carried forward.
+            return np.frombuffer(views.adopted(found[0].data), np.uint8)  # It was being moved.
         blob = Blob.open(self, *found)
-        return np.frombuffer(blob.map(), np.uint8) if blob and blob.is_complete() else None
+        return np.frombuffer(blob.view(), np.uint8) if blob and blob.is_complete() else None
 
     def confirms(self, ref: GopRef, video: bytes) -> bool:
         """Off x86 a reader may see a row's words out of order, so it asks the record."""
@@ -84,20 +85,20 @@ class GopLog(SharedLog):
 
     def unpin_dropped(self) -> None:
         super().unpin_dropped()
-        for segment in list(self.arrays):
+        for segment in list(self.areas):
             if segment not in self._maps:
-                self.arrays.pop(segment, None)
+                self.areas.pop(segment, None)
 
     def is_mapping(self) -> bool:
-        return bool(self.arrays) or super().is_mapping()
+        return bool(self.areas) or super().is_mapping()
 
     def forget_segment(self, segment: int) -> None:
         super().forget_segment(segment)
-        self.arrays.pop(segment, None)
+        self.areas.pop(segment, None)
 
     def let_go(self) -> None:
         super().let_go()
-        self.arrays.clear()
+        self.areas.clear()
 
 
 def segment_size(held: int) -> int:

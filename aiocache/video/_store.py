@@ -48,6 +48,7 @@ _SWEEP_WAIT = 0.05
 #: How many arrived references a handle remembers, so as not to count one of them twice.
 _REMEMBERED = 4096
 
+_BYTE = np.dtype(np.uint8)
 _place = struct.Struct("QQ32s").unpack_from
 #: The capacity, the store's id, and the nonce that tells it from a later store with that id.
 State = tuple[int, int | str, int]
@@ -246,7 +247,7 @@ class SharedGopStore:
         return ref
 
     def read(self, ref: GopRef) -> Array:
-        """The GOP's bytes in place, read-only. The array stays valid whatever the store does."""
+        """The GOP's bytes, read-only. The array stays valid whatever the store does."""
         attachment = self._attachment
         if attachment is None or attachment.closed or attachment.catalog.words[REMOVED]:
             attachment = self._attached()
@@ -258,10 +259,9 @@ class SharedGopStore:
                 # The token is read last: if it is still there, so was the place.
                 where, size, found = _place(catalog.memory, 8 * (row + WHERE))
                 if found == token.encode():
-                    offset = where & 0xFFFFFFFF
-                    array = attachment.log.arrays[where >> 32][offset : offset + size]
-                    if len(array) == size:
-                        return array
+                    log, segment, offset = attachment.log, where >> 32, where & 0xFFFFFFFF
+                    if len(data := log.areas[segment][offset : offset + size]) == size:
+                        return np.frombuffer(log.private_view(segment, offset, data), _BYTE)
         except (AttributeError, KeyError, TypeError, ValueError):
             pass
         return self._read_by_index(attachment, ref)

@@ -11,7 +11,6 @@ An open `Blob` pins its file: eviction passes it by, and `clear` leaves its byte
 from __future__ import annotations
 
 import contextlib
-import mmap
 import os
 import struct
 import time
@@ -238,10 +237,13 @@ class Blob:
             if expected[0] and self._checksums(offset, data) != expected:
                 self._sums.write(self._sums_at + offset // BLOCK * 8, bytes(8))
 
-    def map(self) -> mmap.mmap:
-        """The complete blob, read-only. The mapping keeps the pin."""
+    def view(self) -> memoryview:
+        """The complete blob, for the user. It keeps the pin."""
         assert self.size
-        return self.content.map(self.size)
+        try:
+            return self.content.map_private(0, self.size).toreadonly()
+        except OSError:  # Strict overcommit counts all of it as memory. A copy would fail too.
+            return memoryview(self.content.map(self.size))
 
 
 def size_of(found: Entry | Blob) -> int:

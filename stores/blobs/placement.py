@@ -7,6 +7,7 @@ import errno
 import os
 import tempfile
 
+from aiocache._process import views
 from aiocache._process.files import File, memory_file
 from aiocache._sizes import MIB
 from aiocache.stores import budgets
@@ -202,19 +203,21 @@ def copy(tiers: Tiers, blob: Blob, log: Log | None, version: int) -> Blob | None
     return twin
 
 
-def view(tiers: Tiers, blob: Blob) -> memoryview:
-    """A complete blob in place: in shared memory if it fits there, else its checked file mapped."""
+def view(tiers: Tiers, blob: Blob | bytes) -> memoryview:
+    """For the user. A blob is mapped from shared memory if it fits, else from its checked file."""
+    if not isinstance(blob, Blob):
+        return views.copied(blob)  # The memory tier, and other readers, may have these bytes.
     if not blob.size:
         return memoryview(b"")
     if blob.log is not None and blob.log is tiers.disk:
         version, shared = tiers.version(blob.entry.key), tiers.shared
         fits = shared is not None and blob.size <= shared.own_budget() // 2
         if fits and blob.is_live() and (twin := copy(tiers, blob, shared, version)):
-            return memoryview(twin.map())
+            return twin.view()
         blob.check()
     elif blob.log is not None and blob.log.verifies:
         blob.check()
-    return memoryview(blob.map())
+    return blob.view()
 
 
 def note_damage(tiers: Tiers, blob: Blob) -> None:

@@ -6,10 +6,12 @@ writer free a dropped segment at once by cutting it. Only views map a segment, a
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from aiocache._process import views
 from aiocache._process.files import File
 from aiocache.stores.log import media, policy, records
 from aiocache.stores.log.index import (
@@ -138,8 +140,9 @@ class SharedLog(Log):
                 return  # The slot was read while a writer changed it.
         yield Run(area, slots)
 
-    def view(self, key: bytes, since: float) -> memoryview | None:
-        """A packed entry's bytes in place, or a copy while views keep too much memory alive."""
+    def view(self, key: bytes, since: float, in_place: bool = False) -> memoryview | None:
+        """A packed entry's bytes, for the user. Our own code never writes, and may ask for them
+        `in_place`. Either gets a copy while views keep too much memory alive."""
         glance = _, _, drops, crowded = _glance(self._memory)
         if drops != self._drops or crowded:
             self.unpin_dropped()
@@ -164,11 +167,22 @@ class SharedLog(Log):
                     meta = bytes(area[offset + HEAD.size : offset + HEAD.size + meta_size])
                     if records.checksum_of(key, data, meta, flags) != checksum:
                         return None
-                return data if checked >= since else None
+                if checked < since:
+                    return None
+                return data if in_place else self.private_view(segment, offset + head, data)
         entry = self.get(key)
         if entry is None or entry.flags & BLOB or entry.checked < since:
             return None
-        return memoryview(entry.data)
+        return views.adopted(entry.data)
+
+    def private_view(self, segment: int, offset: int, data: memoryview) -> memoryview:
+        """For the user, of `data`, which lies there."""
+        if len(data) > views.LARGEST_COPY:
+            with contextlib.suppress(OSError):  # It has been dropped, but `data` keeps its bytes.
+                file = File(self.medium.open(media.segment_name(segment)))
+                if file.pin() and (view := views.mapped(file, offset, len(data))):
+                    return view
+        return views.copied(data)
 
     def _map(self, segment: int, end: int) -> tuple[memoryview, int] | None:
         try:

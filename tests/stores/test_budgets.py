@@ -165,7 +165,8 @@ def test_defaults_follow_the_tightest_cgroup(tmp_path, line, limit):
     assert budgets.usable_memory(tmp_path) == MB
 
 
-def test_pinned_segments_are_counted_until_their_views_go(open_cache, directory):
+def test_pinned_segments_are_counted_until_their_views_go(open_cache, directory, monkeypatch):
+    monkeypatch.setattr("aiocache._process.views.LARGEST_COPY", 0)
     budget = 2 * MB
     cache, views = open_cache(**only("shared", budget)), {}
     for name in range(700):

@@ -18,7 +18,7 @@ import functools
 import os
 import resource
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as xxh3
@@ -27,6 +27,7 @@ from aiocache._core.client import Client, Target, drive
 from aiocache._formats.tar_samples import Sample
 from aiocache._process import fork
 from aiocache._process.tasks import each_of
+from aiocache._process.views import adopted, copied
 from aiocache._sizes import GIB, MIB
 from aiocache.datasets._shards.blocks import Block, Blocks, Pread
 from aiocache.datasets._shards.index import Member, SampleTable
@@ -156,7 +157,7 @@ class RandomAccess:
             block = self._wanted_block(sample_id, table)
             ranges = ranges or drive(self._fetch(self._client, sample_id, table, block))
             pread = functools.partial(_read_ranges, ranges)
-            if sample := _sample(shard.url, table, position, self._typed(pread)):
+            if sample := _sample(shard.url, table, position, self._typed(pread, copied)):
                 if not table.unread_version or LocalFile(shard.url).stamp == table.unread_version:
                     return sample
             # The cached copy may be of another version than the index, and the source's be right.
@@ -230,7 +231,9 @@ class RandomAccess:
                 raise outdated(shard)
         else:
             tiers, key = self._client.tiers, target.key
-            found = tiers.view_quick(key, target.since) or tiers.get(key, target.since)
+            found = tiers.view_quick(key, target.since, in_place=True) or tiers.get(
+                key, target.since
+            )
         return None if found is None else self._hold(number, self._opened(target, table, found))
 
     def _find_block(self, block: Block) -> Pread | None:
@@ -247,10 +250,7 @@ class RandomAccess:
         descriptors = max(1, abs(resource.getrlimit(resource.RLIMIT_NOFILE)[0]) // 8)
         weight = max(1, _MOST_OPEN / descriptors)
         if isinstance(found, LocalFile):
-            if self._views and found.mapping is not None:
-                pread = _slicer(memoryview(found.mapping), found)
-            else:
-                pread = self._typed(found.pread)
+            pread = found.view if self._views else found.pread
             unread = found if table.unread_version else None
             return _Open(table, pread, unread, found, 0, weight, _Closed(local_path(target.url)))
         if isinstance(found, Blob):
@@ -258,13 +258,13 @@ class RandomAccess:
             closed = _Closed(found.path) if found.path else None
             return _Open(table, pread, None, found.content, found.size or 0, weight, closed)
         view = found if isinstance(found, memoryview) else memoryview(found.data)
-        pread = _slicer(view) if self._views else _copier(view)
-        weight = _PRIVATE if isinstance(view.obj, bytes) else 1
+        pread = self._typed(_copier(view))
+        weight = _PRIVATE if isinstance(view.obj, bytes | bytearray) else 1
         return _Open(table, pread, None, view, table.size, weight, _Closed(key=target.key))
 
-    def _typed(self, pread: Pread) -> Pread:
+    def _typed(self, pread: Pread, view: Callable[[bytes], memoryview] = adopted) -> Pread:
         """Gives `memoryview`s if the dataset is to."""
-        return (lambda size, start: memoryview(pread(size, start))) if self._views else pread
+        return (lambda size, start: view(pread(size, start))) if self._views else pread
 
     def _hold(self, number: int, opened: _Open) -> _Open:
         """Open shards take descriptors, and cannot be evicted, so there are only so many."""
@@ -388,12 +388,6 @@ def _sample(url: str, table: SampleTable, position: int, pread: Pread) -> Sample
 
 def _copier(view: memoryview) -> Pread:
     return lambda size, start: view[start : start + size].tobytes()
-
-
-def _slicer(view: memoryview, file: LocalFile | None = None) -> Pread:
-    if file is None:
-        return lambda size, start: view[start : start + size]
-    return lambda size, start: view[start : start + size] if file.is_unchanged() else b""
 
 
 def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:

@@ -198,7 +198,7 @@ class SampleTable:
     @property
     def is_private(self) -> bool:
         """Whether it is this process's own copy, and not a view of shared memory."""
-        return isinstance(self._data.obj, bytes)
+        return isinstance(self._data.obj, bytes | bytearray)
 
     def sample(self, number: int) -> tuple[str, Iterator[Member]]:
         data, members_at, keys_at = self._data, self._members_at, self._keys_at

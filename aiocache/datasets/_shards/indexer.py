@@ -29,6 +29,7 @@ from aiocache.datasets._shards.shard import SKIM_IF_UNREAD, LinkResolver, Member
 from aiocache.datasets._shards.sources import known_stamp, name_of
 from aiocache.errors import CorruptDataError, FormatError, NotFoundError
 from aiocache.fetchers import urls
+from aiocache.stores.tiers import ANY_TIME
 
 T = TypeVar("T")
 
@@ -90,14 +91,14 @@ class Indexer:
     def table_if_indexed(self, shard: ShardInfo) -> SampleTable | None:
         """For a shard that nobody has counted: its sample table, if this machine has indexed it."""
         target = Client.of(self.cache).target(shard.url)
-        if shard.digest or not self.cache.lookup(_pointer(target, False)):
+        if shard.digest or not self._in_place(_pointer(target, False)):
             return None
         digest = self.run(lambda: self._pointed(target, False))
         return self.cached_table(shard._replace(digest=digest))
 
     def cached_table(self, shard: ShardInfo) -> SampleTable | None:
         """It blocks, but needs neither the loop nor the network."""
-        view = shard.digest and self.cache.lookup(self._table_key(shard.digest))
+        view = shard.digest and self._in_place(self._table_key(shard.digest))
         return self._agreed(shard, SampleTable(view)) if view else None
 
     async def table(self, shard: ShardInfo) -> tuple[str, SampleTable]:
@@ -186,7 +187,12 @@ class Indexer:
         return stamp
 
     async def _lookup(self, key: str) -> memoryview | None:
-        return await self.client.blocking(self.cache.lookup, key)
+        return await self.client.blocking(self._in_place, key)
+
+    def _in_place(self, key: str) -> memoryview | None:
+        """`lookup` would give each worker a copy of a small table."""
+        tiers = Client.of(self.cache).tiers
+        return tiers.view_quick(keys.of_value(key), ANY_TIME, True) or self.cache.lookup(key)
 
     async def _put(self, key: str, data: bytes) -> None:
         await self.client.blocking(self.cache.put, key, data)

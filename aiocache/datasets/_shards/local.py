@@ -17,7 +17,7 @@ import os
 import signal
 from typing import Any
 
-from aiocache._process import syscalls
+from aiocache._process import syscalls, views
 from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError
@@ -58,10 +58,20 @@ class LocalFile:
 
     @functools.cached_property
     def mapping(self) -> mmap.mmap | None:
-        """None where the file system has none. Slicing a view of it touches no page."""
+        """None where the file system has none."""
         with contextlib.suppress(OSError, ValueError):
             return mmap.mmap(self.fd, self.size, prot=mmap.PROT_READ)
         return None
+
+    def mapped_view(self, start: int, count: int) -> memoryview | None:
+        """For the user. None if a copy is the better way, or the only one."""
+        is_worth_it = count > views.LARGEST_COPY and start + count <= self.size
+        return views.mapped(self._file, start, count) if is_worth_it else None
+
+    def view(self, count: int, start: int) -> memoryview:
+        """`pread` for the user. A file that has changed is not mapped, as it may have been cut."""
+        mapped = self.mapped_view(start, count)
+        return mapped if mapped and self.is_unchanged() else views.adopted(self.pread(count, start))
 
     def is_in_memory(self) -> bool:
         """By a sample. False also where the file system cannot tell, as FUSE cannot."""
@@ -121,16 +131,18 @@ class LeasedMapping:
 
 
 class FileViews:
-    """The same for views. They outlast any lease, which is the risk of those who ask for them."""
+    """The same for views of the bytes from `start` to `stop`, sliced as from 0, each part once.
+    They outlast any lease, which is the risk of those who ask for them."""
 
-    def __init__(self, file: LocalFile) -> None:
-        self._file = file
+    def __init__(self, file: LocalFile, start: int, stop: int) -> None:
+        self._file, self._start = file, start
+        self._mapped = file.mapped_view(start, stop - start)
 
     def __getitem__(self, span: slice) -> memoryview:
-        return memoryview(self._file[span])
+        return views.adopted(self._file[self._start + span.start : self._start + span.stop])
 
     def __enter__(self) -> Any:
-        return self if self._file.mapping is None else memoryview(self._file.mapping)
+        return self._mapped or self
 
     def __exit__(self, *_: object) -> None:
         self._file.check()

@@ -16,13 +16,14 @@ from aiocache._core.client import CacheBase, Client, drive
 from aiocache._formats import tar
 from aiocache._formats.tar import Chunk, Members
 from aiocache._formats.tar_samples import Grouper, NamingRules, Pattern, Sample, SampleRun
+from aiocache._process.views import adopted, copied
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
 from aiocache.datasets._frameworks.ranks import worker_count
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shards.ahead import MOST_AHEAD, Ahead
-from aiocache.datasets._shards.local import FileViews, LeasedMapping, LocalFile
+from aiocache.datasets._shards.local import FileViews, LeasedMapping
 from aiocache.datasets._shards.shard import (
     IN_FILE,
     SKIM_ALWAYS,
@@ -275,7 +276,7 @@ class SampleStream:
                 self._shard, self._shard.source, *self._span, skim_from=spacing
             )
         while not self._waiting and (found := await self._scanner.next()):
-            slicer = _slicer_for(found[1], self._shard.file, self._views)
+            slicer = _slicer_for(*found, self._shard, self._views)
             self._waiting.extend((some, slicer) for some in _pieces(found[0], slicer))
         return bool(self._waiting)
 
@@ -341,9 +342,7 @@ class SampleStream:
         except FormatError:
             await self._shard.reject()
             raise
-        return iter(
-            [grouper.feed(parts, [memoryview(data) if self._views else data], member.heads)]
-        )
+        return iter([grouper.feed(parts, [adopted(data) if self._views else data], member.heads)])
 
     async def _fetch(self, member: Members) -> bytes:
         [name], [head], [start], [size], links = member
@@ -351,6 +350,8 @@ class SampleStream:
             return await self._shard.member(head, start, size)
         self._links = self._links or LinkResolver(self._shard)
         start, size = await self._links.resolve(head, name, links[0])
+        if self._views:  # The target's own view is of that chunk, and may have been written to.
+            self._shard.anywhere.drop_chunk()
         return await self._shard.anywhere.read(start, size, ahead=False)
 
 
@@ -361,12 +362,18 @@ class _Slicer(NamedTuple):
     reach: int
 
 
-def _slicer_for(chunk: Chunk, file: LocalFile | None, views: bool) -> _Slicer:
+def _slicer_for(members: Members, chunk: Chunk, shard: Shard, views: bool) -> _Slicer:
     if chunk is not IN_FILE:
-        data = memoryview(chunk.data) if views else chunk.data
+        data: Any = chunk.data
+        if views and members.names:
+            data = memoryview(data) if shard.source.owns_chunks else copied(data)
         return _Slicer(contextlib.nullcontext(data), chunk.base, chunk.base + len(data))
+    file = shard.file
     assert file is not None
-    return _Slicer(FileViews(file) if views else LeasedMapping(file), 0, file.size)
+    if not views or not members.names:
+        return _Slicer(LeasedMapping(file), 0, file.size)
+    start, stop = members.starts[0], min(members.starts[-1] + members.sizes[-1], file.size)
+    return _Slicer(FileViews(file, start, stop), start, file.size)
 
 
 def _cut(data: Any, url: str, keys: list[str], columns: list[_Column]) -> list[Sample]:

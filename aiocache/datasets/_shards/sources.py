@@ -19,7 +19,7 @@ from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import BLOCK, GROWTH, Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.log import Log
-from aiocache.stores.log.records import Entry
+from aiocache.stores.log.records import LARGEST_PACKED, Entry
 from aiocache.stores.tiers import ANY_TIME, Tiers
 
 #: Read from the cache at a time. Each chunk costs about 100 microseconds besides its bytes.
@@ -41,6 +41,14 @@ class ShardBytes:
 
     def may_reach(self, stop: int) -> bool:
         return True
+
+    @property
+    def owns_chunks(self) -> bool:
+        """False if a chunk may be the very object that the cache keeps in memory."""
+        return True
+
+    def drop_chunk(self) -> None:
+        self._held = _NOTHING
 
     async def chunk(self, offset: int, count: int = 0) -> Chunk:
         """It ends at or before `offset` only if the source does."""
@@ -105,6 +113,10 @@ class CachedBytes(ShardBytes):
     def known_size(self) -> int | None:
         return self._reader.known_size
 
+    @property
+    def owns_chunks(self) -> bool:
+        return (self.known_size or 0) > LARGEST_PACKED
+
     def may_reach(self, stop: int) -> bool:
         size = self.known_size
         return size is None or stop <= size
@@ -137,6 +149,10 @@ class RangeBytes(ShardBytes):
         self._client = client
         self._url = url
         self._parts = held
+
+    @property
+    def owns_chunks(self) -> bool:
+        return False
 
     async def _next_chunk(self, offset: int, count: int) -> Chunk:
         data = self._parts.pop(offset, None)

@@ -2,6 +2,7 @@
 
 import array
 import collections
+import mmap
 import pickle
 import random
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from aiocache import CacheError, EvictedError
+from aiocache._process.views import LARGEST_COPY
 from aiocache.video import GopRef, SharedGopStore, _log, _store
 from tests.aiocache.video.support import audit, gop_bytes, payload, store_files
 from tests.support import KB, MB, until
@@ -108,7 +110,7 @@ def test_arrays_are_read_only_and_outlive_everything(create, size):
     with pytest.raises(ValueError, match="WRITEABLE"):
         found.setflags(write=True)
     if size <= MB:
-        assert np.shares_memory(found, store.get_batch([ref])[0])
+        assert isinstance(found.base.obj, mmap.mmap) == (size > LARGEST_COPY)
     churn(store, 10, MB)
     store.cleanup()
     assert found.tobytes() == payload("a", size)
