@@ -61,12 +61,14 @@ class Lender:
         return 0
 
     def _look(self) -> tuple[Header | None, bool]:
-        """The tier's header, and whether a writer may be adding to it."""
+        """The tier's header, with what a writer has announced; and whether one is at work."""
         try:
             index = Index(File(self._medium.open(media.INDEX)))
             for _ in range(3):  # A writer may be saving the header.
                 with contextlib.suppress(IndexDamaged):
-                    return index.load()
+                    header, busy = index.load()
+                    header.main += index.announced() if busy else 0
+                    return header, busy
         except OSError:
             return None, False
         return None, True

@@ -73,7 +73,7 @@ class RoomMaker:
         self._writer = writer
         self._header = writer.header
         self._attempts = attempts
-        self._looked_at = 0
+        self._looked_at = self._granted = self._announced = 0
         self._turn_ends = 0.0
         self._consumed: list[bytes] = []
         self._window_share = policy.window_share(writer.log.own_budget(), writer.log.windows())
@@ -92,12 +92,12 @@ class RoomMaker:
         if size > room:
             return None
         if not flags & records.EPOCH:
-            return MAIN if self._free(size, room, None) else None
-        if self._may_stay(size, room, arrival) and self._free(size, room, MAIN):
+            return MAIN if self._take(size, room, None) else None
+        if self._may_stay(size, room, arrival) and self._take(size, room, MAIN):
             return MAIN
-        staged = arrival is Arrival.NEW and self._free(size, room, STAGING)
+        staged = arrival is Arrival.NEW and self._take(size, room, STAGING)
         if arrival is not Arrival.SPILLED:
-            self._note_miss(key, 0 if staged else size)
+            self.note_miss(key, 0 if staged else size)
         return STAGING if staged else None
 
     def is_free(self, size: int, flags: int) -> bool:
@@ -108,12 +108,12 @@ class RoomMaker:
             reserve = policy.staging_reserve(self._writer.budget, header.staging, size)
             if header.main + size > room - max(reserve, self._window_share):
                 return False
-        return self._fits(size, room)
+        return self._fits(size, room) and self._take(size, room, None)
 
     def grow(self, row: Row, extra: int, flags: int) -> bool:
         """Find room for `extra` more bytes of a pinned blob."""
         room, lane = self._writer.room(), STAGING if flags & records.EPOCH else None
-        return row.size + extra <= room and self._free(extra, room, lane)
+        return row.size + extra <= room and self._take(extra, room, lane)
 
     def shrink(self) -> bool:
         """Evict what no longer fits, now that a queue has borrowed its room."""
@@ -132,6 +132,19 @@ class RoomMaker:
         header = self._header
         pinned = max(0, header.retired - self._writer.segment_size)
         return header.main + header.staging + pinned + size <= room
+
+    def _take(self, size: int, room: int, epoch_lane: int | None) -> bool:
+        """A queue that cannot wait for our lock goes by the index file. It records its loan before
+        it looks there, and we announce before we look at the loans, so one sees the other."""
+        if not self._free(size, room, epoch_lane):
+            return False
+        self._granted += size
+        if self._granted - self._announced > self._writer.segment_size:
+            self._announced = self._granted
+            self._writer.index.announce(self._granted)
+            if self._writer.room() < room:
+                raise Pause(0)
+        return True
 
     def _free(self, size: int, room: int, epoch_lane: int | None) -> bool:
         if self._fits(size, room):
@@ -251,7 +264,7 @@ class RoomMaker:
             return row.is_blob > 0 and tick <= header.clock  # Looking at a blob costs little.
         return True
 
-    def _note_miss(self, key: bytes, refused: int) -> None:
+    def note_miss(self, key: bytes, refused: int) -> None:
         """`refused` bytes move the clock as if written, or a full tier's would stand still."""
         writer, header = self._writer, self._header
         writer.log.misses += 1

@@ -52,6 +52,8 @@ GLANCE = struct.Struct("<8x4I")
 #: After the header: its checksum, and whether a writer is at work.
 _SEAL = struct.Struct("<Q?")
 _BUSY_AT = _HEADER.size + 8
+#: Then the bytes that this writer may add before it saves the header again.
+_COMING_AT = _BUSY_AT + 1
 #: The header page also holds a ring of the segments last retired, and the `epoch` policy's ghosts.
 _DROPS_AT, DROPS_KEPT = 512, 128
 GHOSTS_AT = 1024
@@ -191,7 +193,14 @@ class Index:
             self._may_save = True
 
     def mark_busy(self) -> None:
-        self.write(_BUSY_AT, b"\1")
+        self.write(_BUSY_AT, b"\1" + bytes(U64.size))
+
+    def announce(self, size: int) -> None:
+        self.write(_COMING_AT, U64.pack(size))
+
+    def announced(self) -> int:
+        size: int = U64.unpack(self.read(_COMING_AT, U64.size))[0]
+        return size
 
     def reset(self, header: Header) -> None:
         """Empty the table. It keeps its first pages, which a full disk would not give back."""

@@ -14,7 +14,7 @@ import aiocache.transfer as tq
 from aiocache import SyncCache
 from aiocache.stores import lender, queues
 from aiocache.stores.ipc import control_block, reaper
-from aiocache.stores.log import transaction
+from aiocache.stores.log import eviction, transaction
 from aiocache.transfer import _joining
 from tests.aiocache.transfer.support import (
     everything,
@@ -332,3 +332,32 @@ def test_a_damaged_loan_takes_no_room_and_is_mended(directory, open_cache):
     assert queued(cache, "disk") == 0
     open_queue(name="q")
     assert queued(cache, "disk") == MB
+
+
+@pytest.mark.parametrize("size", [3 * MB, 9 * MB], ids=["packed", "blob"])
+@pytest.mark.parametrize("moment", ["_free", "lane_for"])
+def test_a_queue_does_not_take_the_room_that_a_slow_writer_has_found(
+    directory, open_cache, monkeypatch, size, moment
+):
+    monkeypatch.setattr(transaction, "LOCK_WAIT", 0.1)
+    set_budgets(directory, shared=1, disk=2 * BUDGET)
+    cache, client = open_cache(**only("disk", 2 * BUDGET)), open_queue()
+    fill(cache, ["first"])
+
+    def stop_with_room_found():
+        real = getattr(eviction.RoomMaker, moment)
+
+        def stop(*given):
+            setattr(eviction.RoomMaker, moment, real)
+            found = real(*given)
+            signal.raise_signal(signal.SIGSTOP)
+            return found
+
+        setattr(eviction.RoomMaker, moment, stop)
+        fill(cache, ["large"], size)
+
+    with Child(stop_with_room_found) as child:
+        assert child.wait() == "stopped"
+        assert put_until_full(client) > 4 * MB
+        assert child.send(signal.SIGCONT) == "done"
+    assert all_taken(directory, "disk", client) <= 2 * BUDGET + margin(2 * BUDGET)
