@@ -31,6 +31,7 @@ from aiocache.stores.log.transaction import guarded
 from aiocache.stores.log.writer import Writer
 from aiocache.stores.memory import MemoryTier
 from aiocache.stores.mover import Item, Mover
+from aiocache.stores.overflow import Overflow
 from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, TierConfig
 
@@ -71,6 +72,7 @@ class Tiers:
         self.flags = (records.EPOCH if config.epoch else 0) | (0 if self.disk else VOLATILE)
         #: Keys of the blobs that this process has lately streamed, which `epoch` evicts first.
         self.consumed: collections.deque[bytes] = collections.deque(maxlen=32)
+        self.overflow = Overflow(self.mover, self.shared, self.disk, epoch=config.epoch)
         self._words = session.words
         self._housekeeper = Housekeeper(session, self.mover, self.shared, self.disk)
         self.janitor = self._housekeeper.janitor
@@ -270,7 +272,7 @@ class Tiers:
         return self.mover.in_tier(log, drop, urgent=True)
 
     def _promote(self, entry: Entry, version: int) -> None:
-        if self.mover.move(self.shared, [(entry, version)], Arrival.PROMOTED) == [None]:
+        if not self.overflow.promote(entry, version) and not self.overflow.is_due_on_disk():
             self.remember(entry, version)
 
     def summary(
@@ -322,6 +324,7 @@ class Tiers:
             return [] if self.disk else [None] * len(items)
         lanes = self.mover.move_quick(self.shared, items, owed=self.disk is not None, wait=wait)
         if self.disk is not None and lanes:
+            self.overflow.note(lanes[-1])
             self.janitor.wake()
             return lanes if all(lanes) else list(itertools.takewhile(bool, lanes))
         return lanes
@@ -342,6 +345,7 @@ class Tiers:
         """For each entry, its lane in the shared tier; else 0 if it is on disk; else None."""
         lanes = self.mover.move(self.shared, items, Arrival.NEW, owed=self.disk is not None)
         if self.disk is not None and any(lanes):
+            self.overflow.note(lanes[-1])
             self.janitor.wake()
         rest = [item for item, lane in zip(items, lanes, strict=True) if lane is None]
         on_disk = iter(self.store_on_disk(rest))

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from aiocache import SyncCache
+from aiocache import HttpOptions, SyncCache
 from aiocache._core import keys
+from aiocache.datasets import Lookahead, UrlDataset
 from aiocache.stores import mover
 from aiocache.stores.blobs import placement
 from aiocache.stores.session import TierConfig
@@ -258,3 +259,29 @@ def test_a_large_entry_is_not_starved_by_writers_that_take_the_room_it_frees(
     monkeypatch.setattr(mover, "_SPILL_WAIT", 0.05)
     fill(cache, ["large"], 128 * KB)
     assert rounds and present(cache, ["large"], 128 * KB)
+
+
+def _epoch_over(cache, urls):
+    dataset = UrlDataset(urls, cache=cache)
+    batches = Lookahead([list(range(n, n + 10)) for n in range(0, len(urls), 10)], dataset)
+    return [data for batch in batches for data in dataset.__getitems__(batch)]
+
+
+@pytest.mark.parametrize(("disk", "passes_by"), [(1000 * MB, True), (3 * MB, False)])
+def test_look_ahead_goes_past_a_full_shared_tier_to_a_larger_disk(
+    open_cache, origin, disk, passes_by
+):
+    objects = origin.add_many(600, 20 * KB)
+    cache = open_cache(policy="epoch", shared=4 * MB, disk=disk, http=HttpOptions(concurrency=8))
+    assert _epoch_over(cache, list(objects)) == list(objects.values())
+    assert len(origin.requests()) == 600
+    assert (tiers_of(cache).shared.header().evictions < 200) == passes_by
+
+
+def test_a_new_dataset_takes_over_the_shared_tier_that_it_goes_past(open_cache, origin):
+    old, new = origin.add_many(400, 20 * KB, "/old"), origin.add_many(400, 20 * KB, "/new")
+    options = {"policy": "epoch", "shared": 4 * MB, "disk": 1000 * MB}
+    _epoch_over(open_cache(**options), list(old))
+    _epoch_over(cache := open_cache(**options), list(new))
+    kept = [url for url in new if tiers_of(cache).shared.slot_of(cache._handle.keys.of_url(url))]
+    assert len(kept) > 150

@@ -75,7 +75,8 @@ class PlainDownloads:
             _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
             _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
         entry = tiers.entry(key, cast("bytes", body), version)
-        self._services.publisher.add(entry, download.version, self._published, request)
+        publisher = self._services.publisher
+        publisher.add(entry, download.version, self._published, request, _is_read_later(download))
         self._arrived()
 
     def _published(self, request: PlainRequest, entry: Entry, lane: int | Exception | None) -> None:
@@ -91,7 +92,9 @@ class PlainDownloads:
     def _copy(self, download: PendingDownload, entry: Entry, lane: int | None) -> Entry | None:
         """The entry with bytes of its own, if a waiter or the memory tier has a use for them."""
         tiers = self._tiers
-        stays = tiers.stays(lane)
+        stays = tiers.stays(lane) or (
+            lane == 0 and _is_read_later(download) and tiers.overflow.is_due_on_disk()
+        )
         if stays and not download.wants_entry:
             return None
         if not (
@@ -114,3 +117,8 @@ class PlainDownloads:
         request.cancel()
         if download.trace_number:
             _trace.emit(_trace.END, _trace.CANCELLED, download.trace_number)
+
+
+def _is_read_later(download: PendingDownload) -> bool:
+    """Whether it is in a window, whose reader will take it from the tiers."""
+    return not download.wants_entry and bool(download.waiters) and download.waiters[0].will_read

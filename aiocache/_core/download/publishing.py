@@ -32,7 +32,7 @@ class Publisher:
         self._task: asyncio.Task[None] | None = None
         #: The bytes added since the last `flush`.
         self.size = 0
-        self._straight_to_disk = False
+        self._straight_to_disk = self._are_read_later = False
         self._wait = _WAIT if loop_thread.is_current() else 0
 
     def write_straight_to_disk(self) -> None:
@@ -40,8 +40,11 @@ class Publisher:
         copy, and push out what a running job is reading."""
         self._straight_to_disk = self._tiers.disk is not None
 
-    def add(self, entry: Entry, version: int, done: Done, subject: object) -> None:
+    def add(
+        self, entry: Entry, version: int, done: Done, subject: object, is_read_later: bool = False
+    ) -> None:
         """After a `flush`, `done` is called once other processes can find the entry."""
+        self._are_read_later = is_read_later and (self._are_read_later or not self.items)
         self.items.append((entry, version))
         self._done.append((done, subject))
         self.size += len(entry.data)
@@ -62,7 +65,7 @@ class Publisher:
 
     def _store_now(self) -> int | None:
         """How many could be stored with no wait, or None if the lock is busy."""
-        if self._straight_to_disk:
+        if self._straight_to_disk or self._overflows():
             return 0
         lanes: Sequence[Lane]
         try:
@@ -73,6 +76,9 @@ class Publisher:
             lanes = [error] * len(self.items)
         self._settle(lanes)
         return len(lanes)
+
+    def _overflows(self) -> bool:
+        return self._are_read_later and self._tiers.overflow.is_due_on_disk()
 
     async def _store_rest(self) -> None:
         busy = 0
@@ -91,6 +97,8 @@ class Publisher:
         try:
             if self._straight_to_disk:
                 return self._tiers.store_on_disk(items)
+            if self._overflows() and None not in (lanes := self._tiers.store_on_disk(items)):
+                return lanes
             return self._tiers.store_many(items, quick=False)
         except Exception as error:
             return [error] * len(items)
