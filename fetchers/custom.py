@@ -47,7 +47,7 @@ class CustomSource:
             return await HttpBody(self._client, request, self._get).opened()
         if request.is_range:
             raise NoRanges
-        attempts = Attempts(self._client, request.url)
+        attempts = Attempts(self._client, request)
         while True:
             attempts.count += 1
             try:

@@ -87,7 +87,7 @@ class HttpBody:
         self._get = get or client.get
         self._ranges = ranges
         self._max_bytes = max_bytes or client.options.max_bytes
-        self._attempts = Attempts(client, request.url)
+        self._attempts = Attempts(client, request)
         self._known = request.expect is not None
         self._joinable = True
         self._position = self._position_at_failure = request.start
@@ -113,7 +113,7 @@ class HttpBody:
             start = self._position if joins else self._request.start
             first = self._request.first if self._attempts.count == 1 else None
             try:
-                reply = await self._get(self._request.url, self._conditions(start), first)
+                reply = await self._attempts.send(self._get, self._conditions(start), first)
                 if reply.response.status not in (200, 203, 206, 304, 416):
                     await self._attempts.after_status(reply)
                     continue

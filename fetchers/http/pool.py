@@ -7,8 +7,10 @@ import codecs
 import collections
 import importlib
 import socket
+import ssl
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlsplit
 
 import aiohappyeyeballs
@@ -23,6 +25,8 @@ from aiocache.fetchers.http.routes import Addresses, Routes
 
 if TYPE_CHECKING:
     from aiocache.fetchers.http.session import SessionConnection
+
+T = TypeVar("T")
 
 #: Seconds for which an unused connection is kept.
 _KEEP_ALIVE = 15.0
@@ -58,6 +62,8 @@ class Pool:
         self._on_aiohttp: type[SessionConnection] | None = None
         self._loading = asyncio.Lock()
         self.in_use: set[Connection] = set()
+        #: The tasks that wait for a server to connect or to reply, and not for anything of ours.
+        self.listening: set[object] = set()
         #: Oldest first: over all hosts, and by origin for each kind.
         self._idle: collections.OrderedDict[Connection, None] = collections.OrderedDict()
         self._idle_direct: dict[str, dict[Connection, None]] = {}
@@ -71,7 +77,7 @@ class Pool:
     ) -> Response:
         if connection := self._take(origin, self._idle_direct if direct else self._idle_sessions):
             try:
-                return await connection.get(target, headers)
+                return await self._listen(connection.get(target, headers))
             except HungUp:
                 pass
         return await self.get_afresh(host, origin, target, headers, direct=direct)
@@ -89,10 +95,18 @@ class Pool:
             raise
         self.in_use.add(made)
         self._set_timer()
-        response = await made.get(target, headers)
+        response = await self._listen(made.get(target, headers))
         if isinstance(response, DirectResponse):
             self._sessions.keep(response.connection.link, origin)
         return response
+
+    async def _listen(self, step: Awaitable[T]) -> T:
+        self.listening.add(task := asyncio.current_task())
+        try:
+            return await step
+        finally:
+            self.listening.discard(task)
+            del task  # Or an error's traceback would hold the task that holds the error.
 
     def take_direct(self, origin: str) -> DirectConnection | None:
         return self._take(origin, self._idle_direct)  # type: ignore[return-value]
@@ -119,15 +133,22 @@ class Pool:
         parts = urlsplit(origin)
         name, is_tls = parts.hostname or "", parts.scheme == "https"
         context = await self._routes.tls() if is_tls else None
+        port = parts.port or (443 if is_tls else 80)
+        link = await self._listen(self._dial(origin, name, port, context))
+        return DirectConnection(host, origin, self.give_back, link, self._scratch)
+
+    async def _dial(
+        self, origin: str, name: str, port: int, context: ssl.SSLContext | None
+    ) -> socket.socket:
         async with asyncio.timeout(self._stall_timeout):
-            places = await self._addresses.of(name, parts.port or (443 if is_tls else 80))
+            places = await self._addresses.of(name, port)
             link = await aiohappyeyeballs.start_connection(
                 places, happy_eyeballs_delay=_NEXT_ADDRESS
             )
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if context is not None:
                 link = await self._sessions.secure(link, origin, name, context)
-        return DirectConnection(host, origin, self.give_back, link, self._scratch)
+        return link
 
     async def _open_session(self, host: Host, origin: str) -> Connection:
         proxy = self._routes.proxy_for(origin)
