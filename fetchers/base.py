@@ -26,8 +26,9 @@ class Version(NamedTuple):
 
     @property
     def validator(self) -> str:
-        """A value under which ranges may be joined, or "". A weak ETag is not one."""
-        return self.etag if self.etag and not self.etag.startswith("W/") else self.modified
+        """A value under which ranges may be joined, or "". A weak ETag is not one, and no date
+        may stand in for it (RFC 9110, 13.1.5)."""
+        return "" if self.etag.startswith("W/") else self.etag or self.modified
 
     @property
     def joinable(self) -> bool:
@@ -88,7 +89,8 @@ class NotModified(Exception):
 
 
 class NoRanges(Exception):
-    """The source will only give the whole object, of `size` bytes if it says."""
+    """Only the whole object will do, of `size` bytes if the source says. It gives no ranges, or
+    none that are sure to be of one version."""
 
     def __init__(self, size: int | None = None) -> None:
         self.size = size

@@ -151,7 +151,7 @@ class _Call:
             if status < 300 or status in (304, 416) or retry.status_may_pass(status):
                 return reply
             try:
-                body = await _start_of(Transfer(reply.response, client.options, encoded=False))
+                body = await _start_of(Transfer(reply.response, client.options))
             except BaseException:
                 client.finish(reply)
                 raise

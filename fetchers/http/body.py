@@ -1,9 +1,9 @@
 """An HTTP body that outlasts its connections.
 
 When a transfer breaks, the rest is asked for with `Range` and `If-Range`. Where that cannot be done
-(no validator, an encoded body, a server that ignores `Range`) the body is read again from its
-start, and its first bytes are compared, by hash, with those already handed out. If the version or
-those bytes differ, `Changed` is raised, so bytes of two versions never join.
+(no strong validator, an encoded body, a server that ignores or refuses `Range`) the body is read
+again from its start, and its first bytes are compared, by hash, with those already handed out. If
+the version or those bytes differ, `Changed` is raised, so bytes of two versions never join.
 """
 
 from __future__ import annotations
@@ -26,20 +26,19 @@ from aiocache.fetchers.base import (
     too_large,
     undeclared_limit,
 )
-from aiocache.fetchers.http import retry
+from aiocache.fetchers.http import retry, versions
 from aiocache.fetchers.http.attempts import Attempts
 from aiocache.fetchers.http.client import Client, Reply
 from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
 from aiocache.fetchers.http.host_limits import Host
 from aiocache.fetchers.http.plain import Listener, PlainRequest
-from aiocache.fetchers.http.transfer import ENCODINGS, Transfer
+from aiocache.fetchers.http.transfer import Transfer, encoding_of
 
-_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-\d{1,19}|\*)/(\d{1,19})")
-#: Values of Content-Encoding that mean none. The last few are common mistakes in buckets.
-_PLAIN = ("", "identity", "none", "aws-chunked", "utf-8", "binary")
+_CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19})")
+#: What servers that do not know `Range` answer to it.
+_RANGE_REFUSED = (400, 405, 406, 501)
 #: A transfer that got this much further before it broke earns its retries anew.
 _PROGRESS = 4096
-_LONGEST_VALIDATOR = 1024
 _UNKNOWN = Version()
 
 #: Makes a request for a URL with these headers. A `FirstRequest` may take a direct connection.
@@ -89,6 +88,9 @@ class HttpBody:
         self._max_bytes = max_bytes or client.options.max_bytes
         self._attempts = Attempts(client, request)
         self._known = request.expect is not None
+        self._unless = request.unless
+        if request.is_range and not (request.unless and request.unless.validator):
+            self._unless = None  # A 304 would join a cached range to others, on a weak word.
         self._joinable = True
         self._position = self._position_at_failure = request.start
         self._handed_out = self._skipped = xxh3_128()
@@ -113,15 +115,23 @@ class HttpBody:
             start = self._position if joins else self._request.start
             first = self._request.first if self._attempts.count == 1 else None
             try:
-                reply = await self._attempts.send(self._get, self._conditions(start), first)
-                if reply.response.status not in (200, 203, 206, 304, 416):
+                headers = self._conditions(start)
+                reply = await self._attempts.send(self._get, headers, first)
+                status = reply.response.status
+                if status in _RANGE_REFUSED and "Range" in headers:
+                    self._client.finish(reply)
+                    self._do_without_ranges(None)
+                    continue
+                if status not in (200, 203, 206, 304, 416):
                     await self._attempts.after_status(reply)
                     continue
                 self._reply = reply
                 self._client.limits.served(reply.host)
-                if reply.response.status == 416:
+                if status == 416:
                     return await self._accept_end(_content_range(reply.response)[1])
-                return self._accept(reply.response, start)
+                if status != 304:
+                    return self._accept(reply.response, start)
+                self._not_modified(reply.response)
             except Refused as refusal:
                 raise self._attempts.error(str(refusal), refusal.status) from refusal.__cause__
             except FetchError:
@@ -135,28 +145,41 @@ class HttpBody:
             headers["Range"] = f"bytes={start}-{'' if request.stop is None else request.stop - 1}"
             if self.version.validator:
                 headers["If-Range"] = self.version.validator
-        if request.unless is not None and self._position == request.start:
-            if request.unless.etag:
-                headers["If-None-Match"] = request.unless.etag
-            elif request.unless.modified:
-                headers["If-Modified-Since"] = request.unless.modified
+        if self._unless is not None:
+            if self._unless.etag:
+                headers["If-None-Match"] = self._unless.etag
+            elif self._unless.modified:
+                headers["If-Modified-Since"] = self._unless.modified
         return headers
 
-    def _accept(self, response: Response, asked_from: int) -> None:
-        request, status = self._request, response.status
-        if status == 304:
-            if request.unless is None or self._position > request.start:
-                raise Refused("The server said 'not modified' unasked. Check it", status)
+    def _not_modified(self, response: Response) -> None:
+        """Returns only if the object must be asked for after all."""
+        held, self._unless = self._unless, None
+        if held is None or not (held.etag or held.modified):
+            raise Refused("The server said 'not modified' unasked. Check it", 304)
+        if versions.confirms(response.headers, held):
             raise NotModified
-        encoded, partial = _is_encoded(response), status == 206
+        self.close()
+
+    def _do_without_ranges(self, size: int | None) -> None:
+        if self._request.is_range:
+            raise NoRanges(size)
+        self._joinable = False
+
+    def _accept(self, response: Response, asked_from: int) -> None:
+        request, self._unless = self._request, None
+        encoded, partial = encoding_of(response), response.status == 206
         start, size = _content_range(response) if partial else (0, response.content_length)
+        # Some servers give the range's length for the object's. From 0, only this can show it.
+        if partial and (start, size) == (0, request.stop) and not (self._known or self._ranges):
+            start = size = None
         size = None if encoded else size
         ranges = partial or self._ranges or response.headers.get("Accept-Ranges") == "bytes"
         # Cloud Storage unpacks such an object on the way, but measures ranges by what it stores.
         packed = encoded or response.headers.get("X-Goog-Stored-Content-Encoding") == "gzip"
-        self._identify(_version(response, ranges and not packed), size)
+        self._identify(response, ranges and not packed, size)
         misplaced = partial and (packed or start != asked_from)
-        if request.is_range and (misplaced or not partial):
+        if request.is_range and (misplaced or not partial or not self.version.validator):
             raise NoRanges(size)
         self._joinable = self._joinable and not (packed or misplaced)
         if misplaced:
@@ -164,12 +187,13 @@ class HttpBody:
         if skip := self._position - (asked_from if partial else 0):
             self._skipped = xxh3_128()
         self._skip = skip
-        self._transfer = Transfer(response, self._client.options, encoded=encoded)
+        self._transfer = Transfer(response, self._client.options, encoded)
 
-    def _identify(self, version: Version, size: int | None) -> None:
+    def _identify(self, response: Response, ranges: bool, size: int | None) -> None:
+        resized = None not in (size, self.size) and size != self.size
         if not self._known:
-            self.version, self._known = version, True
-        elif version.differs(self.version) or (None not in (size, self.size) and size != self.size):
+            self.version, self._known = versions.to_keep(response.headers, ranges), True
+        elif resized or versions.named(response.headers).differs(self.version):
             raise Changed
         if size is not None:
             self.size, limit = size, self._max_bytes
@@ -184,11 +208,9 @@ class HttpBody:
         if position and (total is None or not self._known):
             total = await self._probe_size()
         if total is None or total > position:
-            if request.is_range:
-                raise NoRanges(total)
-            if not (position and self._joinable):
+            if not (request.is_range or (position and self._joinable)):
                 raise Refused(retry.advice(416), 416)
-            self._joinable = False
+            self._do_without_ranges(total)
             raise Interrupted("the server refuses to send the rest")
         if self.size not in (None, total) or total < position > request.start:
             raise Changed
@@ -229,8 +251,7 @@ class HttpBody:
             raise Changed
         elif self._position == self.size:
             self._finish()
-        # A range with a validator is never read again from its start.
-        if not (self._done or (request.is_range and self.version.validator)):
+        if not (self._done or request.is_range):  # A range is never read again from its start.
             self._handed_out.update(chunk)
         return chunk
 
@@ -282,22 +303,6 @@ class HttpBody:
 def _content_range(response: Response) -> tuple[int | None, int | None]:
     """Where the body starts, and the object's size. Without the size, a range is of no use."""
     span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
-    return (int(span[1]) if span[1] else None, int(span[2])) if span else (None, None)
-
-
-def _is_encoded(response: Response) -> bool:
-    if not (encoding := response.headers.get("Content-Encoding", "")):
-        return False
-    encoding = encoding.lower().strip()
-    if "," in encoding:  # Some S3 servers keep the framing of the upload: "gzip,aws-chunked".
-        encoding = ",".join(e for e in map(str.strip, encoding.split(",")) if e not in _PLAIN)
-    if encoding not in _PLAIN and encoding not in ENCODINGS:
-        message = f"Content-Encoding {encoding[:40]!r} is not supported. Serve gzip, or none"
-        raise Refused(message, response.status)
-    return encoding not in _PLAIN
-
-
-def _version(response: Response, ranges: bool) -> Version:
-    etag, modified = response.headers.get("ETag", ""), response.headers.get("Last-Modified", "")
-    usable = len(etag) + len(modified) <= _LONGEST_VALIDATOR and (etag + modified).isprintable()
-    return Version(etag, modified, ranges) if usable else Version(ranges=ranges)
+    if span is None or (span[1] and not int(span[1]) <= int(span[2]) < int(span[3])):
+        return None, None
+    return int(span[1]) if span[1] else None, int(span[3])

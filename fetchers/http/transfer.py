@@ -5,23 +5,39 @@ from __future__ import annotations
 import time
 import zlib
 
+from aiocache.fetchers.base import Refused
 from aiocache.fetchers.http.connection import Interrupted, Response, TooSlow
 from aiocache.fetchers.options import HttpOptions
 
 #: Encoded bytes that may come beyond twice what they decode to. A body could be endless padding.
 _OVERHEAD = 1 << 20
 _PIECE = 1 << 20
-ENCODINGS = ("gzip", "x-gzip", "deflate")
+_GZIP_START = 0x1F
+_DECODED = ("gzip", "x-gzip", "deflate")
+#: The other codings of HTTP. Any word but these is a label that an uploader put on plain bytes.
+_UNSUPPORTED = ("br", "zstd", "compress", "x-compress", "dcb", "dcz", "aes128gcm")
+
+
+def encoding_of(response: Response) -> str:
+    """The coding to undo, or ""."""
+    if not (labels := response.headers.get("Content-Encoding", "")):
+        return ""
+    words = map(str.strip, labels.lower().split(","))
+    coding = ",".join(word for word in words if word in _DECODED or word in _UNSUPPORTED)
+    if coding and coding not in _DECODED:
+        message = f"Content-Encoding {coding[:40]!r} is not supported. Serve gzip, or none"
+        raise Refused(message, response.status)
+    return coding
 
 
 class Transfer:
-    def __init__(self, response: Response, options: HttpOptions, *, encoded: bool) -> None:
+    def __init__(self, response: Response, options: HttpOptions, encoding: str = "") -> None:
         self._response = response
         self._options = options
-        self._decoder = _Decoder() if encoded else None
+        self._decoder = _Decoder(encoding) if encoding else None
         self._framed = response.is_framed()
         #: Whether it looks the same whole and cut. An encoding marks its own end.
-        self.open_ended = not self._framed and not encoded
+        self.open_ended = not self._framed and not encoding
         self._received = self._decoded = 0
         # Since the rate was last judged: seconds spent waiting, and bytes.
         self._waited = 0.0
@@ -64,8 +80,10 @@ class _Decoder:
     """Undoes a Content-Encoding in bounded pieces, and raises `zlib.error` on damage. A gzip body
     may have several members."""
 
-    def __init__(self) -> None:
+    def __init__(self, encoding: str) -> None:
         self._stream = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        #: Some servers send deflate without its zlib header. The first byte tells.
+        self._may_be_raw = encoding == "deflate"
         self._input = b""
         self._more = False
 
@@ -74,6 +92,9 @@ class _Decoder:
         return self._stream.eof
 
     def feed(self, data: bytes) -> None:
+        if self._may_be_raw and data[0] & 0x0F != zlib.DEFLATED and data[0] != _GZIP_START:
+            self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._may_be_raw = False
         self._input += data
 
     def take(self) -> bytes:

@@ -150,18 +150,16 @@ def test_ranges_of_two_versions_never_mix(origin, cache, new, begin):
 
 
 @pytest.mark.parametrize("length", [100 * KB, 9 * MB])
-@pytest.mark.parametrize("etag", [True, False])
-def test_a_cut_range_is_continued_unless_the_object_changed(origin, cache, length, etag):
-    data, cut = content(10 * MB), Reply(cut=length // 2, etag=etag)
-    origin.always["*"] = Reply(etag=etag)
+def test_a_cut_range_is_continued_unless_the_object_changed(origin, cache, length):
+    data, cut = content(10 * MB), Reply(cut=length // 2)
     url = origin.add("/a", data, cut)
     for _ in range(2):
         assert cache.get(url, start=7, stop=7 + length) == data[7 : 7 + length]
-    resumed_at = 7 + length // 2 if etag else 7
+    resumed_at = 7 + length // 2
     assert [seen.headers["range"] for seen in origin.log[1:]] == [
         f"bytes={resumed_at}-{length + 6}"
     ]
-    url = origin.add("/b", data, cut, lambda _: origin.add("/b", data[::-1]) and Reply(etag=etag))
+    url = origin.add("/b", data, cut, lambda _: origin.add("/b", data[::-1]) and None)
     with pytest.raises(CorruptDataError):
         cache.get(url, start=7, stop=7 + length)
 
@@ -171,6 +169,8 @@ def test_a_cut_range_is_continued_unless_the_object_changed(origin, cache, lengt
     [
         Reply(ranges=False),
         Reply(416),
+        Reply(400),
+        Reply(501),
         Reply(206, {"Content-Range": "bytes 0-9/10"}, b"0123456789"),
         Reply(206, {"Content-Range": "bytes 2-4/*"}, b"234"),
     ],

@@ -32,9 +32,9 @@ def test_a_cut_body_is_continued_where_it_broke(origin, cache, size, framing):
     assert len(origin.log) == (3 if framing == "close" else 2)
 
 
-def test_a_date_stands_in_for_a_weak_etag(origin, cache):
-    data, weak = content(100 * KB), Reply(etag=False, modified=DATE, headers={"ETag": 'W/"1"'})
-    url = origin.add("/a", data, dataclasses.replace(weak, cut=5000), weak)
+def test_an_old_date_stands_in_for_an_etag(origin, cache):
+    data, dated = content(100 * KB), Reply(etag=False, modified=DATE)
+    url = origin.add("/a", data, dataclasses.replace(dated, cut=5000), dated)
     assert cache.get(url) == data
     assert (origin.log[1].headers["if-range"], origin.log[1].status) == (DATE, 206)
 
@@ -74,7 +74,10 @@ def test_an_object_that_never_stops_changing_is_an_error(origin, cache):
         Reply(status=206, body=b"x" * 9000, headers={"Content-Range": "bytes 1000-9999/10000"}),
         Reply(status=206, body=b"x" * 100, headers={"Content-Range": "bytes 5000-5099/*"}),
         Reply(status=206, body=b"x" * 5000),
+        Reply(status=206, body=b"x" * 5000, headers={"Content-Range": "bytes 5000-9999/5000"}),
         Reply(status=416, headers={"Content-Range": "bytes */10000"}),
+        Reply(status=400),
+        Reply(status=501),
     ],
 )
 def test_a_wrong_answer_to_a_range_is_never_joined(origin, cache, wrong):
@@ -176,9 +179,22 @@ def test_gzip_that_is_asked_for_has_ranges_and_size_of_the_content(origin, open_
     assert origin.log[0].headers["accept-encoding"] == "gzip"
 
 
-def test_deflate_is_decoded(origin, cache):
-    reply = Reply(headers={"Content-Encoding": "deflate"})
-    assert cache.get(origin.add("/a", zlib.compress(b"abc" * 99), reply)) == b"abc" * 99
+@pytest.mark.parametrize("wbits", [15, 9, -15, 31], ids=["zlib", "small window", "raw", "gzip"])
+@pytest.mark.parametrize("level", [0, 6])
+def test_deflate_is_decoded(origin, cache, wbits, level):
+    data = content(KB) * 100
+    packed = zlib.compress(data, level, wbits)
+    origin.always["/a"] = reply = Reply(headers={"Content-Encoding": "deflate"})
+    cut = dataclasses.replace(reply, framing="close", cut=len(packed) - 9)
+    assert cache.get(origin.add("/a", packed, cut)) == data
+
+
+@pytest.mark.parametrize("label", ["base64", "UTF-8", "image/jpeg", "7bit, aws-chunked"])
+def test_a_label_that_is_no_coding_gives_the_stored_bytes(origin, cache, label):
+    origin.always["*"] = Reply(headers={"Content-Encoding": label})
+    assert cache.get(origin.add("/a", b"YWJj")) == b"YWJj"
+    assert cache.get(origin.add("/b", b"YWJj"), start=1, stop=3) == b"WJ"
+    assert [seen.status for seen in origin.log] == [200, 206]
 
 
 @pytest.mark.parametrize(

@@ -217,9 +217,7 @@ def test_a_cache_that_evicts_the_version_in_the_middle_of_a_read(
     assert_same(found, [videos[version][1][30]])
 
 
-def test_a_server_that_cannot_confirm_a_version_is_named_as_the_cause(
-    open_cache, store, origin, url
-):
+def test_a_server_that_names_no_version_is_read_whole(open_cache, store, origin, url, videos):
     origin.always["*"] = Reply(etag=False)
-    with pytest.raises(CorruptDataError, match=r"no ETag.*revalidate_after"):
-        VideoReader(cache=open_cache(revalidate_after=0), store=store).frames(url, [30])
+    found = VideoReader(cache=open_cache(revalidate_after=0), store=store).frames(url, [30])
+    assert_same(found, [videos[0][1][30]])
