@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from typing import TypeVar
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from aiocache.fetchers import signatures
+
 T = TypeVar("T")
 Url = str | os.PathLike[str]
 
@@ -29,24 +31,6 @@ _AUTHORITY = re.compile(r"[^:/?#]+://[^/?#]*")
 #: A URL whose path and query go on the wire as they are.
 _LEGAL = re.compile(r"[^:/?#]++://[^/?#]*+(/[A-Za-z0-9._~:/?\[\]@!$&'()*+,;=-]*+)")
 _ILLEGAL = re.compile(r"[^A-Za-z0-9._~:/?\[\]@!$&'()*+,;=%-]+|%(?![0-9A-Fa-f]{2})")
-
-_TOKENS = {f"{p}security-token" for p in ("", "x-amz-", "x-oss-", "x-cos-")}
-#: Parameters that show a URL is presigned, and all those that then change with each signing.
-_SIGNING = [
-    ({f"{p}signature"}, {p + name for name in names.split()} | _TOKENS)
-    for p, names in (
-        ("x-amz-", "algorithm credential date expires signedheaders signature"),
-        ("x-goog-", "algorithm credential date expires signedheaders signature"),
-        ("x-oss-", "signature-version credential date expires additional-headers signature"),
-        ("q-", "sign-algorithm ak sign-time key-time header-list url-param-list signature"),
-    )
-]
-_SIGNING += [
-    ({"signature", signer}, {"signature", signer, "expires", "policy"} | _TOKENS)
-    for signer in ("awsaccesskeyid", "googleaccessid", "ossaccesskeyid", "key-pair-id", "keyname")
-]
-_AZURE = "sig sv ss srt sp se st spr sip sr si sdd ses skoid sktid skt ske sks skv saoid suoid scid"
-_SIGNING.append(({"sig", "sv"}, set(_AZURE.split())))
 
 _SECRET_NAME = re.compile(
     r"sig|token|key|secret|pass|pwd|auth|cred|policy|sess|code|jwt|mac|hash", re.I
@@ -120,10 +104,7 @@ def identity(url: str) -> str:
     path, _, query = url.partition("?")
     if "ig" not in query.lower():
         return url
-    pairs = [(pair.partition("=")[0].lower(), pair) for pair in query.split("&")]
-    names = {name for name, _ in pairs}
-    dropped = {name for marks, parts in _SIGNING if marks <= names for name in parts}
-    kept = "&".join(pair for name, pair in pairs if name not in dropped)
+    kept = signatures.strip(query)
     return f"{path}?{kept}" if kept else path
 
 

@@ -70,7 +70,7 @@ class Addresses:
     def url(self, thing):
         if thing.manner == "odd":
             return f"{self.home}/{thing.name}/a b/猫%2F+c"
-        query = f"?X-Amz-Signature={random.getrandbits(64)}" if thing.manner == "signed" else ""
+        query = f"?X-Amz-Signature={random.randbytes(32).hex()}" * (thing.manner == "signed")
         return f"{self._bases.get(thing.manner, self.home)}/{thing.name}{query}"
 
 

@@ -19,16 +19,6 @@ QUOTED = {
     "/a#part": "/a",
     "?q=1": "/?q=1",
 }
-SIGNED = [
-    "X-Amz-Algorithm=A&X-Amz-Credential={0}&X-Amz-Date={0}&X-Amz-Expires=9&X-Amz-Signature={0}"
-    "&X-Amz-SignedHeaders=host&X-Amz-Security-Token={0}",
-    "X-Goog-Credential={0}&X-Goog-Date={0}&X-Goog-Signature={0}",
-    "AWSAccessKeyId={0}&Expires={0}&Signature={0}",
-    "Policy={0}&Signature={0}&Key-Pair-Id={0}",
-    "OSSAccessKeyId={0}&Expires={0}&Signature={0}&security-token={0}",
-    "q-ak={0}&q-sign-time={0}&q-key-time={0}&q-signature={0}",
-    "sv=2024&se={0}&sp=r&sig={0}",
-]
 SECRET = "hunter2hunter2"
 
 
@@ -68,21 +58,6 @@ def test_a_redirect_loop_ends(origin, cache):
     with pytest.raises(FetchError, match="more than 10 redirects"):
         cache.get(origin.base + "/a")
     assert len(origin.log) == 11
-
-
-@pytest.mark.parametrize("query", SIGNED)
-def test_a_url_signed_anew_is_a_hit(origin, cache, query):
-    origin.always["*"] = lambda seen: Reply(body=seen.path.encode())
-    first = f"/a?versionId=1&{query.format('one')}"
-    assert cache.get(origin.base + first) == first.encode()
-    assert cache.get(f"{origin.base}/a?versionId=1&{query.format('two')}") == first.encode()
-    assert cache.get(f"{origin.base}/a?versionId=2&{query.format('one')}") != first.encode()
-
-
-@pytest.mark.parametrize("name", ["signature", "sig", "expires", "policy", "X-Amz-Date"])
-def test_a_lone_parameter_is_no_signature(origin, cache, name):
-    origin.always["*"] = lambda seen: Reply(body=seen.path[-1].encode())
-    assert cache.get_many(f"{origin.base}/a?{name}={n}" for n in (1, 2)) == [b"1", b"2"]
 
 
 @pytest.mark.parametrize(

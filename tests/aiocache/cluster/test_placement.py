@@ -36,7 +36,7 @@ def test_the_order_of_the_nodes_does_not_matter():
 
 
 def test_two_signatures_of_one_url_have_one_owner():
-    urls = [f"https://host/a?X-Amz-Signature={n}&X-Amz-Date={n}" for n in range(2)]
+    urls = [f"https://host/a?X-Amz-Signature={n:064}&X-Amz-Date={n}" for n in range(2)]
     assert fingerprint(KEYS, urls[0]) == fingerprint(KEYS, urls[1])
 
 

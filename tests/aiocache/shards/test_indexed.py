@@ -234,7 +234,9 @@ def test_a_manifest_works_where_it_was_written_and_in_wids(cache, origin, tmp_pa
 def test_a_failed_manifest_leaves_the_old_one_and_no_secret_is_written(cache, origin, tmp_path):
     [url], _ = serve(origin, [2])
     (folder := tmp_path / "out").mkdir()
-    signed = url.replace("://", "://me:hunter2@") + "?X-Amz-Signature=hunter2"
+    signed = (
+        url.replace("://", "://me:hunter2@") + f"?X-Amz-Signature={0:064}&X-Amz-Credential=hunter2"
+    )
     write_manifest(cache, signed, folder / "m.json")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert b"hunter2" not in b"".join(before.values())
