@@ -95,7 +95,7 @@ def shared_view(scratch: Path) -> Iterator[Row]:
 
 
 def large_views(scratch: Path) -> Iterator[Row]:
-    """Each view is the caller's own: a copy, or above 256 KiB a mapping whose pages fault in."""
+    """Each view is the caller's own: a copy, or above 256 KiB a mapping that has served before."""
     with SyncCache(scratch / "cache", memory=0, shared=600 * MB, disk=0, offline=True) as cache:
         for size in (100 * KB, MB, 4 * MB):
             urls = [f"http://127.0.0.1/{size}/{name}" for name in names(range(100 * MB // size))]

@@ -55,7 +55,7 @@ class Housekeeper:
             self._put_off = 0
             mover.flush(wait=False, stop=self.janitor.is_stopping)
         if self._shared is not None:
-            self._shared.unpin_dropped()
+            self._shared.tidy()
         mapping = self._shared is not None and self._shared.is_mapping()
         return self._reclaim() or bool(self._mover.backlog) or mapping
 

@@ -108,17 +108,17 @@ class File:
 
     def _map(self, offset: int, length: int, protection: int, flags: int) -> mmap.mmap:
         area = mmap.mmap(-1, length, mmap.MAP_PRIVATE | _MAP_NORESERVE, protection)
-        address = _address_of(area)
+        address = address_of(area)
         if _libc_mmap(address, length, protection, flags | _MAP_FIXED, self.fd, offset) != address:
             code = ctypes.get_errno()
             raise OSError(code, os.strerror(code))
         return area
 
 
-def _address_of(area: mmap.mmap) -> int | None:
+def address_of(area: mmap.mmap) -> int:
     py_buffer = (ctypes.c_void_p * 16)()
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(area), py_buffer, 0)
-    address: int | None = py_buffer[0]
+    address: int = py_buffer[0] or 0
     ctypes.pythonapi.PyBuffer_Release(py_buffer)
     return address
 

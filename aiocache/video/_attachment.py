@@ -98,7 +98,7 @@ class Attachment:
         """An idle process must not keep dropped segments alive through its mappings."""
         if self.catalog.words[REMOVED]:
             self.log.let_go()
-        self.log.unpin_dropped()
+        self.log.tidy()
         return self.log.is_mapping()
 
     def remove(self) -> None:

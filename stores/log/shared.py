@@ -43,6 +43,7 @@ _glance, _u32, _slot, _head = (
     HEAD.unpack_from,
 )
 _stamp, _SLOT_SIZE = U32.pack_into, SLOT.size
+_Mapped = tuple[memoryview, int, views.Spares]
 
 
 class SharedLog(Log):
@@ -50,8 +51,8 @@ class SharedLog(Log):
 
     def __init__(self, name: str, budget: Callable[[], int], created: float) -> None:
         super().__init__(media.SharedMedium(name), budget, created)
-        #: Per mapped segment: the mapping, and how far the file is known to reach.
-        self._maps: dict[int, tuple[memoryview, int]] = {}
+        #: Per mapped segment: the mapping, how far the file is known to reach, and those of views.
+        self._maps: dict[int, _Mapped] = {}
         self._drops = 0
         #: Called when this process first pins a segment, which it must then let go of in time.
         self.on_map: Callable[[], None] = lambda: None
@@ -177,14 +178,17 @@ class SharedLog(Log):
 
     def private_view(self, segment: int, offset: int, data: memoryview) -> memoryview:
         """For the user, of `data`, which lies there."""
-        if len(data) > views.LARGEST_COPY:
+        if len(data) > views.LARGEST_COPY and (mapped := self._maps.get(segment)):
+            if view := mapped[2].take(offset):
+                return view
             with contextlib.suppress(OSError):  # It has been dropped, but `data` keeps its bytes.
                 file = File(self.medium.open(media.segment_name(segment)))
                 if file.pin() and (view := views.mapped(file, offset, len(data))):
+                    mapped[2].add(offset, view)
                     return view
         return views.copied(data)
 
-    def _map(self, segment: int, end: int) -> tuple[memoryview, int] | None:
+    def _map(self, segment: int, end: int) -> _Mapped | None:
         try:
             known = self._maps.get(segment)
             if known is not None and end <= len(known[0]):
@@ -199,7 +203,11 @@ class SharedLog(Log):
         except OSError:
             return None
         # Touching a page past the end of the file would be SIGBUS.
-        mapped = self._maps[segment] = area, min(size, len(area))
+        mapped = self._maps[segment] = (
+            area,
+            min(size, len(area)),
+            known[2] if known else views.Spares(),
+        )
         return mapped if end <= mapped[1] else None
 
     def unpin_dropped(self) -> None:
@@ -211,6 +219,12 @@ class SharedLog(Log):
             for drop in range(self._drops, drops):
                 self.forget_segment(_u32(self._memory, drop_offset(drop))[0])
         self._drops = drops
+
+    def tidy(self) -> None:
+        """For a janitor."""
+        self.unpin_dropped()
+        for _, _, spares in self._maps.copy().values():
+            spares.tidy()
 
     def is_mapping(self) -> bool:
         return bool(self._maps)

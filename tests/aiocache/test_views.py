@@ -3,6 +3,7 @@
 import os
 import secrets
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from aiocache.datasets import IndexedShardDataset, iter_samples
 from aiocache.video import SharedGopStore
 from tests.origin import content
 from tests.shards import COMPRESSORS, hard_link, publish, samples_of, tar_of
-from tests.support import KB, MB, run_python
+from tests.support import KB, MB, in_forks, run_python, until
 
 torch = pytest.importorskip("torch")
 
@@ -32,7 +33,7 @@ def scribble(view):
     with warnings.catch_warnings(action="ignore"):
         array = np.frombuffer(view, np.uint8)
         assert not array.flags.writeable
-        torch.from_numpy(array).add_(1)
+        torch.from_numpy(array).numpy()[:] += 1  # torch's own threads do not survive a fork.
     assert bytes(view) != before
 
 
@@ -88,14 +89,32 @@ def test_views_leave_the_process_mappings_to_spare(cache, monkeypatch):
         with open("/proc/self/maps") as file:
             return sum(".seg" in line for line in file)
 
-    monkeypatch.setattr(views, "_MOST_MAPPINGS", len(views._mappings) + 10)
+    monkeypatch.setattr(views, "_MOST_MAPPINGS", 10)
+    monkeypatch.setattr(views, "_mappings", set())
     cache.put("value", content(300 * KB))
     cache.lookup("value")
     before = mappings()
     for _ in range(2):
         held = [cache.lookup("value") for _ in range(30)]
-        assert mappings() - before == 10 and held == [content(300 * KB)] * 30
+        assert mappings() - before in (9, 10) and held == [content(300 * KB)] * 30
         del held
+
+
+def test_a_mapping_serves_again_only_if_it_is_unused_and_unwritten(cache):
+    cache.put("value", content(MB))
+    area = weakref.ref(cache.lookup("value").obj)
+    piece = np.frombuffer(cache.lookup("value"), np.uint8)[-5:]
+    assert piece.base.base.obj is area() and cache.lookup("value").obj is not area()
+
+    def in_a_child(_):
+        scribble(cache.lookup("value"))
+        return cache.lookup("value") == content(MB)
+
+    assert in_forks(2, in_a_child) == [True, True]
+    area = weakref.ref((view := cache.lookup("value")).obj)
+    scribble(view[-1:])
+    del view
+    until(lambda: area() is None)
 
 
 @pytest.mark.parametrize("size", SIZES)
