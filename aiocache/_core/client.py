@@ -50,6 +50,7 @@ __all__ = [
     "keys",
     "ranges",
     "unmendable",
+    "values",
 ]
 
 T = TypeVar("T")

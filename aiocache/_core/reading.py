@@ -68,6 +68,11 @@ class Reader(Waiter):
             await self._advance(0)
 
     @property
+    def content(self) -> Content | None:
+        """The copy that is being read, which the cache may have replaced since."""
+        return self._content
+
+    @property
     def known_size(self) -> int | None:
         if self._local is not None:
             return os.fstat(self._local.fileno()).st_size
