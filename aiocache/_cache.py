@@ -17,7 +17,7 @@ from aiocache._formats.buffers import flatten
 from aiocache._process.tasks import clean_up
 from aiocache.fetchers.urls import Url, redact
 from aiocache.stores import upkeep
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME
 from aiocache.stores.upkeep import Stats, VerifyReport
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Cache(CacheBase):
         """
         handle = self._handle
         if not start and stop is None and sha256 is None and (key := handle.keys.of_url(url)):
-            if entry := handle.attach().get_quick(key, handle.keys.since()):
+            if entry := handle.attach().get_quick(key, handle.keys.since(url)):
                 return entry.data
         return await self._operations.get(url, start, stop, sha256)
 
@@ -46,7 +46,7 @@ class Cache(CacheBase):
         """The object, read-only and not copied. It outlasts eviction and `close` unchanged."""
         handle = self._handle
         if key := handle.keys.of_url(url):
-            if (view := handle.attach().view_quick(key, handle.keys.since())) is not None:
+            if (view := handle.attach().view_quick(key, handle.keys.since(url))) is not None:
                 return view
         return await self._operations.view(url)
 

@@ -1,27 +1,23 @@
 from __future__ import annotations
 
 import contextlib
-import io
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 from aiocache._cache import Cache
-from aiocache._core import held, keys, references, values
+from aiocache._core import files, held, keys, references, values
 from aiocache._core.base import CacheBase
-from aiocache._core.files import BUFFER, RawFile
 from aiocache._core.prefetching import Prefetch, PrefetchReport
-from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import ThreadRunner, drive
 from aiocache._core.streaming import Stream
 from aiocache._formats.buffers import flatten
 from aiocache._process import fork
 from aiocache.errors import CacheError
-from aiocache.fetchers import local
-from aiocache.fetchers.urls import Url, as_text, redact
+from aiocache.fetchers.urls import Url, as_text
 from aiocache.stores import upkeep
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME
 from aiocache.stores.upkeep import Stats, VerifyReport
 
 if TYPE_CHECKING:
@@ -48,7 +44,7 @@ class SyncCache(CacheBase):
                 if (data := held.take(self._operations, result)) is not None:
                     return data
             if key := handle.keys.of_url(url):
-                since = handle.keys.always_since or handle.keys.since()
+                since = handle.keys.since(url)
                 if entry := (handle.tiers or handle.attach()).get_quick(key, since):
                     return entry.data
         return drive(self._operations.get(url, start, stop, sha256))
@@ -56,7 +52,7 @@ class SyncCache(CacheBase):
     def view(self, url: Url) -> memoryview:
         handle = self._handle
         if key := handle.keys.of_url(url):
-            since = handle.keys.always_since or handle.keys.since()
+            since = handle.keys.since(url)
             view = (handle.tiers or handle.attach()).view_quick(key, since)
             if view is not None:
                 return view
@@ -84,16 +80,8 @@ class SyncCache(CacheBase):
     @contextlib.contextmanager
     def open(self, url: Url) -> Iterator[BinaryIO]:
         """A seekable binary file, readable while it downloads."""
-        target = self._operations.target(url)
-        if not target.key:
-            with local.open_file(target.url) as file:
-                yield file
-            return
-        reader = Reader(self._operations, target)
-        with RawFile(reader, redact(target.url)) as raw:
-            drive(reader.open())
-            with io.BufferedReader(raw, BUFFER) as file:
-                yield file
+        with files.opened(self._operations, self._operations.target(url)) as file:
+            yield file
 
     @contextlib.contextmanager
     def path(self, url: Url) -> Iterator[Path]:

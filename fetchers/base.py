@@ -35,6 +35,12 @@ class Version(NamedTuple):
         """Whether parts of it can be fetched apart and put together."""
         return self.ranges and bool(self.validator)
 
+    def conditions(self) -> dict[str, str]:
+        """The headers that ask for an object unless it is still this version."""
+        if self.etag:
+            return {"If-None-Match": self.etag}
+        return {"If-Modified-Since": self.modified} if self.modified else {}
+
     def differs(self, other: Version) -> bool:
         if self.etag and other.etag:
             return self.etag != other.etag

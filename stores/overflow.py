@@ -11,9 +11,9 @@ from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import Entry
-from aiocache.stores.log.table import MAIN, STAGING
+from aiocache.stores.log.table import STAGING
 from aiocache.stores.log.writer import Writer
-from aiocache.stores.mover import Mover
+from aiocache.stores.mover import Item, Mover
 
 _BATCH = 32
 
@@ -54,9 +54,16 @@ class Overflow:
                 self._missed_bytes += size
                 return False
             self._tell(shared)
-        is_taken = self._mover.move(shared, [(entry, version)], Arrival.PROMOTED) == [MAIN]
+        return self.promote_many([(entry, version)])
+
+    def promote_many(self, items: list[Item]) -> bool:
+        """Whether it has taken them all."""
+        is_taken = None not in self._mover.move(self._shared, items, Arrival.PROMOTED)
         self._is_full = self._epoch and not is_taken
         return is_taken
+
+    def may_have_room(self) -> bool:
+        return self._shared is not None and not self._is_full
 
     def _tell(self, shared: Log) -> None:
         missed, self._missed, self._missed_bytes = self._missed, [], 0

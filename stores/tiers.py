@@ -1,18 +1,18 @@
 """The three tiers as one store: memory, then shared memory, then disk.
 
 Methods named `quick` touch no disk and wait for no lock, so the event loop may call them. The rest
-block. All are safe from any thread. `since` is the oldest confirmation by the source that will do.
+block. All are safe from any thread.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from aiocache import _trace
 from aiocache._process import views
@@ -23,7 +23,7 @@ from aiocache.stores.ipc.claims import Claims, HostBoard
 from aiocache.stores.ipc.control_block import WINDOWS, WINDOWS_AT, Count, is_value, version_at
 from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
-from aiocache.stores.log.index import Slot
+from aiocache.stores.log.index import Slot, SlotFields
 from aiocache.stores.log.log import READ_TRIES, Log
 from aiocache.stores.log.records import BLOB, VOLATILE, Entry
 from aiocache.stores.log.table import MAIN
@@ -34,20 +34,13 @@ from aiocache.stores.mover import Item, Mover
 from aiocache.stores.overflow import Overflow
 from aiocache.stores.replacing import Replacer
 from aiocache.stores.session import Session, TierConfig
+from aiocache.stores.since import ANY_TIME, Since, Summary
 
-ANY_TIME = float("-inf")
 _MEMORY_HITS, _SHARED_HITS = int(Count.memory_hits), int(Count.shared_hits)
 #: A put starts again if a key that shares its version word is replaced meanwhile.
 PUT_TRIES = 8
-
-
-class Summary(NamedTuple):
-    """What is known of a complete entry without reading it."""
-
-    size: int
-    meta: bytes
-    checked: float
-    checksum: int
+#: More bytes held at once would leave the processor's cache, and be fresh pages each time.
+_PROMOTED_AT_ONCE = 1 << 20
 
 
 class Tiers:
@@ -130,23 +123,25 @@ class Tiers:
         blob = self.get_slow(key, ANY_TIME, is_read=False)
         return blob.content.read(offset, size) if isinstance(blob, Blob) else b""
 
-    def get(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
+    def get(self, key: bytes, since: Since, *, partial: bool = False) -> Entry | Blob | None:
         """With `partial`, a blob is returned even if it is not complete."""
         return self.get_quick(key, since) or self.get_slow(key, since, partial=partial)
 
-    def get_quick(self, key: bytes, since: float, is_read: bool = True) -> Entry | None:
+    def get_quick(self, key: bytes, since: Since, is_read: bool = True) -> Entry | None:
         if key in self.memory.entries and (entry := self._from_memory(key, since, is_read)):
             return entry
         if self.shared is not None:
             entry = self.shared.get(key)
-            if entry is not None and entry.checked >= since and not entry.flags & BLOB:
+            if entry is None or entry.flags & BLOB:
+                return None
+            if since is ANY_TIME or since.is_met(key, entry.meta, entry.checked):
                 self.counts[_SHARED_HITS] += 1
                 if self.trace_id and is_read:
                     self._trace_hit(_trace.SHARED, key, len(entry.data))
                 return entry
         return None
 
-    def view_quick(self, key: bytes, since: float, in_place: bool = False) -> memoryview | None:
+    def view_quick(self, key: bytes, since: Since, in_place: bool = False) -> memoryview | None:
         """What is `in_place` is the cache's own memory, and must never reach the user."""
         if (held := self.memory.entries.get(key)) is not None:
             is_dear = not in_place and len(held[0].data) > views.LARGEST_COPY
@@ -160,9 +155,9 @@ class Tiers:
             return view
         return None
 
-    def _from_memory(self, key: bytes, since: float, is_read: bool) -> Entry | None:
+    def _from_memory(self, key: bytes, since: Since, is_read: bool) -> Entry | None:
         entry = self.memory.get(key, self.version(key))
-        if entry is None or entry.checked < since:
+        if entry is None or not since.is_met(key, entry.meta, entry.checked):
             return None
         self.counts[_MEMORY_HITS] += 1
         if self.trace_id and is_read:
@@ -173,12 +168,14 @@ class Tiers:
         if not is_value(key):  # No download stands behind a miss of the user's own value.
             _trace.emit(_trace.HIT, tier, self.trace_id, key, size)
 
-    def holds_quick(self, key: bytes) -> bool:
+    def holds_quick(self, key: bytes, since: Since = ANY_TIME) -> bool:
         """Whether a packed entry is probably in memory or shared memory. Not a read."""
         if self.shared is not None and (slot := self.shared.slot_of(key)):
-            return not slot[5] & BLOB
-        held = self.memory.entries.get(key)
-        return held is not None and held[1] == self.version(key)
+            return not slot[5] & BLOB and (since is ANY_TIME or self.shared.meets(slot, since))
+        entry, version = self.memory.entries.get(key) or (None, 0)
+        if entry is None or version != self.version(key):
+            return False
+        return since.is_met(key, entry.meta, entry.checked)
 
     def listed(self, keys: list[bytes]) -> set[bytes]:
         """Those that some tier may have, in any state. The disk's index is read once for all."""
@@ -201,26 +198,31 @@ class Tiers:
 
     def packed_on_disk(self, keys: list[bytes]) -> set[bytes]:
         """Those whose record is on disk, whole. It may overlook some, and leaves out blobs."""
-        disk = self.disk
-        slots = disk and guarded(disk, lambda: disk.index.slots(keys, disk.header().buckets))
-        if disk is None or not slots:
+        slots, disk = self._disk_slots(keys), self.disk
+        if disk is None:
             return set()
         packed = (item for item in slots.items() if not item[1][5] & BLOB)
         return {key for key, slot in packed if disk.entry_at(slot, key, with_data=False)}
 
     def get_slow(
-        self, key: bytes, since: float, *, partial: bool = False, is_read: bool = True
+        self, key: bytes, since: Since, *, partial: bool = False, is_read: bool = True
     ) -> Entry | Blob | None:
         """What `get_quick` does not find: a blob, or an entry on disk, which is then promoted."""
         version, part = self.version(key), None
         slot = self.session.shared and self.session.shared.slot_of(key)
         if slot and self.shared is None and self.disk is not None:
             self.mover.flush()  # Another handle may still owe it to the disk.
+        if (slot or key in self.memory.entries) and (near := self._near(key)):
+            if since.accepts(self, near) and (entry := self.get_quick(key, ANY_TIME, is_read)):
+                if entry.checksum == near.checksum:
+                    return entry
         for log in (self.shared if slot and slot[5] & BLOB else None, self.disk):
             found = None if log is None else self._read(log, key)
+            if not (found and since.accepts(self, head_of(found))):
+                continue
             if isinstance(found, Blob) and not found.is_complete():
                 part = found  # The disk may have the whole of what is being promoted.
-            elif found and (found.entry if isinstance(found, Blob) else found).checked >= since:
+            else:
                 if isinstance(found, Entry) and log is self.disk:
                     self._promote(found._replace(flags=self.flags), version)
                 self.counts[Count.disk_hits if log is self.disk else Count.shared_hits] += 1
@@ -230,7 +232,7 @@ class Tiers:
                 return found
         return part if partial else None
 
-    def peek(self, key: bytes, since: float, *, partial: bool = False) -> Entry | Blob | None:
+    def peek(self, key: bytes, since: Since, *, partial: bool = False) -> Entry | Blob | None:
         found = self.get_quick(key, since, False)
         return found or self.get_slow(key, since, partial=partial, is_read=False)
 
@@ -275,33 +277,65 @@ class Tiers:
         if not self.overflow.promote(entry, version) and not self.overflow.is_due_on_disk():
             self.remember(entry, version)
 
+    def promote(self, keys: list[bytes]) -> None:
+        """Bring packed entries that are about to be read from the disk into the shared tier."""
+        if (disk := self.disk) is None or not self.overflow.may_have_room():
+            return
+        keys = [key for key in keys if not self.holds_quick(key)]
+        versions, items, size = list(map(self.version, keys)), list[Item](), 0
+        slots = self._disk_slots(keys)
+        for key, version in zip(keys, versions, strict=True):
+            slot = slots.get(key)
+            if slot and not slot[5] & BLOB and (entry := disk.entry_at(slot, key)):
+                items.append((entry._replace(flags=self.flags), version))
+                if (size := size + len(entry.data)) >= _PROMOTED_AT_ONCE:
+                    if not self.overflow.promote_many(items):
+                        return
+                    items, size = [], 0
+        self.overflow.promote_many(items)
+
+    def _disk_slots(self, keys: list[bytes]) -> dict[bytes, SlotFields]:
+        """It may overlook some."""
+        if (disk := self.disk) is None or not keys:
+            return {}
+        return guarded(disk, lambda: disk.index.slots(keys, disk.header().buckets)) or {}
+
+    def _near(self, key: bytes) -> Summary | None:
+        """Memory comes second, as it does not hear what other processes have confirmed."""
+        if self.shared is not None and self.shared.slot_of(key):
+            if found := guarded(self.shared, functools.partial(_summary, self.shared, key, False)):
+                return found
+        entry = self.memory.get(key, self.version(key))
+        return None if entry is None else _summarize(entry, len(entry.data))
+
     def summary(
         self, key: bytes, *, disk_only: bool = False, touch: bool = False
     ) -> Summary | None:
-        if not disk_only and (entry := self.memory.get(key, self.version(key))):
-            return Summary(len(entry.data), entry.meta, entry.checked, entry.checksum)
-        for log in (None if disk_only else self.shared, self.disk):
-            if log is not None and (
-                found := guarded(log, functools.partial(_summary, log, key, touch))
-            ):
-                return found
-        return None
+        if touch and self.shared is not None and not disk_only:
+            self.shared.slot_of(key, True)
+        near = None if disk_only else self._near(key)
+        if self.disk is None or (near and self.shared is not None and self.shared.slot_of(key)):
+            return near
+        return guarded(self.disk, functools.partial(_summary, self.disk, key, touch)) or near
 
-    def read_ahead(self, key: bytes) -> bool | None:
-        """If the disk holds `key`, have the kernel start reading it. None if it holds a part."""
-        disk = self.disk
-        place = None if disk is None else guarded(disk, lambda: disk.find(key))
-        if disk is None or place is None:
-            return False
-        _, segment, offset, length, head, flags, _ = place.slot
-        if flags & BLOB:
-            return True if self.summary(key, disk_only=True) else None
-        try:
-            file = disk.segment(segment)
-            os.posix_fadvise(file.fd, offset, head + length, os.POSIX_FADV_WILLNEED)
-        except OSError:
-            return False
-        return True
+    def summaries(self, keys: list[bytes], *, read_ahead: bool = False) -> list[Summary]:
+        """`summary` with one wait for the disk. It may overlook some. With `read_ahead`, the kernel
+        goes on to read the packed entries that are only there."""
+        near = {key: found for key in keys if (found := self._near(key))}
+        slots, disk = self._disk_slots([key for key in keys if key not in near]), self.disk
+        summaries = list(near.values())
+        if disk is None:
+            return summaries
+        for slot in slots.values():
+            _advise(disk, slot, slot[4])
+        for key, slot in slots.items():
+            if slot[5] & BLOB:
+                summaries += filter(None, [self.summary(key, disk_only=True)])
+            elif entry := disk.head_at(slot, key):
+                summaries.append(_summarize(entry, slot[3]))
+        for slot in slots.values() if read_ahead else ():
+            _advise(disk, slot, slot[4] + slot[3])
+        return summaries
 
     def persist(self, key: bytes) -> None:
         """Write to disk a packed entry that is only in memory or shared memory."""
@@ -338,8 +372,12 @@ class Tiers:
         return lane == MAIN and bool(self.flags & records.EPOCH)
 
     def store(self, entry: Entry, version: int) -> None:
-        if not self.stays(self._place([(entry, version)])[0]):
-            self.remember(entry, version)
+        self.store_all([(entry, version)])
+
+    def store_all(self, items: Sequence[Item]) -> None:
+        for item, lane in zip(items, self._place(items), strict=True):
+            if not self.stays(lane):
+                self.remember(*item)
 
     def _place(self, items: Sequence[Item]) -> list[int | None]:
         """For each entry, its lane in the shared tier; else 0 if it is on disk; else None."""
@@ -358,14 +396,17 @@ class Tiers:
             if self.trace_id:
                 _trace.emit(_trace.EVICT, _trace.MEMORY, 1, b"", len(evicted[0].data))
 
-    def confirm(self, key: bytes, checksum: int) -> None:
-        """The source says that the value with this checksum is still current."""
-        now, version = time.time(), self.version(key)
-        if (entry := self.memory.get(key, version)) and entry.checksum == checksum:
-            self.memory.put(entry._replace(checked=now), version)
-        for log in (self.session.shared, self.session.disk):
-            if log is not None:
-                self.mover.in_tier(log, lambda writer, _: writer.confirm(key, checksum, now))
+    def confirm(self, values: Sequence[tuple[bytes, int]], when: float) -> None:
+        """For each key, note when its source last had the value with this checksum."""
+        checksums = dict(values)
+        for key, checksum in values:
+            version = self.version(key)
+            if (entry := self.memory.get(key, version)) and entry.checksum == checksum:
+                self.memory.put(entry._replace(checked=when), version)
+        shared, disk = self.session.shared, self.session.disk
+        for log in (shared if shared and shared.listed(list(checksums)) else None, disk):
+            if log is not None and checksums:
+                self.mover.in_tier(log, lambda writer, _: writer.confirm(checksums, when))
 
     def forget(self, key: bytes, seen: int | None = None) -> int:
         """Remove `key` for every process, for good. Returns its new version.
@@ -403,6 +444,19 @@ class Tiers:
                 _trace.emit(_trace.DETACH, 0, self.trace_id)
 
 
+def head_of(found: Entry | Blob) -> Entry:
+    return found.entry if isinstance(found, Blob) else found
+
+
+def _summarize(entry: Entry, size: int) -> Summary:
+    return Summary(entry.key, size, entry.meta, entry.checked, entry.checksum)
+
+
+def _advise(log: Log, slot: SlotFields, size: int) -> None:
+    with contextlib.suppress(OSError):
+        os.posix_fadvise(log.segment(slot[1]).fd, slot[2], size, os.POSIX_FADV_WILLNEED)
+
+
 def _read_packed(log: Log, slot: Slot, size: int, offset: int) -> bytes:
     try:
         return os.pread(log.segment(slot.segment).fd, size, slot.offset + slot.head + offset)
@@ -423,4 +477,4 @@ def _summary(log: Log, key: bytes, touch: bool) -> Summary | None:
         blob = Blob.open(log, entry, place.slot)
         whole = blob is not None and blob.is_complete() and blob.content.size() == blob.size
         size = blob.size if blob and whole else None
-    return None if size is None else Summary(size, entry.meta, entry.checked, entry.checksum)
+    return None if size is None else _summarize(entry, size)

@@ -46,7 +46,7 @@ class CacheBase:
             policy: "lru", or "epoch" for data that is read once per epoch and may not fit.
             http: Limits, retries and credentials.
             revalidate_after: Seconds after which the source is asked whether an object has
-                changed. None treats objects as immutable.
+                changed. None asks once in each job, and `math.inf` never.
             key: Maps a URL to its cache key, for mirrors or unusual signatures.
             cache_local: Also cache local paths, such as those on a slow network mount.
             allow_pipe: Let `pipe:command` URLs run their shell command.

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from aiocache._core import held, keys, listings, values
+from aiocache._core import files, held, keys, listings, values
 from aiocache._core.base import CacheBase
 from aiocache._core.download import ranges
 from aiocache._core.download.digests import digest_of, is_wanted
@@ -67,7 +67,8 @@ class Client:
         self.target = operations.target
         self.get, self.size, self.load = operations.get, operations.size, operations.load
         self.hint, self.lease = operations.hint, operations.lease
-        self.invalidate = operations.invalidate
+        self.invalidate, self.check = operations.invalidate, operations.check
+        self.refetch = operations.refetch
         #: Call something that may wait for a disk or a lock.
         self.blocking = self._runner.blocking
 
@@ -78,6 +79,10 @@ class Client:
             return cls(cache._operations)
         runner = for_caller(ThreadRunner if blocks else LoopRunner, cache._handle)
         return cls(Operations(cache._handle, runner))
+
+    def begin_job(self) -> None:
+        """A dataset is being made. It must see the sources as they are now, or later."""
+        self.keys.freshness.begin_job(self._handle.tiers)
 
     def locate(self, urls: Iterable[Url]) -> list[Target]:
         """Those that may need the disk or the network. It never waits. Local files are left out,
@@ -103,6 +108,13 @@ class Client:
     def open(self, target: Target) -> Reader:
         """A file to read at any offset, once its own `open` has been awaited."""
         return Reader(self._operations, target)
+
+    @contextlib.contextmanager
+    def read_list(self, url: Url) -> Iterator[BinaryIO]:
+        """`SyncCache.open` for a list, a label file or a manifest, which each job fetches again if
+        it has no validator."""
+        with files.opened(self._operations, self.target(url, is_list=True)) as file:
+            yield file
 
     @contextlib.asynccontextmanager
     async def claim(self, key: bytes) -> AsyncIterator[None]:

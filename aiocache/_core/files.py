@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
+from aiocache._core.keys import Target
+from aiocache._core.operations import Operations
 from aiocache._core.reading import Reader
 from aiocache._core.runners import drive
 from aiocache._sizes import KIB, MIB
+from aiocache.fetchers import local
+from aiocache.fetchers.urls import redact
 
 BUFFER = 128 * KIB
 _LARGEST_READ = 64 * MIB
@@ -114,3 +120,17 @@ class AsyncFile:
         if not self.closed:
             self.closed, self._buffer = True, b""
             self._reader.close()
+
+
+@contextlib.contextmanager
+def opened(operations: Operations, target: Target) -> Iterator[BinaryIO]:
+    """For blocking operations."""
+    if not target.key:
+        with local.open_file(target.url) as file:
+            yield file
+        return
+    reader = Reader(operations, target)
+    with RawFile(reader, redact(target.url)) as raw:
+        drive(reader.open())
+        with io.BufferedReader(raw, BUFFER) as file:
+            yield file

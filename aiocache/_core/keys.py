@@ -8,15 +8,15 @@ on neither region nor credentials. These rules are part of the stored format.
 from __future__ import annotations
 
 import re
-import time
 from dataclasses import dataclass
 from hashlib import sha256
 
+from aiocache._core.freshness import Freshness
 from aiocache._core.settings import Settings
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of
 from aiocache.fetchers.urls import HTTP, LONGEST, Url, as_text
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME, Since, Summary
 
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
@@ -28,29 +28,28 @@ class Target:
     url: str
     #: Empty for a local file that is read in place.
     key: bytes
-    #: A cached copy will do if its source confirmed it at or after this time.
-    since: float = ANY_TIME
+    #: Which cached copies will do.
+    since: Since = ANY_TIME
     sha256: str | None = None
-    #: If no tier had any trace of it: the claims' ticket from just before that look.
+    is_list: bool = False
+    #: If the tiers had no trace of it, or only the `old` copy, which will not do: the claims'
+    #: ticket from just before that look.
     ticket: int | None = None
+    old: Summary | None = None
 
 
 class Keys:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._plain = settings.key is None
-        self._max_age = None if settings.offline else settings.revalidate_after
-        #: What `since` gives if that never changes, which spares a hit the call.
-        self.always_since = ANY_TIME if self._max_age is None else None
+        self.freshness = Freshness(settings)
+        self.since = self.freshness.since
         #: For the schemes whose URLs have one spelling, what goes before a URL in its name.
         self._before = {
             start: settings.schemes.name(start).removesuffix(start)
             for start in ("s3://", "gs://", "az://")
             if not settings.schemes.services[start[:2]].problem
         }
-
-    def since(self) -> float:
-        return ANY_TIME if self._max_age is None else time.time() - self._max_age
 
     def of_url(self, url: Url) -> bytes:
         if self._plain and type(url) is str and len(url) <= LONGEST:
@@ -89,12 +88,13 @@ class Keys:
         in_bucket = isinstance(name, str) and urls.scheme(name) in urls.BUCKETS
         return self.name(str(name)) if in_bucket else name
 
-    def target(self, url: Url, digest: str | None = None) -> Target:
+    def target(self, url: Url, digest: str | None = None, *, is_list: bool = False) -> Target:
         if digest is not None:
             if not isinstance(digest, str) or not _DIGEST.fullmatch(digest):
                 raise ValueError(f"sha256={digest!r} is not 64 hexadecimal digits.")
             digest = digest.lower()
-        return Target(as_text(url), self.of_url(url), self.since(), digest)
+        key, since = self.of_url(url), ANY_TIME if digest else self.since(url, is_list)
+        return Target(as_text(url), key, since, digest, is_list)
 
 
 def of_value(key: str | bytes) -> bytes:
@@ -103,6 +103,10 @@ def of_value(key: str | bytes) -> bytes:
 
 def of_listing(name: str) -> bytes:
     return sha256(b"\0listing\0" + _encode(name, "A pattern")).digest()[:15] + b"\1"
+
+
+def of_note(name: str) -> bytes:
+    return sha256(b"\0note\0" + _encode(name, "A note")).digest()[:15] + b"\1"
 
 
 def derive(key: bytes, detail: bytes) -> bytes:

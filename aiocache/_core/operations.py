@@ -17,9 +17,9 @@ from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import Priority, Stored
 from aiocache._core.schedule.scheduler import MOST_WAITING
 from aiocache._process import views
-from aiocache.errors import CorruptDataError
+from aiocache.errors import CacheError, CorruptDataError
 from aiocache.fetchers import local, urls
-from aiocache.fetchers.base import NoRanges, Request
+from aiocache.fetchers.base import NoRanges, Request, Version
 from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing, size_of
@@ -97,9 +97,10 @@ class Operations:
         if (view := tiers.view_quick(target.key, target.since, in_place=True)) is not None:
             return bytes(view[start:stop])
         for _ in range(MENDS):
-            if (
-                data := await self.runner.blocking(_cached_range, tiers, target, start, stop)
-            ) is not None:
+            data = await self.runner.blocking(_cached_range, tiers, target, start, stop)
+            if data is None and await self.check(target):
+                data = await self.runner.blocking(_cached_range, tiers, target, start, stop)
+            if data is not None:
                 return data
             found = await self.runner.on_loop(
                 lambda engine: engine.fetch_range(target, start, stop, self._priority)
@@ -112,6 +113,30 @@ class Operations:
                 await self.runner.blocking(placement.note_damage, tiers, found)
         raise unmendable(target)
 
+    async def check(self, target: Target) -> bool:
+        """Have the source confirm, with no download, what is cached of the object but will not do.
+        If it has changed, that is dropped. Returns whether there was any."""
+        if not await self.runner.blocking(ranges.unconfirmed, self.handle.attach(), target):
+            return False
+        await self.runner.on_loop(lambda engine: ranges.check(engine.services, target))
+        return True
+
+    async def refetch(self, url: Url) -> bool:
+        """Download again a cached object whose reader has found it bad, unless the machine has done
+        so in this job. Returns whether the bytes may be others now."""
+        try:
+            target, tiers = self.target(url), self.handle.attach()
+        except CacheError:
+            return False
+        if not target.key or self.handle.settings.offline:
+            return False
+        if (before := await self.runner.blocking(tiers.summary, target.key)) is None:
+            return False
+        is_passing = Version.decode(before.meta).is_passing
+        await self.runner.on_loop(lambda engine: engine.refetch(target, is_passing))
+        after = await self.runner.blocking(tiers.summary, target.key)
+        return after is None or after.checksum != before.checksum
+
     async def view(self, url: Url) -> memoryview:
         target, tiers = self.target(url), self.handle.attach()
         if not target.key:
@@ -120,12 +145,11 @@ class Operations:
 
     async def get_many(self, given: Iterable[Url], return_exceptions: bool) -> list[Any]:
         tiers, handle_keys = self.handle.attach(), self.handle.keys
-        since = handle_keys.since()
         results: list[Any] = []
         slow: list[int] = []
         for url in each_url(given):
             try:
-                key = handle_keys.of_url(url)
+                key, since = handle_keys.of_url(url), handle_keys.since(url)
                 if key and (entry := tiers.get_quick(key, since)):
                     results.append(entry.data)
                     continue
@@ -216,6 +240,8 @@ class Operations:
     async def size(self, url: Url) -> int:
         target, tiers = self.target(url), self.handle.attach()
         size = await self.runner.blocking(_known_size, tiers, target)
+        if size is None and await self.check(target):
+            size = await self.runner.blocking(_known_size, tiers, target)
         if size is not None:
             return size
         try:
@@ -272,7 +298,7 @@ def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) ->
     whole = tiers.get(target.key, target.since, partial=True)
     if isinstance(whole, Entry):
         return whole.data[start:stop]
-    if whole is not None and whole.size is not None and whole.entry.checked >= target.since:
+    if whole is not None and whole.size is not None:
         try:
             return cut(whole, start, stop)
         except Damaged:
@@ -281,8 +307,6 @@ def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) ->
         except Missing:
             if whole.is_complete():
                 raise NoRanges from None
-    elif whole is None and target.since > 0 and tiers.summary(target.key):
-        raise NoRanges  # The whole is cached but stale, and one 304 may renew all of it.
     part = ranges.find_range(tiers, target, start, stop)
     if isinstance(part, Blob):
         try:
@@ -296,7 +320,7 @@ def _cached_range(tiers: Tiers, target: Target, start: int, stop: int | None) ->
 def _known_size(tiers: Tiers, target: Target) -> int | None:
     if not target.key:
         return local.size(target.url)
-    if (found := tiers.summary(target.key)) and found.checked >= target.since:
+    if (found := tiers.summary(target.key)) and target.since.accepts(tiers, found):
         return found.size
     outline = ranges.find_outline(tiers, target, target.since)
     return None if outline is None else outline.size

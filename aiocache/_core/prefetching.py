@@ -161,7 +161,7 @@ class Prefetch(Waiter):
     def _sort(self, batch: list[Wanted]) -> list[Target]:
         """Those that need a download."""
         self.total += len(batch)
-        lookup.locate(self._tiers, targets := list(self._targets(batch)))
+        lookup.examine(self._tiers, targets := list(self._targets(batch)))
         missing = []
         for target in targets:
             try:
@@ -192,7 +192,7 @@ class Prefetch(Waiter):
         if found is None and tiers.disk is not None:
             self._persist(target)
             found = tiers.summary(target.key, disk_only=True)
-        if found is None or found.checked < target.since:
+        if found is None or not target.since.accepts(tiers, found):
             return False
         if target.sha256 is None:
             return True

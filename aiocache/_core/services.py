@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from aiocache import _trace
 from aiocache._core import tracing
 from aiocache._core.download.publishing import Publisher
-from aiocache._core.keys import Keys
+from aiocache._core.keys import Keys, of_note
 from aiocache._core.schedule.claims import LoopClaims
 from aiocache._core.settings import Settings
 from aiocache._sizes import MIB
@@ -27,6 +27,8 @@ from aiocache.fetchers.http.plain import Listener, PlainRequest
 from aiocache.fetchers.local import LocalSource
 from aiocache.fetchers.pipe import PipeSource
 from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.log.records import Entry
+from aiocache.stores.since import Since
 from aiocache.stores.tiers import Tiers
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ _PLAIN_SOURCES = HttpSource, BucketSource
 class Services:
     def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
         self._keys = keys
+        self.freshness = keys.freshness
         self.settings = settings
         self.tiers = tiers
         self.counts = tiers.counts
@@ -50,6 +53,10 @@ class Services:
         self.mean_size = 0.0
         #: Downloads whose reply waits for room, and whether another needs a turn that they hold.
         self.paused, self.turn_is_needed = 0, False
+        #: Each job and host that it has been said of that copies cannot be checked.
+        self.warned: set[tuple[str, str]] = set()
+        #: What must end before the threads do.
+        self.closers: list[Callable[[], Awaitable[None]]] = []
         self._loop = asyncio.get_running_loop()
         self._sources: dict[str, Source] = {}
 
@@ -63,12 +70,32 @@ class Services:
         finally:
             del done  # Or an error's traceback would keep its blob pinned until a collection.
 
+    async def once(
+        self, name: str, since: float, make: Callable[[], Awaitable[bytes]] | None = None
+    ) -> tuple[bytes, bool]:
+        """What `make` has given on this machine since that time, and whether that was just now."""
+        tiers, key = self.tiers, of_note(name)
+        await self.claims.claim(key)
+        try:
+            if isinstance(found := await self.io(tiers.peek, key, Since(since)), Entry):
+                return found.data, False
+            data = await make() if make else b""
+            await self.io(tiers.replace, key, tiers.entry(key, data))
+            return data, True
+        finally:
+            self.claims.release(key)
+
+    async def hook_headers(self, url: str) -> dict[str, str]:
+        http = self._source("http")
+        assert isinstance(http, HttpSource) and http.client.auth is not None
+        return (await http.client.auth.ask(url)).headers
+
     def send_plain(
-        self, url: str, host: Host, listener: Listener, subject: object
+        self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
     ) -> PlainRequest | None:
         source = self._sources.get("http" if url.startswith(urls.HTTP) else url.partition(":")[0])
         if isinstance(source, _PLAIN_SOURCES):
-            return source.send_plain(url, host, listener, subject)
+            return source.send_plain(url, host, listener, subject, conditions)
         return None
 
     async def open(self, request: Request) -> Body:
@@ -91,7 +118,9 @@ class Services:
                 url=urls.redact(request.url),
                 attempts=0,
             )
-        return await self._source("http" if kind == "https" else kind).open(request)
+        body = await self._source("http" if kind == "https" else kind).open(request)
+        body.version = body.version._replace(owner=self.freshness.owners.of_copy(request.url))
+        return body
 
     def lister(self, root: str) -> Lister:
         source = self._source(urls.scheme(root))
@@ -133,6 +162,8 @@ class Services:
             tracing.note(event)
 
     async def close(self) -> None:
+        for close in self.closers:
+            await close()
         self.limits.close()
         self.claims.close()
         for source in self._sources.values():

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
@@ -16,6 +16,21 @@ from aiocache.stores.session import TierConfig
 
 Size = int | float | str
 Policy = Literal["lru", "epoch"]
+
+
+class Job:
+    """It begins when a handle is made, and again when a dataset is made on it. Workers inherit
+    it."""
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self.began, self.name = time.time(), os.urandom(8).hex()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.name = state["name"]
+        self.began = min(state["began"], time.time())  # It may come from another machine's clock.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +43,7 @@ class Settings:
     allow_pipe: bool
     offline: bool
     schemes: Schemes = field(default_factory=Schemes, compare=False, repr=False)
+    job: Job = field(default_factory=Job, compare=False, repr=False)
 
 
 def check(

@@ -14,7 +14,8 @@ from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import LARGEST_PACKED
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.since import ANY_TIME
+from aiocache.stores.tiers import Tiers
 
 
 def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:

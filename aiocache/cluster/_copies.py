@@ -31,7 +31,8 @@ from aiocache.stores.blobs.placement import NoRoom
 from aiocache.stores.log.eviction import Arrival
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import LARGEST_PACKED, Entry
-from aiocache.stores.tiers import ANY_TIME, PUT_TRIES, Summary, Tiers
+from aiocache.stores.since import ANY_TIME, Summary
+from aiocache.stores.tiers import PUT_TRIES, Tiers
 
 CHUNK_SIZE = LARGEST_PACKED
 
@@ -86,7 +87,8 @@ def _stat_one(tiers: Tiers, target: Target) -> ObjectInfo | None:
     if target.sha256 is not None:
         if (stored := _read(tiers, target.key)) is None or not is_wanted(stored, target):
             return None
-    return ObjectInfo(found.size, found.meta, _age(found.checked), found.checked >= target.since)
+    is_fresh = target.since.accepts(tiers, found)
+    return ObjectInfo(found.size, found.meta, _age(found.checked), is_fresh)
 
 
 def _summary(tiers: Tiers, key: bytes) -> Summary | None:
@@ -155,9 +157,7 @@ def renew(tiers: Tiers, key: bytes, like: ObjectInfo) -> None:
 
 
 def _set_age(tiers: Tiers, key: bytes, checksum: int, age: float) -> None:
-    when = time.time() - age
-    for log in filter(None, (tiers.shared, tiers.disk)):
-        tiers.mover.in_tier(log, lambda writer, _: writer.confirm(key, checksum, when))
+    tiers.confirm([(key, checksum)], time.time() - age)
 
 
 class LargeCopy:

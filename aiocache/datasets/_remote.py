@@ -5,10 +5,10 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from aiocache._core.client import Client
+from aiocache._core.client import Client, drive
 from aiocache._process import fork
 from aiocache._process.shareable import is_starting_worker
 from aiocache._sync import SyncCache
@@ -20,10 +20,12 @@ from aiocache.datasets._lookahead.tracking import reading, track
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
-from aiocache.errors import CacheWarning
+from aiocache.errors import CacheWarning, FetchError
 from aiocache.fetchers.registry import Schemes
 from aiocache.fetchers.urls import Url
 from aiocache.stores import folder
+
+T = TypeVar("T")
 
 #: Plans that a dataset follows at once, such as one for training and one for validation.
 _MOST_PLANS = 8
@@ -58,6 +60,7 @@ class RemoteDataset:
 
     def __init__(self, *, cache: SyncCache | None = None) -> None:
         self.cache = default_cache() if cache is None else cache
+        Client.of(self.cache).begin_job()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -87,6 +90,23 @@ class RemoteDataset:
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
         with self._batch(indices):
             return [self[index] for index in indices]
+
+    def _use(self, url: str, use: Callable[[bytes], T]) -> T:
+        """`use` of the object's bytes, or if that fails, of what its source gives now."""
+        data = self.cache.get(url)
+        try:
+            return use(data)
+        except Exception:
+            if not drive(Client.of(self.cache).refetch(url)):
+                raise
+        return use(self.cache.get(url))
+
+    def _is_mended(self, error: Exception, index: Any) -> bool:
+        """The same for a subclass's sample: whether any of its objects has proved to be another."""
+        if isinstance(error, FetchError) or type(self).urls_for is RemoteDataset.urls_for:
+            return False
+        client = Client.of(self.cache)
+        return True in [drive(client.refetch(url)) for url in self._urls_of([index])]
 
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:

@@ -55,11 +55,11 @@ class UrlDataset(RemoteDataset):
         on_error: OnError = "raise",
     ) -> None:
         self._errors = ErrorPolicy(on_error, "substitute")
+        super().__init__(cache=cache)
         if isinstance(urls, str) and (is_pattern(urls) or "{" in urls):
-            urls = _expand(urls, cache)
+            urls = _expand(urls, self.cache)
         self._urls = Strings(map(as_text, each_url(urls)))
         self.transform = transform
-        super().__init__(cache=cache)
 
     def __len__(self) -> int:
         return len(self._urls)
@@ -76,5 +76,5 @@ class UrlDataset(RemoteDataset):
         return [split(identity(self._urls[index]))[1] for index in some]
 
     def _load(self, index: int) -> Any:
-        data = self.cache.get(self._urls[index])
-        return data if self.transform is None else self.transform(data)
+        url = self._urls[index]
+        return self.cache.get(url) if self.transform is None else self._use(url, self.transform)

@@ -13,7 +13,7 @@ from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.fetchers import urls
 from aiocache.fetchers.urls import Url
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME, Since
 
 #: What is read in search of a header. A short video's whole index fits in it.
 BLOCK = 64 * KIB
@@ -51,13 +51,13 @@ class VideoFile:
     def name(self) -> str:
         return urls.redact(self._target.url)
 
-    def _known(self, since: float) -> HeldVersion | None:
+    def _known(self, since: Since) -> HeldVersion | None:
         """The version that the cache would serve, without asking the source."""
         if not self._target.key:
             return _local_version(self._target)
         tiers, target = Client.of(self._cache).tiers, self._target
         if whole := tiers.summary(target.key):
-            is_fresh = whole.checked >= since
+            is_fresh = since.accepts(tiers, whole)
             return HeldVersion(whole.size, f"{whole.checksum:x}") if is_fresh else None
         outline = ranges.find_outline(tiers, target, since)
         return None if outline is None else HeldVersion(outline.size, outline.token.hex())

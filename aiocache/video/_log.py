@@ -20,7 +20,7 @@ from aiocache.stores.log.log import ORDERED_MEMORY
 from aiocache.stores.log.shared import SharedLog
 from aiocache.stores.log.table import MAIN, RETIRED, Row
 from aiocache.stores.log.writer import Writer
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME
 from aiocache.video._catalog import (
     CHANGING,
     FREE,

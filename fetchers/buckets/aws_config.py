@@ -25,6 +25,12 @@ class AwsConfig:
     def get(self, name: str) -> str:
         return setting(f"AWS_{name.upper()}") or self._profile.get(name, "")
 
+    def identity(self) -> str:
+        """The access key's id, or else the settings that lead to one."""
+        key = setting("AWS_ACCESS_KEY_ID") or self._profile.get("aws_access_key_id")
+        names = "role_arn", "credential_process", "sso_account_id", "web_identity_token_file"
+        return key or " ".join(filter(None, map(self.get, names)))
+
     def of_s3(self, name: str) -> str:
         return _nested(self._profile.get("s3", "")).get(name, "")
 

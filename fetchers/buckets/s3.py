@@ -45,7 +45,7 @@ _THROTTLED = "SlowDown Throttling ThrottlingException RequestLimitExceeded Reque
 
 
 class S3(base.Service):
-    name, extra = "S3", "s3"
+    name, extra, tenant = "S3", "s3", ""
     login = "Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
     permission = (
         "s3:GetObject, and s3:ListBucket to list or to tell that a key is missing. Some buckets"
@@ -73,6 +73,8 @@ class S3(base.Service):
         self._is_aws = not (endpoint := config.endpoint())
         if endpoint:
             self.endpoint = base.endpoint_from(endpoint, "AWS_ENDPOINT_URL or endpoint_url")
+        #: Tells one set of credentials from another on a server that is not Amazon's.
+        self.tenant = "" if self._is_aws else config.identity()
         style = config.of_s3("addressing_style")
         wanted = style == "virtual" or (self._is_aws and style != "path")
         self._virtual = wanted and not _AT_AN_ADDRESS.match(self.endpoint)

@@ -49,7 +49,7 @@ class BucketSource:
         return await HttpBody(self.client, request, call.get, ranges=True).opened()
 
     def send_plain(
-        self, url: str, host: Host, listener: Listener, subject: object
+        self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
     ) -> PlainRequest | None:
         service, client = self.service, self.client
         if (grant := self.credentials.at_hand()) is None:
@@ -59,7 +59,7 @@ class BucketSource:
             if not key or key.endswith("/"):
                 return None
             address = service.locate(bucket, key)
-            headers = client.configured(origin := urls.origin(address.url))
+            headers = client.configured(origin := urls.origin(address.url)) | conditions
             url = service.sign(address, headers, grant.secret)
         except (Refused, ValueError):
             return None  # `open` will say what is wrong.

@@ -53,12 +53,13 @@ class HttpSource:
         return await HttpBody(self.client, request).opened()
 
     def send_plain(
-        self, url: str, host: Host, listener: Listener, subject: object
+        self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
     ) -> PlainRequest | None:
         if self.client.options.auth is not None or "@" in url:
             return None
-        origin = host.name
-        headers = self.client.configured(origin) if self.client.options.headers else None
+        origin, headers = host.name, conditions
+        if self.client.options.headers:
+            headers = self.client.configured(origin) | conditions
         return self.client.send_plain(host, origin, url, headers, listener, subject)
 
     async def close(self) -> None:
@@ -146,10 +147,7 @@ class HttpBody:
             if self.version.validator:
                 headers["If-Range"] = self.version.validator
         if self._unless is not None:
-            if self._unless.etag:
-                headers["If-None-Match"] = self._unless.etag
-            elif self._unless.modified:
-                headers["If-Modified-Since"] = self._unless.modified
+            headers |= self._unless.conditions()
         return headers
 
     def _not_modified(self, response: Response) -> None:

@@ -50,7 +50,7 @@ class Client:
         self.observer = observer
         self.limits = limits
         self._routes = Routes(options.verify)
-        self._auth = None if options.auth is None else AuthHook(options.auth)
+        self.auth = None if options.auth is None else AuthHook(options.auth)
         self.pool = Pool(limits, self._routes, options.stall_timeout)
 
     def send_plain(
@@ -102,10 +102,10 @@ class Client:
             send = functools.partial(self._send, url, origin, self.limits.host(name), sent)
             if origin != home:
                 reply = await send()
-            elif self._auth is None or signer is not None:
+            elif self.auth is None or signer is not None:
                 reply = await send(first, signer=signer)
             else:
-                reply = await self._send_with_auth(self._auth, url, send, first)
+                reply = await self._send_with_auth(self.auth, url, send, first)
             first = None
             response = reply.response
             if response.status not in _REDIRECTS or not response.headers.get("Location"):

@@ -1,7 +1,7 @@
 """The plain case of a request, driven by callbacks: no task, future or coroutine.
 
-It needs an idle direct connection, and a reply of status 200 with a length, no encoding and a body
-that fits a buffer. The body is received once, into a reused buffer. Anything else, a failure or a
+It needs an idle direct connection, and a 304, or a 200 with a length, no encoding and a body that
+fits a buffer. The body is received once, into a reused buffer. Anything else, a failure or a
 slow reply included, is handed on as a `FirstRequest` in whatever state it has reached, and the
 general path goes on from there without asking again.
 """
@@ -17,9 +17,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import httptools
+from multidict import CIMultiDict
 
 from aiocache._sizes import KIB, MIB
 from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.http import versions
 from aiocache.fetchers.http.connection import MOST_HEADERS
 from aiocache.fetchers.http.direct import RECORD, DirectConnection, DirectResponse
 from aiocache.fetchers.http.host_limits import Host, Limits
@@ -32,6 +34,7 @@ _LONGEST_HEAD = 16 * KIB
 _SLOW_PART, _SLOW = 0.25, 1.0
 
 _is_ok = re.compile(rb"HTTP/1\.1 200 ").match
+_is_not_modified = re.compile(rb"HTTP/1\.1 304 ").match
 _head_end = re.compile(rb"\r\n\r\n").search
 _is_usable = re.compile(rb"[ -~]{0,512}(?<! )\n[ -~]{0,512}(?<! )\n").fullmatch
 _WANTED = b"content-length", b"etag", b"last-modified", b"accept-ranges", b"connection"
@@ -47,6 +50,11 @@ class Listener(Protocol):
 
     def received(self, request: PlainRequest, body: memoryview, version: bytes) -> None:
         """`body` is good until `request.release()`. `version` is an encoded `Version`."""
+
+    def is_known(self, request: PlainRequest, etag: bytes, modified: bytes) -> bool:
+        """Whether a 304 that names these, if any, is about the version that was asked about."""
+
+    def not_modified(self, request: PlainRequest) -> None: ...
 
     def handed_on(self, request: PlainRequest, first: FirstRequest) -> None: ...
 
@@ -113,6 +121,9 @@ class PlainRequest:
             connection.finish(reusable=self._keeps_alive and self._filled == self._end)
             self._limits.served(self._host)
             self._limits.leave(self._host, None)
+            if not self._version:
+                self.release()
+                return self._listener.not_modified(self)
             self._listener.received(self, buffer[self._start : self._end], self._version)
         return None
 
@@ -120,7 +131,9 @@ class PlainRequest:
         """Whether it is the plain case."""
         connection = self._connection
         found = _head_end(buffer, 0, self._filled)
-        if found is None or (start := found.end()) > _LONGEST_HEAD or not _is_ok(buffer):
+        if found is None or (start := found.end()) > _LONGEST_HEAD:
+            return False
+        if not ((has_body := _is_ok(buffer)) or _is_not_modified(buffer)):
             return False
         sent, parser = connection.head_parser = connection.head_parser or _new_parser()
         sent.clear()
@@ -132,6 +145,15 @@ class PlainRequest:
             return False
         sent[b""] = b""
         length, etag, modified, ranges, persistence = pick(sent)
+        self._keeps_alive = persistence in _KEEP_ALIVE
+        if not has_body:
+            if not self._listener.is_known(self, etag, modified):
+                return False
+            self._start = self._end = start
+            self._host.note_reply(time.monotonic() - connection.since)
+            return True
+        if not length:
+            return False
         size, version = int(length), b"%b\n%b\n" % (etag, modified)
         if size > LARGEST or not _is_usable(version):
             return False
@@ -143,8 +165,12 @@ class PlainRequest:
             self._larger = size
             self._buffers.larger += size
         parser.feed_data(buffer[start : start + size])  # It only counts them, to be used again.
-        self._version = version + b"r" if ranges == b"bytes" or self._signed else version
-        self._keeps_alive = persistence in _KEEP_ALIVE
+        has_ranges = ranges == b"bytes" or bool(self._signed)
+        if etag:
+            self._version = version + b"r" if has_ranges else version
+        else:
+            pairs = ((n.decode("latin-1"), v.decode("latin-1")) for n, v in sent.items())
+            self._version = versions.to_keep(CIMultiDict(pairs), has_ranges).encode()
         self._start, self._end = start, start + size
         self._host.note_reply(time.monotonic() - connection.since)
         return True
@@ -191,7 +217,7 @@ def _picker(sent: tuple[bytes, ...]) -> Callable[[Any], tuple[bytes, ...]] | Non
     """What picks the headers in `_WANTED` as this server writes them, or for one that it lacks, the
     value under b"". None if these headers are not the plain case."""
     names = {name.lower(): name for name in reversed(sent)}
-    if len(sent) > MOST_HEADERS or _WANTED[0] not in names or not _UNUSUAL.isdisjoint(names):
+    if len(sent) > MOST_HEADERS or not _UNUSUAL.isdisjoint(names):
         return None
     return operator.itemgetter(*(names.get(name, b"") for name in _WANTED))
 

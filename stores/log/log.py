@@ -17,6 +17,7 @@ import contextlib
 import os
 import platform
 import resource
+import struct
 import time
 from collections.abc import Callable
 
@@ -187,8 +188,7 @@ class Log:
             if live != records.LIVE or not agrees:
                 return None
             meta = head[_HEAD_SIZE : _HEAD_SIZE + meta_size]
-            if self.verifies and not 0 <= checked <= time.time() + _CLOCK_SKEW:
-                checked = 0.0  # No checksum covers it, and a future date would never grow stale.
+            checked = self._credible(checked) if self.verifies else checked
             if not with_data:
                 whole = os.pread(file.fd, 1, offset + head_size + length - 1)
                 return Entry(found, b"", meta, checked, flags, checksum) if whole else None
@@ -200,6 +200,22 @@ class Log:
         if (self.verifies or verify) and records.checksum_of(found, data, meta, flags) != checksum:
             return None
         return _new_tuple(Entry, (found, data, meta, checked, flags, checksum))
+
+    def head_at(self, slot: SlotFields, key: bytes) -> Entry | None:
+        """`entry_at` without a look at the data, which may turn out to be cut."""
+        try:
+            head = os.pread(self.segment(slot[1]).fd, slot[4], slot[2])
+            _, live, flags, meta_size, found, _, checksum, checked = _unpack_head(head)
+        except (OSError, struct.error):
+            return None
+        if live != records.LIVE or checksum & 0xFFFFFFFF != slot[6] or not found.startswith(key):
+            return None
+        meta = head[_HEAD_SIZE : _HEAD_SIZE + meta_size]
+        return _new_tuple(Entry, (found, b"", meta, self._credible(checked), flags, checksum))
+
+    def _credible(self, checked: float) -> float:
+        """No checksum covers the time, and a future one would never grow stale."""
+        return checked if 0 <= checked <= time.time() + _CLOCK_SKEW else 0.0
 
     def segment(self, segment: int) -> File:
         """The segment's file, from a small cache. Never pin through it: others share it."""

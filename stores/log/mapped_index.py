@@ -79,6 +79,9 @@ class MappedIndex(Index):
                     found.add(key)
         return found
 
+    def slots(self, keys: Sequence[bytes], buckets: int) -> dict[bytes, SlotFields]:
+        return {key: place.slot for key in keys if (place := self.find(key, buckets))}
+
     def insert(self, header: Header, slot: SlotFields, stamp: int) -> bool:
         return not self.insert_many(header, [slot], stamp)
 

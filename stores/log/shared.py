@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from aiocache._process import views
@@ -35,6 +36,7 @@ from aiocache.stores.log.log import READ_TRIES, Log
 from aiocache.stores.log.mapped_index import HOMES, MappedIndex
 from aiocache.stores.log.records import ALIGN, BLOB, HEAD, Entry
 from aiocache.stores.log.writer import Run
+from aiocache.stores.since import ANY_TIME, Since
 
 _glance, _u32, _slot, _head = (
     GLANCE.unpack_from,
@@ -109,6 +111,16 @@ class SharedLog(Log):
             tries -= 1
         return None
 
+    def meets(self, slot: SlotFields, since: Since) -> bool:
+        """Whether the slot's record will probably do, by its head alone."""
+        try:
+            file = self._files.get(slot[1]) or self.segment(slot[1])
+            head = os.pread(file.fd, slot[4], slot[2])
+            _, _, _, meta_size, key, _, _, checked = _head(head)
+        except (OSError, struct.error):
+            return False
+        return since.is_met(key, head[HEAD.size : HEAD.size + meta_size], checked)
+
     def runs(self, slots: Iterable[SlotFields]) -> Iterator[Run]:
         """The records that `slots` point to, in place, neighbours together. Those that have moved
         or gone meanwhile are left out. It is not a use of them."""
@@ -141,7 +153,7 @@ class SharedLog(Log):
                 return  # The slot was read while a writer changed it.
         yield Run(area, slots)
 
-    def view(self, key: bytes, since: float, in_place: bool = False) -> memoryview | None:
+    def view(self, key: bytes, since: Since, in_place: bool = False) -> memoryview | None:
         """A packed entry's bytes, for the user. Our own code never writes, and may ask for them
         `in_place`. Either gets a copy while views keep too much memory alive."""
         glance = _, _, drops, crowded = _glance(self._memory)
@@ -168,11 +180,13 @@ class SharedLog(Log):
                     meta = bytes(area[offset + HEAD.size : offset + HEAD.size + meta_size])
                     if records.checksum_of(key, data, meta, flags) != checksum:
                         return None
-                if checked < since:
-                    return None
+                if since is not ANY_TIME:
+                    meta = bytes(area[offset + HEAD.size : offset + HEAD.size + meta_size])
+                    if not since.is_met(key, meta, checked):
+                        return None
                 return data if in_place else self.private_view(segment, offset + head, data)
         entry = self.get(key)
-        if entry is None or entry.flags & BLOB or entry.checked < since:
+        if entry is None or entry.flags & BLOB or not since.is_met(key, entry.meta, entry.checked):
             return None
         return views.adopted(entry.data)
 

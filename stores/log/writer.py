@@ -250,13 +250,12 @@ class Writer:
             return None
         return head[records.LIVE_AT] if head[8:] == slot.tag else None
 
-    def confirm(self, key: bytes, checksum: int, when: float) -> None:
-        """Note that the source still has the value with this checksum."""
-        place = self.find(key)
-        if place and place.slot.check == checksum & 0xFFFFFFFF and self.liveness(place.slot):
-            file = self.log.segment(place.slot.segment)
-            file.write(place.slot.offset + records.CHECKED_AT, records.CHECKED.pack(when))
-            self.index.stamp(place, self.header.clock)
+    def confirm(self, checksums: dict[bytes, int], when: float) -> None:
+        """Note that the source still has, for each key, the value with this checksum."""
+        for key, slot in self.index.slots(list(checksums), self.header.buckets).items():
+            if slot[6] == checksums[key] & 0xFFFFFFFF and self.liveness(Slot._make(slot)):
+                file = self.log.segment(slot[1])
+                file.write(slot[2] + records.CHECKED_AT, records.CHECKED.pack(when))
 
     def unlist(self, place: Place) -> None:
         self.index.update(place, None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import os
 import zipfile
 
@@ -115,7 +116,7 @@ def test_a_range_costs_one_request_once(origin, open_cache):
     first = open_cache()
     assert first.get(url, start=10, stop=20) == data[10:20]
     first.close()
-    again = open_cache()
+    again = open_cache(revalidate_after=math.inf)
     assert again.get(url, start=10, stop=20) == data[10:20]
     assert again.size(url) == MB
     assert [seen.headers["range"] for seen in origin.log] == ["bytes=10-19"]

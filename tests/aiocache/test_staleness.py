@@ -46,5 +46,5 @@ def test_a_confirmation_dated_in_the_future_is_not_believed(
         file.seek(records.CHECKED_AT)
         file.write(struct.pack("<d", stamp))
     origin.add("/a", b"new")
-    assert open_cache(memory=0, shared=0).get(url) == content(size)
+    assert open_cache(memory=0, shared=0, offline=True).get(url) == content(size)
     assert cache.size(url) == 3 and cache.get(url) == b"new"

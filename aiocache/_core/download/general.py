@@ -8,21 +8,23 @@ import time
 from collections.abc import Awaitable, Callable
 
 from aiocache import _trace
-from aiocache._core import keys
+from aiocache._core import freshness, keys
+from aiocache._core.download import checks
 from aiocache._core.download.digests import digest_of, is_wanted, wrong_digest
 from aiocache._core.download.large import BlobDownload, NotKept, given_up
 from aiocache._core.keys import Target
 from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority, Stored
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
-from aiocache.errors import NotFoundError
+from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers.base import Body, Changed, FirstRequest, NotModified, Request, Version
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import LARGEST_PACKED, Entry
-from aiocache.stores.tiers import ANY_TIME, Summary, Tiers
+from aiocache.stores.since import ANY_TIME, Summary
+from aiocache.stores.tiers import Tiers, head_of
 
 #: How often a download starts over because the object changed or its place failed.
 _STARTS = 5
@@ -64,8 +66,9 @@ class Download:
     async def whole(self, first: FirstRequest | None) -> Stored:
         """`first` is a request that is on its way already, under the claim."""
         while True:
-            old = partial = None
+            old, partial = self._target.old, None
             if first is None:
+                await checks.identify(self._services, self._target)
                 found, old, partial = await self._claim_and_look()
                 if found is not None:
                     return found
@@ -87,7 +90,7 @@ class Download:
                     return entry, None, None
                 self._version = tiers.version(key)
         if target.ticket is not None and not tiers.claims.has_ended(key, target.ticket):
-            return None, None, None
+            return None, target.old, None
         if target.sha256 is None and (entry := tiers.get_quick(key, target.since, False)):
             return entry, None, None
         self._version = tiers.version(key)
@@ -98,16 +101,18 @@ class Download:
     ) -> Stored:
         """`old` is a cached copy that is stale or has the wrong digest."""
         services, target = self._services, self._target
-        unless = Version.decode(old.meta) if old and old.checked < target.since else None
         self._replaces = old is not None
         if old or partial:
             self._traced_as = _trace.RENEWAL
+        if partial and not await self._may_resume(partial):
+            partial = None
+        stale = old if target.sha256 is None else None
         causes: list[type[Exception]] = []
         for _ in range(_STARTS):
             try:
                 if partial is not None:
                     return self._counted(await self._as_blob.resume(partial))
-                body = await services.open(Request(target.url, 0, None, None, unless, first))
+                body = await self._open(first, stale)
                 try:
                     return await self.keep(body, body.size)
                 finally:
@@ -116,20 +121,48 @@ class Download:
                 if old and (found := await services.io(self._confirmed, old)):
                     return found
             except NotFoundError:
-                if self._replaces:
+                if self._replaces and old and checks.owns(target, old):
                     await services.io(self._forget)
                 raise
+            except FetchError as error:
+                if not (stale and checks.may_excuse(target, stale)):
+                    raise
+                # Once it is known to have changed, it is worth the patience of a download.
+                if self._replaces and await checks.excuse(services, target, stale, error):
+                    if found := await services.io(self._tiers.peek, target.key, target.since):
+                        return found
             except (Changed, placement.NoRoom, Damaged, Missing) as error:
                 causes.append(type(error))
-            first = unless = partial = self._pending.partial = None
+            first = stale = partial = self._pending.partial = None
         raise given_up(target.url, causes)
 
+    async def _may_resume(self, partial: Blob) -> bool:
+        """A reader is given its blocks before the source has answered for the rest."""
+        services, target = self._services, self._target
+        if await services.io(target.since.accepts, self._tiers, partial.entry):
+            return True
+        return await checks.is_current(services, target, partial.entry, partial.size or 0)
+
+    async def _open(self, first: FirstRequest | None, stale: Summary | None) -> Body:
+        """Raises `NotModified` if `stale` is current."""
+        services, target = self._services, self._target
+        if stale is None or checks.is_doubted(target):
+            return await services.open(Request(target.url, first=first, is_check=stale is not None))
+        known, is_check = Version.decode(stale.meta), checks.may_excuse(target, stale)
+        body = await services.open(Request(target.url, 0, None, None, known, first, is_check))
+        services.freshness.answered(target.url)
+        if checks.is_same(body.version, body.size, known, stale.size):
+            body.close()
+            raise NotModified
+        return body
+
     def _confirmed(self, old: Summary) -> Stored | None:
-        tiers, key = self._tiers, self._target.key
+        tiers, target = self._tiers, self._target
         tiers.counts[Count.not_modified] += 1
-        tiers.confirm(key, old.checksum)
-        found = tiers.peek(key, ANY_TIME)
-        return found if found is not None and is_wanted(found, self._target) else None
+        self._services.freshness.answered(target.url)
+        freshness.confirm(tiers, [(target.since, old)])
+        found = tiers.peek(target.key, ANY_TIME)
+        return found if found is not None and head_of(found).checksum == old.checksum else None
 
     def _forget(self) -> None:
         tiers, key = self._tiers, self._target.key
@@ -255,12 +288,13 @@ class Download:
 
 def _look(tiers: Tiers, target: Target) -> tuple[Stored | None, Summary | None, Blob | None]:
     """The object if it will do; else an old copy's summary, or a blob to continue."""
-    found = tiers.peek(target.key, target.since, partial=True)
-    if isinstance(found, Blob) and not found.is_complete():
-        return None, None, found
+    found = tiers.peek(target.key, target.since)
     if found is not None and is_wanted(found, target):
         return found, None, None
-    return None, tiers.summary(target.key), None
+    if old := tiers.summary(target.key):
+        return None, old, None
+    found = tiers.peek(target.key, ANY_TIME, partial=True)
+    return None, None, found if isinstance(found, Blob) and not found.is_complete() else None
 
 
 def _drain(chunks: list[bytes]) -> bytes:

@@ -7,13 +7,15 @@ from typing import cast
 
 from aiocache import _trace
 from aiocache._core import tracing
+from aiocache._core.download.checks import Confirmations
 from aiocache._core.schedule.pending import Outcome, PendingDownload, Priority
 from aiocache._core.services import Services
-from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.base import FirstRequest, Version
 from aiocache.fetchers.http.plain import LARGEST, SMALL, PlainRequest
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
 
+_NO_CONDITIONS: dict[str, str] = {}
 _REQUESTS, _DOWNLOADS, _BYTES = map(int, (Count.requests, Count.downloads, Count.downloaded_bytes))
 
 
@@ -26,13 +28,15 @@ class PlainDownloads:
         services: Services,
         arrived: Callable[[], None],
         finish: Callable[[PendingDownload, Outcome], None],
-        hand_on: Callable[[PendingDownload, FirstRequest], None],
+        hand_on: Callable[[PendingDownload, FirstRequest | None], None],
     ) -> None:
         self._services = services
         self._tiers = services.tiers
         self._arrived = arrived
         self._finish = finish
         self._hand_on = hand_on
+        self._confirmations = Confirmations(services, finish, self._start_over)
+        services.closers.append(self._confirmations.close)
         limit = services.settings.http.max_bytes
         self._max_bytes = limit if isinstance(limit, int) else LARGEST
 
@@ -43,7 +47,11 @@ class PlainDownloads:
             return False
         if tiers.claims.has_ended(target.key, target.ticket):
             return False
-        download.request = self._services.send_plain(target.url, host, self, download)
+        conditions = _NO_CONDITIONS
+        if (old := target.old) is not None:
+            if old.size > LARGEST or not (conditions := Version.decode(old.meta).conditions()):
+                return False
+        download.request = self._services.send_plain(target.url, host, self, download, conditions)
         return download.request is not None
 
     def sending(self, request: PlainRequest) -> None:
@@ -56,7 +64,7 @@ class PlainDownloads:
 
     def accepts(self, request: PlainRequest, size: int) -> bool:
         download: PendingDownload = request.subject
-        if size > self._max_bytes:
+        if size > self._max_bytes or download.target.old is not None:
             return False
         if size > SMALL and not download.has_room(size):
             return False
@@ -74,10 +82,30 @@ class PlainDownloads:
         if download.trace_number:
             _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
             _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
-        entry = tiers.entry(key, cast("bytes", body), version)
+        entry = tiers.entry(key, cast("bytes", body), version + download.target.since.tag)
         publisher = self._services.publisher
         publisher.add(entry, download.version, self._published, request, _is_read_later(download))
         self._arrived()
+
+    def is_known(self, request: PlainRequest, etag: bytes, modified: bytes) -> bool:
+        if (old := request.subject.target.old) is None:
+            return False
+        known = old.meta.split(b"\n")
+        return etag in (b"", known[0]) if known[0] else modified in (b"", known[1])
+
+    def not_modified(self, request: PlainRequest) -> None:
+        download: PendingDownload = request.subject
+        download.request = None
+        self._tiers.counts[Count.not_modified] += 1
+        self._services.freshness.answered(download.target.url)
+        if download.trace_number:
+            _trace.emit(_trace.REPLY, 0, download.trace_number)
+            _trace.emit(_trace.END, _trace.DONE, download.trace_number)
+        self._confirmations.add(download, is_last=not self._services.limits.active)
+
+    def _start_over(self, download: PendingDownload) -> None:
+        download.target.ticket = None
+        self._hand_on(download, None)
 
     def _published(self, request: PlainRequest, entry: Entry, lane: int | Exception | None) -> None:
         download: PendingDownload = request.subject

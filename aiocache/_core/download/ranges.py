@@ -10,21 +10,24 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import math
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 from aiocache._core import keys
+from aiocache._core.download import checks
 from aiocache._core.download.general import Download
 from aiocache._core.keys import Target
 from aiocache._core.schedule.pending import PendingDownload, Stored
 from aiocache._core.services import Services
-from aiocache.errors import CorruptDataError
+from aiocache.errors import CorruptDataError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Changed, FirstRequest, NotModified, Request, Version
+from aiocache.fetchers.base import Changed, FirstRequest, Request, Version
 from aiocache.stores.blobs import placement
-from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.since import ANY_TIME, Since, Summary
+from aiocache.stores.tiers import Tiers
 
 _OUTLINE = struct.Struct("<16sQ")
 
@@ -60,7 +63,7 @@ def as_outline(found: Stored | None) -> Outline | None:
     return Outline(token, size, found)
 
 
-def find_outline(tiers: Tiers, target: Target, since: float) -> Outline | None:
+def find_outline(tiers: Tiers, target: Target, since: Since) -> Outline | None:
     return as_outline(tiers.peek(outline_key(target), since))
 
 
@@ -71,6 +74,51 @@ def find_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> St
     if start >= outline.clip(start, stop)[1]:
         return tiers.entry(target.key, b"")
     return tiers.get(outline.key_of(target, start, stop), ANY_TIME)
+
+
+def unconfirmed(tiers: Tiers, target: Target) -> tuple[Entry | Summary, int] | None:
+    """The whole copy, or else the outline, if it will not do; and the object's size."""
+    if target.since is ANY_TIME:
+        return None
+    if whole := tiers.summary(target.key):
+        return None if target.since.accepts(tiers, whole) else (whole, whole.size)
+    return _unconfirmed_outline(tiers, target)
+
+
+def _unconfirmed_outline(tiers: Tiers, target: Target) -> tuple[Entry | Summary, int] | None:
+    if find_outline(tiers, target, target.since):
+        return None
+    outline = find_outline(tiers, target, ANY_TIME)
+    return None if outline is None else (outline.entry, outline.size)
+
+
+async def check(
+    services: Services,
+    target: Target,
+    find: Callable[[Tiers, Target], tuple[Entry | Summary, int] | None] = unconfirmed,
+) -> None:
+    """Confirm what `find` gives, or drop it. Those who ask at once share one request."""
+    await checks.identify(services, target)
+    tiers, key = services.tiers, keys.derive(target.key, b"check")
+    await services.claims.claim(key)
+    try:
+        if (found := await services.io(find, tiers, target)) is None:
+            return
+        try:
+            if await checks.is_current(services, target, *found):
+                return
+        except NotFoundError:
+            if checks.owns(target, found[0]):
+                await services.io(_forget, tiers, target)
+            raise
+        await services.io(_forget, tiers, target)
+    finally:
+        services.claims.release(key)
+
+
+def _forget(tiers: Tiers, target: Target) -> int:
+    tiers.forget(target.key)
+    return tiers.forget(outline_key(target))
 
 
 class RangeDownload:
@@ -87,8 +135,8 @@ class RangeDownload:
         try:
             return await self._fetch(start, stop)
         except Changed:
-            await self._services.io(self._forget)
-            if self._target.since != ANY_TIME:
+            self._version = await self._services.io(_forget, self._tiers, self._target)
+            if self._services.settings.revalidate_after not in (None, math.inf):
                 with contextlib.suppress(Changed):
                     return await self._fetch(start, stop)
             raise CorruptDataError(
@@ -98,35 +146,20 @@ class RangeDownload:
 
     async def _fetch(self, start: int, stop: int | None) -> Stored:
         services, tiers, target = self._services, self._tiers, self._target
-        if found := await services.io(find_range, tiers, target, start, stop):
-            return found
-        outline, unless = await services.io(self._recall, start, stop)
+        await checks.identify(services, target)
+        found, outline = await services.io(self._look, start, stop)
+        stale = None if outline else await services.io(_unconfirmed_outline, tiers, target)
+        if stale is not None:
+            await check(services, target, _unconfirmed_outline)
+            self._version = tiers.version(target.key)
+            found, outline = await services.io(self._look, start, stop)
         expect = outline.version if outline else None
-        try:
-            return await self._download(
-                Request(target.url, start, stop, expect, unless, FirstRequest()), outline
-            )
-        except NotModified:
-            assert outline is not None
-            if found := await services.io(self._confirmed, outline, start, stop):
-                return found
-        return await self._download(Request(target.url, start, stop, expect), outline)
+        request = Request(target.url, start, stop, expect, None, FirstRequest())
+        return found or await self._download(request, outline)
 
-    def _recall(self, start: int, stop: int | None) -> tuple[Outline | None, Version | None]:
-        """The outline if it is still of use, and its version if a 304 would renew this range."""
-        if (outline := self._known()) is None:
-            return None, None
-        version = outline.version
-        if outline.entry.checked < self._target.since and not (version.etag or version.modified):
-            self._forget()
-            return None, None
-        is_held = self._tiers.summary(outline.key_of(self._target, start, stop))
-        return outline, version if is_held else None
-
-    def _confirmed(self, outline: Outline, start: int, stop: int | None) -> Stored | None:
-        self._tiers.counts[Count.not_modified] += 1
-        self._tiers.confirm(outline.entry.key, outline.entry.checksum)
-        return self._tiers.get(outline.key_of(self._target, start, stop), ANY_TIME)
+    def _look(self, start: int, stop: int | None) -> tuple[Stored | None, Outline | None]:
+        tiers, target = self._tiers, self._target
+        return find_range(tiers, target, start, stop), find_outline(tiers, target, target.since)
 
     async def _download(self, request: Request, outline: Outline | None) -> Stored:
         services, target = self._services, self._target
@@ -149,25 +182,16 @@ class RangeDownload:
                 with contextlib.suppress(placement.NoRoom):
                     return await download.keep(body, stop - start)
 
-    def _known(self) -> Outline | None:
-        return find_outline(self._tiers, self._target, ANY_TIME)
-
     def _agree(self, outline: Outline | None, size: int, version: Version) -> Outline:
         """The outline that a reply belongs to."""
         tiers = self._tiers
-        outline = outline or self._known()
+        outline = outline or find_outline(tiers, self._target, ANY_TIME)
         if outline is not None:
             if outline.size != size or outline.version.differs(version):
                 raise Changed
-            if outline.entry.checked < self._target.since:
-                tiers.confirm(outline.entry.key, outline.entry.checksum)
             return outline
         meta = version.encode()
         token = hashlib.sha256(b"%d %d %b" % (self._version, size, meta)).digest()[:16]
         entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, size), meta)
         tiers.store(entry, self._version)
         return Outline(token, size, entry)
-
-    def _forget(self) -> None:
-        self._tiers.forget(self._target.key)
-        self._version = self._tiers.forget(outline_key(self._target))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from aiocache import _trace
+from aiocache._core.download import checks
 from aiocache._core.download.large import NotKept
 from aiocache._core.download.ranges import RangeDownload, claim_key
 from aiocache._core.keys import Keys, Target
@@ -18,11 +20,14 @@ from aiocache._core.schedule.waiting import BatchWaiter
 from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache._process import fork
+from aiocache.errors import FetchError
 from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.tiers import Tiers
 
 _NOBODY = Waiter()
+#: Seconds after which a copy that may be a page of errors can be fetched yet again.
+_PAGE_LASTS = 60.0
 
 
 class Engine:
@@ -90,7 +95,7 @@ class Engine:
         tiers, key = self.tiers, target.key
         if target.ticket is None or not tiers.claims.has_ended(key, target.ticket):
             return False
-        return tiers.disk is not None and target.since == ANY_TIME and tiers.holds_quick(key)
+        return tiers.disk is not None and tiers.holds_quick(key, target.since)
 
     async def _read_whole(self, blob: Blob) -> Blob | bytes:
         try:
@@ -111,6 +116,19 @@ class Engine:
         waiter.add(part, priority, job).to_memory = True
         found: Stored = (await waiter.outcomes())[0]
         return found
+
+    async def refetch(self, target: Target, is_passing: bool) -> None:
+        """Once in a job. If it fails, the copy stays."""
+
+        async def download() -> bytes:
+            await checks.identify(self.services, target)
+            doubted = Target(target.url, target.key, self.services.freshness.doubting(target.url))
+            with contextlib.suppress(FetchError):
+                await self.fetch(doubted, Priority.DEMAND, False)
+            return b""
+
+        since = max(self.services.settings.job.began, (time.time() - _PAGE_LASTS) * is_passing)
+        await self.services.once(f"refetched {target.key.hex()}", since, download)
 
     def hint(self, urls: list[Url]) -> None:
         is_idle = not self._hints

@@ -11,27 +11,29 @@ from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule.pending import Stored
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import Url, as_text
-from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.log.records import Entry
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.tiers import Tiers
 
 
 def unfound(tiers: Tiers, keys: Keys, urls: Iterable[Url], *, looks: bool = True) -> list[Target]:
     """Those that may need the disk or the network. Local files are left out, and so are bad URLs,
     for the read itself to report."""
-    holds, key_of, since = tiers.holds_quick, keys.of_url, keys.since()
-    targets, looks = [], looks and since == ANY_TIME
+    holds, key_of, since_of = tiers.holds_quick, keys.of_url, keys.since
+    targets = []
     for url in urls:
         try:
-            if (key := key_of(url)) and not (looks and holds(key)):
-                targets.append(Target(url if type(url) is str else as_text(url), key, since))
+            if key := key_of(url):
+                since = since_of(url)
+                if not (looks and holds(key, since)):
+                    targets.append(Target(url if type(url) is str else as_text(url), key, since))
         except Exception:
             continue
     return targets
 
 
-def locate(tiers: Tiers, targets: Iterable[Target]) -> None:
-    """Give a ticket to each target that no tier has any trace of, unless it has a good one."""
+def locate(tiers: Tiers, targets: Iterable[Target]) -> list[tuple[Target, int]]:
+    """Give a ticket to each target that no tier has any trace of, unless it has a good one. Returns
+    the others, each with the ticket that it would have had."""
     ticket_of, has_ended = tiers.claims.ticket, tiers.claims.has_ended
     # Tickets come first, so that a download that ends during the look-up is noticed.
     asked = [
@@ -39,10 +41,27 @@ def locate(tiers: Tiers, targets: Iterable[Target]) -> None:
         for target in targets
         if target.key and (target.ticket is None or has_ended(target.key, target.ticket))
     ]
-    if asked:
-        listed = tiers.listed([target.key for target, _ in asked])
-        for target, ticket in asked:
-            target.ticket = None if target.key in listed else ticket
+    listed = tiers.listed([target.key for target, _ in asked]) if asked else ()
+    for target, ticket in asked:
+        target.ticket, target.old = None if target.key in listed else ticket, None
+    return [each for each in asked if each[0].ticket is None] if listed else []
+
+
+def examine(tiers: Tiers, targets: Iterable[Target], *, read_ahead: bool = False) -> set[bytes]:
+    """`locate`, which also gives a ticket to each target whose copy will not do. Returns the keys
+    of those whose copy will."""
+    if not (listed := locate(tiers, targets)):
+        return set()
+    summaries = tiers.summaries([target.key for target, _ in listed], read_ahead=read_ahead)
+    copies, ready = {each.key: each for each in summaries}, set()
+    for target, ticket in listed:
+        if (found := copies.get(target.key)) is None:
+            continue
+        if target.since.accepts(tiers, found):
+            ready.add(target.key)
+        else:
+            target.ticket, target.old = ticket, found
+    return ready
 
 
 def read(tiers: Tiers, target: Target) -> Stored | None:
@@ -53,11 +72,10 @@ def read(tiers: Tiers, target: Target) -> Stored | None:
             raise wrong_digest(target, actual)
         return Entry(b"", data, b"", 0.0, 0, 0)
     if target.ticket is None or tiers.claims.has_ended(target.key, target.ticket):
-        ticket, target.ticket = tiers.claims.ticket(target.key), None
-        found = tiers.get(target.key, target.since, partial=True)
-        if found is None:
-            target.ticket = ticket if target.since == ANY_TIME else None
-        elif (not isinstance(found, Blob) or found.is_complete()) and is_wanted(found, target):
+        target.ticket = None
+        if (found := tiers.get(target.key, target.since)) is None:
+            examine(tiers, [target])
+        elif is_wanted(found, target):
             return found
     if tiers.trace_id:
         _trace.emit(_trace.MISS, _trace.WHOLE, tiers.trace_id, target.key)
@@ -74,15 +92,5 @@ def to_fetch(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:
 
 
 def needs_download(tiers: Tiers, targets: list[Target]) -> list[bool]:
-    locate(tiers, targets)
-    return [
-        each.ticket is not None or (bool(each.key) and not _is_ready(tiers, each))
-        for each in targets
-    ]
-
-
-def _is_ready(tiers: Tiers, target: Target) -> bool:
-    if target.since == ANY_TIME:
-        return tiers.holds_quick(target.key) or bool(tiers.read_ahead(target.key))
-    found = tiers.summary(target.key)
-    return found is not None and found.checked >= target.since
+    ready = examine(tiers, targets, read_ahead=True)
+    return [bool(each.key) and each.key not in ready for each in targets]

@@ -117,7 +117,7 @@ def count_lines(name: str, options: ListOptions) -> int | None:
 @contextlib.contextmanager
 def _opened(name: str, remote: Callable[[], SyncCache]) -> Iterator[BinaryIO]:
     if is_remote(name):
-        with remote() as cache, cache.open(name) as stream:
+        with remote() as cache, Client.of(cache).read_list(name) as stream:
             yield stream
         return
     # Unbuffered, as Python aborts at exit if a thread is still inside a buffered read.

@@ -247,8 +247,11 @@ class LabelFileDataset(RemoteDataset):
     ) -> Any:
         try:
             url, label = self._sample(epoch, index)
-            item = {"img_path": url, "label": label, "image": self.cache.get(url)}
-            return item if finish is None else finish(item)
+            if finish is None:
+                return {"img_path": url, "label": label, "image": self.cache.get(url)}
+            return self._use(
+                url, lambda data: finish({"img_path": url, "label": label, "image": data})
+            )
         except Exception as error:
             note = "The sample is in {}, line {}.".format(
                 *self._label_table.place(epoch.lines[index])

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._core.client import Client
 from aiocache._formats.text import check_encoding, utf8_blocks
 from aiocache._sync import SyncCache
 from aiocache.errors import FormatError
@@ -295,7 +296,7 @@ class LabelFile:
 
     def chunks(self, cache: SyncCache, option: str = "encoding=") -> Iterator[TextChunk]:
         line, at_top, header = 1, True, b""
-        with cache.open(self._url) as stream:
+        with Client.of(cache).read_list(self._url) as stream:
             for text in utf8_blocks(stream, self.name, self._encoding, option=option):
                 starts, unusual = self._scan(text)
                 header = self._header(text, line) if at_top else header

@@ -75,13 +75,13 @@ class SampleWindow:
     def missing(self, urls: list[Url]) -> list[Target]:
         """`reach`, and then `locate` without hashing again what was expected."""
         client, reached = self._client, self.reach(urls)
-        if client.keys.always_since is None:
+        if client.settings.revalidate_after not in (None, math.inf):
             return client.locate(urls)
         holds = client.tiers.holds_quick
         coming = [
             slot.target
             for slot in reached.values()
-            if not (slot.stays or (slot.is_done and holds(slot.target.key)))
+            if not (slot.stays or (slot.is_done and holds(slot.target.key, slot.target.since)))
         ]
         if len(reached) == len(urls):
             return coming

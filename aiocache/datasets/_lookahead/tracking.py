@@ -40,16 +40,21 @@ def track(cls: Any) -> None:
 def _tracking(getitem: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(getitem)
     def __getitem__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        outer = reading.dataset
+        outer: Any = reading.dataset
         if outer is self:
-            if len(args) == 1 and not kwargs:  # Each sample of a batch, where unpacking would show.
-                return getitem(self, args[0])
+            try:
+                if len(args) == 1 and not kwargs:  # Each sample of a batch: unpacking would show.
+                    return getitem(self, args[0])
+                return getitem(self, *args, **kwargs)
+            except Exception as error:
+                if not (args and self._is_mended(error, args[0])):
+                    raise
             return getitem(self, *args, **kwargs)
         if args:
             self._reached(args[:1])
         outer_batch, reading.dataset, reading.batch = reading.batch, self, ()
         try:
-            return getitem(self, *args, **kwargs)
+            return __getitem__(self, *args, **kwargs)
         finally:
             reading.dataset, reading.batch = outer, outer_batch
 

@@ -15,7 +15,7 @@ from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.errors import CacheError, CacheWarning
 from aiocache.fetchers.base import NoRanges
 from aiocache.fetchers.urls import redact, split
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME
 
 T = TypeVar("T")
 #: A shard's number, and a block's number within it.

@@ -29,7 +29,7 @@ from aiocache.datasets._shards.shard import SKIM_IF_UNREAD, LinkResolver, Member
 from aiocache.datasets._shards.sources import known_stamp, name_of
 from aiocache.errors import CorruptDataError, FormatError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.stores.tiers import ANY_TIME
+from aiocache.stores.since import ANY_TIME
 
 T = TypeVar("T")
 

@@ -20,7 +20,8 @@ from aiocache.stores.blobs.blob import BLOCK, GROWTH, Blob, Damaged, Missing
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import LARGEST_PACKED, Entry
-from aiocache.stores.tiers import ANY_TIME, Tiers
+from aiocache.stores.since import ANY_TIME
+from aiocache.stores.tiers import Tiers
 
 #: Read from the cache at a time. Each chunk costs about 100 microseconds besides its bytes.
 CHUNK = 4 * MIB
@@ -297,7 +298,7 @@ def known_stamp(tiers: Tiers, target: Target) -> str | None:
     if neither the file system nor the cache can tell. It blocks."""
     if not target.key:
         return LocalFile(target.url).stamp
-    if (found := tiers.summary(target.key)) and found.checked >= target.since:
+    if (found := tiers.summary(target.key)) and target.since.accepts(tiers, found):
         return _stamp(found.size, found.meta, found.checksum)
     outline = ranges.find_outline(tiers, target, target.since)
     if outline is not None and outline.version.validator:
