@@ -94,6 +94,10 @@ class Nginx:
         """Bytes of bodies sent since the last call of this or of `take_requests`."""
         return sum(int(size) for _, size in self._take_log())
 
+    def take_sizes(self) -> collections.Counter[int]:
+        """Replies by the size of their body, likewise."""
+        return collections.Counter(int(size) for _, size in self._take_log())
+
     def _take_log(self) -> list[list[str]]:
         log = self._home / "access.log"
         lines = log.read_text().splitlines()

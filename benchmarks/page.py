@@ -10,7 +10,9 @@ from benchmarks.results import Results
 HERE = Path(__file__).parent
 PAGE, CHART = HERE.parent / "docs/benchmarks.md", "benchmarks.svg"
 #: These come first, and the rest by name.
-_FIRST = "loader cold tenfold limits order training prefetch s3 tiers large shards labels video"
+_FIRST = (
+    "loader cold tenfold jobs limits order training prefetch s3 tiers large shards labels video"
+)
 
 _OPENING = """\
 # Benchmarks

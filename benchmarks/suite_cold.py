@@ -56,7 +56,7 @@ TINY = Setting(24_000, 4000, tls=False, connections=256)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Run:
+class Run:
     setting: Setting
     work: Workload
     urls: list[str]
@@ -64,17 +64,17 @@ class _Run:
     folder: Path
 
 
-def _ours(run: _Run) -> float:
+def _ours(run: Run) -> float:
     with SyncCache(run.folder, policy="epoch", http=HttpOptions(verify=run.ca or True)) as cache:
         dataset = UrlDataset(run.urls, cache=cache, transform=zlib.crc32)
         return run.work.epoch(torch_loader(dataset, lookahead=True))
 
 
-def _floor(run: _Run) -> float:
+def _floor(run: Run) -> float:
     return run.work.epoch(floor_loader(run.urls, run.folder, run.ca, run.setting.connections))
 
 
-def _fsspec(run: _Run) -> float:
+def _fsspec(run: Run) -> float:
     return run.work.epoch(torch_loader(FsspecDataset(run.urls, str(run.folder), run.ca)))
 
 
@@ -92,7 +92,7 @@ def measure(
 
         def epoch(name: str) -> dict[str, float]:
             os.sync()  # So that no contender pays for another's writes.
-            run = _Run(setting, work, urls, ca, Path(tempfile.mkdtemp(dir=scratch)))
+            run = Run(setting, work, urls, ca, Path(tempfile.mkdtemp(dir=scratch)))
             clock, cpu = harness.isolated_with_cpu(CONTENDERS[name], run)
             shutil.rmtree(run.folder)
             requests = nginx.take_requests().total()

@@ -23,6 +23,7 @@ from aiocache.fetchers import local, urls
 from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.since import ANY_TIME
 
 #: A URL, and the SHA-256 that its object must have if one is given.
 Wanted = tuple[Url, str | None]
@@ -165,7 +166,8 @@ class Prefetch(Waiter):
         missing = []
         for target in targets:
             try:
-                is_there = target.ticket is None and self._is_in_place(target)
+                is_listed = target.ticket is None or target.old is not None
+                is_there = is_listed and self._is_in_place(target)
             except Exception as error:
                 self._fail(target.url, target.sha256, error)
                 continue
@@ -204,7 +206,7 @@ class Prefetch(Waiter):
         version = tiers.version(target.key)
         tiers.persist(target.key)
         if not tiers.holds_quick(target.key):
-            blob = tiers.peek(target.key, target.since)
+            blob = tiers.peek(target.key, ANY_TIME)
             if isinstance(blob, Blob) and blob.log is not tiers.disk:
                 with contextlib.suppress(Damaged, Missing):
                     placement.copy(tiers, blob, tiers.disk, version)

@@ -70,15 +70,33 @@ class Services:
         finally:
             del done  # Or an error's traceback would keep its blob pinned until a collection.
 
+    async def claim_unless(self, key: bytes, look: Callable[[], T | None]) -> T | None:
+        """Take the claim and return None, unless `look`, which blocks, finds the work done."""
+        while not self.claims.try_claim(key):
+            await self.claims.wait(key)
+            if found := await self.io(look):
+                return found
+        try:
+            found = await self.io(look)
+        except BaseException:
+            self.claims.release(key)
+            raise
+        if found:
+            self.claims.release(key)
+        return found or None
+
     async def once(
         self, name: str, since: float, make: Callable[[], Awaitable[bytes]] | None = None
     ) -> tuple[bytes, bool]:
         """What `make` has given on this machine since that time, and whether that was just now."""
         tiers, key = self.tiers, of_note(name)
-        await self.claims.claim(key)
+
+        def look() -> Entry | None:
+            return found if isinstance(found := tiers.peek(key, Since(since)), Entry) else None
+
+        if found := await self.claim_unless(key, look):
+            return found.data, False
         try:
-            if isinstance(found := await self.io(tiers.peek, key, Since(since)), Entry):
-                return found.data, False
             data = await make() if make else b""
             await self.io(tiers.replace, key, tiers.entry(key, data))
             return data, True

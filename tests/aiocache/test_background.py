@@ -56,7 +56,7 @@ def test_prefetch_puts_on_disk_what_is_only_in_shared_memory(origin, open_cache)
     open_cache(disk=0).get_many(objects)
     assert open_cache().prefetch(objects).ok
     assert open_cache(shared=0, offline=True).get_many(objects) == list(objects.values())
-    assert len(origin.log) == 3
+    assert [seen.status for seen in origin.log] == [200] * 3 + [304] * 3
 
 
 def test_prefetch_says_when_the_set_does_not_fit(origin, open_cache):

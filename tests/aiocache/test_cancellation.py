@@ -155,7 +155,7 @@ async def test_cancelled_in_the_queue_or_in_the_auth_hook(origin, directory):
     async with audited(directory, http=HttpOptions(concurrency=2, auth=auth)) as cache:
         tasks = [asyncio.create_task(cache.get(url)) for url in objects]
         await asked.wait()
-        await settled(lambda: (held(cache)["claims"], held(cache)["downloads"]) == (2, 6))
+        await settled(lambda: held(cache)["downloads"] == 6 and held(cache)["claims"] >= 2)
         for task in tasks[:-1]:
             task.cancel()
         answer.set()

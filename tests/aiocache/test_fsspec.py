@@ -41,7 +41,7 @@ def test_surface():
     assert aiocache.fsspec.__all__ == ["AiocacheFileSystem"]
 
 
-def test_a_fresh_interpreter_needs_no_import_and_a_second_no_request(origin):
+def test_a_fresh_interpreter_needs_no_import_and_a_second_no_download(origin):
     code = """
         import sys
         import fsspec, pandas, pyarrow.parquet
@@ -64,7 +64,7 @@ def test_a_fresh_interpreter_needs_no_import_and_a_second_no_request(origin):
     assert run_python(code, *urls) == f"{[(1000, 'é999')] * 5}\n"
     origin.log.clear()
     assert run_python(code, *urls) == f"{[(1000, 'é999')] * 5}\n"
-    assert origin.log == []
+    assert [seen.status for seen in origin.log] == [304] * 3
 
 
 @pytest.mark.parametrize("prefix", ["aiocache::", "aiocache://"])
@@ -181,7 +181,7 @@ def test_forked_and_spawned_workers_download_once(origin, directory):
     code = "import pickle, sys; print(len(pickle.loads(bytes.fromhex(sys.argv[1])).open().read()))"
     opener = fsspec.open(f"aiocache::{first}", directory=directory)
     assert run_python(code, pickle.dumps(opener).hex()) == f"{KB}\n"
-    assert len(origin.log) == 6
+    assert len([seen for seen in origin.log if seen.status != 304]) == 6
 
 
 def test_parquet_columns_from_a_large_file_do_not_wait_for_all_of_it(origin, fs):

@@ -13,10 +13,10 @@ from tests.origin import Reply
 
 #: As the providers' documents show them.
 SIGNED = [
-    "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=A{n}%2Fs3&X-Amz-Date={n}&X-Amz-Expires=9"
+    "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=A%2Fs3&X-Amz-Date={n}&X-Amz-Expires=9"
     "&X-Amz-Signature={hex32}&X-Amz-SignedHeaders=host&X-Amz-Security-Token={b32}",
     "X-Goog-Credential=a{n}&X-Goog-Date={n}&x-goog-signature={hex256}",
-    "AWSAccessKeyId=A{n}&Expires={n}&Signature={b20}",
+    "AWSAccessKeyId=A&Expires={n}&Signature={b20}",
     "GoogleAccessId=a%40b.com&Expires={n}&Signature={b256}",
     "Expires={n}&Signature={cloudfront}&Key-Pair-Id=K{n}",
     "Policy={cloudfront}&Signature={cloudfront}&Key-Pair-Id=K{n}",

@@ -58,7 +58,8 @@ def test_a_damaged_file_is_a_miss_and_then_right_bytes(
     cache.verify()
     assert cache.view(url) == value("o", size)
     requests = len(origin.log)
-    assert open_cache(**DISK).get(url) == value("o", size) and len(origin.log) == requests
+    assert open_cache(**DISK).get(url) == value("o", size)
+    assert [seen.status for seen in origin.log[requests:]] == [304]
 
 
 def test_no_flipped_bit_of_a_record_gives_wrong_bytes(open_cache, directory):
@@ -115,7 +116,7 @@ def test_the_folder_removed_mid_run(open_cache, origin, directory):
         shutil.rmtree(directory)
     cache.get_many(objects)
     cache.close()
-    again = open_cache()
+    again = open_cache(offline=True)
     assert again.get_many(objects) == list(objects.values()) and len(origin.log) == 30
     assert again.stats().disk.budget == 9_000_000
 

@@ -107,6 +107,8 @@ class Download:
         if partial and not await self._may_resume(partial):
             partial = None
         stale = old if target.sha256 is None else None
+        if stale and stale is not target.old and await self._accepts(stale):
+            stale = None  # It is damaged.
         causes: list[type[Exception]] = []
         for _ in range(_STARTS):
             try:
@@ -138,10 +140,12 @@ class Download:
 
     async def _may_resume(self, partial: Blob) -> bool:
         """A reader is given its blocks before the source has answered for the rest."""
-        services, target = self._services, self._target
-        if await services.io(target.since.accepts, self._tiers, partial.entry):
-            return True
-        return await checks.is_current(services, target, partial.entry, partial.size or 0)
+        entry, size = partial.entry, partial.size or 0
+        is_accepted = await self._accepts(entry)
+        return is_accepted or await checks.is_current(self._services, self._target, entry, size)
+
+    async def _accepts(self, found: Entry | Summary) -> bool:
+        return await self._services.io(self._target.since.accepts, self._tiers, found)
 
     async def _open(self, first: FirstRequest | None, stale: Summary | None) -> Body:
         """Raises `NotModified` if `stale` is current."""

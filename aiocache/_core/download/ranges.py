@@ -100,7 +100,8 @@ async def check(
     """Confirm what `find` gives, or drop it. Those who ask at once share one request."""
     await checks.identify(services, target)
     tiers, key = services.tiers, keys.derive(target.key, b"check")
-    await services.claims.claim(key)
+    if await services.claim_unless(key, lambda: find(tiers, target) is None):
+        return
     try:
         if (found := await services.io(find, tiers, target)) is None:
             return

@@ -98,8 +98,8 @@ def test_ranks_forked_after_it_was_made_keep_their_own_orders(cache):
 @pytest.mark.parametrize(("size", "in_order"), [(1, True), (4, False)])
 def test_repeats_and_a_half_cached_set(origin, cache, size, in_order):
     objects = origin.add_many(48, 10)
-    cache.prefetch(list(objects)[:24])
     dataset = UrlDataset(objects, cache=cache)
+    cache.prefetch(list(objects)[:24])
     order = [*range(24), *(24 + n for [n] in shuffled(24, 1) for _ in range(3))]
     loader = DataLoader(
         dataset,

@@ -40,7 +40,7 @@ def test_a_remote_file_finds_its_images_beside_it_and_is_fetched_once(origin, ca
     url = origin.add("/set/labels.txt", b"img/a.jpg\tx\n") + "?v=a/b"
     for _ in range(2):
         assert LabelFileDataset(url, cache=cache)[0]["image"] == b"beside"
-    assert len(origin.log) == 2
+    assert [seen.status for seen in origin.log] == [200, 200, 304, 304]
 
 
 @pytest.mark.parametrize("data_dir", [None, "local", "remote"])
