@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from aiocache._sizes import GIB, format_size
+from aiocache._sizes import GIB, MIB, format_size
 from aiocache.errors import FetchError, NotFoundError
 from aiocache.fetchers import urls
 
 #: Without `max_bytes`, this is what stops a body that declares no length and never ends.
 _UNDECLARED_LIMIT = 16 * GIB
+#: Objects from this size on are fetched over several connections.
+PARALLEL_FROM = 32 * MIB
 
 
 class Version(NamedTuple):
@@ -116,6 +118,8 @@ class Body(Protocol):
     version: Version
     #: After the end: False if the body may have been cut and nothing could tell.
     confirmed: bool
+    #: Where the first reply ends, if only the object's start was asked for. `read` goes on past it.
+    reach: int | None
 
     async def read(self) -> bytes:
         """The next bytes, or b"" at the end. Interruptions are mended here where they can be."""

@@ -124,6 +124,7 @@ class CustomSource:
 class _Body:
     version = Version()
     confirmed = True
+    reach: int | None = None
 
     def __init__(
         self, source: CustomSource, url: str, content: Any, limit: int, close: Callable[[], None]

@@ -77,6 +77,7 @@ def _close_unwanted(opened: asyncio.Future[LocalBody]) -> None:
 
 class LocalBody:
     confirmed = True
+    reach: int | None = None
 
     def __init__(self, request: Request) -> None:
         self._url = request.url

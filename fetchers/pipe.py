@@ -48,6 +48,7 @@ class PipeBody:
     size: int | None = None
     version = Version()
     confirmed = True
+    reach: int | None = None
 
     def __init__(self, url: str, options: HttpOptions, on_close: Callable[[], None]) -> None:
         self._shown = urls.redact(url)

@@ -63,6 +63,11 @@ def is_remote(url: str) -> bool:
     return url.startswith(HTTP) or scheme(url) not in ("file", "pipe")
 
 
+def may_expire(url: str) -> bool:
+    """Whether it may be signed, in a known way or not, by someone who cannot be asked again."""
+    return "?" in url and is_http(url)
+
+
 def is_literal(url: str) -> bool:
     """Whether it is of a bucket or a registered source, where % ? # are letters of the name."""
     return scheme(url) not in PLAIN

@@ -17,7 +17,7 @@ from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority, Waiter
 from aiocache._process import fork
 from aiocache._sizes import MIB
-from aiocache.errors import CorruptDataError
+from aiocache.errors import CorruptDataError, FetchError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import Changed, NoRanges, Version
 from aiocache.stores.blobs import placement
@@ -155,8 +155,8 @@ class Reader(Waiter):
         self._jumped = start, min(start + length, blob.size)
         try:
             await BlobFiller(engine.services, None, self._target.url, blob).fetch(*self._jumped)
-        except (Changed, NoRanges, placement.NoRoom):
-            self._jumped = None  # The download will meet the same, and deal with it.
+        except (Changed, NoRanges, FetchError, placement.NoRoom):
+            self._jumped = None  # The download will meet the same, or get there all the same.
 
     def _join(self, engine: Engine) -> PendingDownload:
         if self._closed:

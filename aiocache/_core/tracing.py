@@ -115,13 +115,23 @@ def _outcome(error: BaseException) -> int:
 class _TracedBody:
     """What a body says of itself changes only while it is read."""
 
-    __slots__ = ("_body", "_ended", "_number", "_unreported", "confirmed", "size", "version")
+    __slots__ = (
+        "_body",
+        "_ended",
+        "_number",
+        "_unreported",
+        "confirmed",
+        "reach",
+        "size",
+        "version",
+    )
 
     def __init__(self, body: Body, number: int) -> None:
         self._body = body
         self._number = number
         self._unreported = 0
         self._ended = False
+        self.reach = body.reach
         self.size, self.version, self.confirmed = body.size, body.version, body.confirmed
 
     async def read(self) -> bytes:

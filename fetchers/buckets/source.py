@@ -52,7 +52,9 @@ class BucketSource:
         self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
     ) -> PlainRequest | None:
         service, client = self.service, self.client
-        if (grant := self.credentials.at_hand()) is None:
+        if (grant := self.credentials.at_hand()) is None or (
+            client.large and client.large.has(url)
+        ):
             return None
         try:
             bucket, key = service.split(url)

@@ -16,6 +16,7 @@ from xxhash import xxh3_128
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import (
+    PARALLEL_FROM,
     Changed,
     FirstRequest,
     NoRanges,
@@ -31,7 +32,8 @@ from aiocache.fetchers.http.attempts import Attempts
 from aiocache.fetchers.http.client import Client, Reply
 from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
 from aiocache.fetchers.http.host_limits import Host
-from aiocache.fetchers.http.plain import Listener, PlainRequest
+from aiocache.fetchers.http.large_kinds import HEAD
+from aiocache.fetchers.http.plain import Listener, PlainRequest, SentRequest
 from aiocache.fetchers.http.transfer import Transfer, encoding_of
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](?:(\d{1,19})-(\d{1,19})|\*)/(\d{1,19})")
@@ -56,6 +58,8 @@ class HttpSource:
         self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
     ) -> PlainRequest | None:
         if self.client.options.auth is not None or "@" in url:
+            return None
+        if self.client.large and self.client.large.has(url):
             return None
         origin, headers = host.name, conditions
         if self.client.options.headers:
@@ -82,6 +86,9 @@ class HttpBody:
         self.size: int | None = None
         self.version = request.expect or _UNKNOWN
         self.confirmed = True
+        self.reach: int | None = None
+        if request.first and not (request.is_range or isinstance(request.first, SentRequest)):
+            self.reach = HEAD if client.large.has(request.url) else None
         self._client = client
         self._request = request
         self._get = get or client.get
@@ -97,6 +104,8 @@ class HttpBody:
         self._handed_out = self._skipped = xxh3_128()
         #: Bytes of the current response that have been handed out before.
         self._skip = 0
+        #: Whether the current response ends at `reach`.
+        self._is_bounded = False
         self._reply: Reply | None = None
         self._done = False
 
@@ -118,15 +127,18 @@ class HttpBody:
             try:
                 headers = self._conditions(start)
                 reply = await self._attempts.send(self._get, headers, first)
-                status = reply.response.status
+                self._reply, status = reply, reply.response.status
+                if self.reach and not self._known and not self._is_head(reply.response):
+                    self.close()
+                    continue
                 if status in _RANGE_REFUSED and "Range" in headers:
-                    self._client.finish(reply)
+                    self.close()
                     self._do_without_ranges(None)
                     continue
                 if status not in (200, 203, 206, 304, 416):
+                    self._reply = None
                     await self._attempts.after_status(reply)
                     continue
-                self._reply = reply
                 self._client.limits.served(reply.host)
                 if status == 416:
                     return await self._accept_end(_content_range(reply.response)[1])
@@ -142,13 +154,27 @@ class HttpBody:
 
     def _conditions(self, start: int) -> dict[str, str]:
         request, headers = self._request, {}
-        if start or request.stop is not None:
-            headers["Range"] = f"bytes={start}-{'' if request.stop is None else request.stop - 1}"
+        stop = self.reach if self.reach and start < self.reach else request.stop
+        if start or stop is not None:
+            headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
             if self.version.validator:
                 headers["If-Range"] = self.version.validator
         if self._unless is not None:
             headers |= self._unless.conditions()
         return headers
+
+    def _is_head(self, response: Response) -> bool:
+        """False if the answer to a request for the object's start leaves no way to the rest."""
+        if (status := response.status) == 206:
+            start, size = _content_range(response)
+            is_sound = start == 0 and size != self.reach and not _is_packed(response)
+            if is_sound and versions.to_keep(response.headers, True).validator:
+                return True
+        elif status not in (200, 203, 416, *_RANGE_REFUSED):
+            return True
+        self.reach = None
+        self._client.large.note(self._request.url, False)
+        return status in (200, 203)
 
     def _not_modified(self, response: Response) -> None:
         """Returns only if the object must be asked for after all."""
@@ -162,7 +188,7 @@ class HttpBody:
     def _do_without_ranges(self, size: int | None) -> None:
         if self._request.is_range:
             raise NoRanges(size)
-        self._joinable = False
+        self._joinable, self.reach = False, None
 
     def _accept(self, response: Response, asked_from: int) -> None:
         request, self._unless = self._request, None
@@ -173,24 +199,27 @@ class HttpBody:
             start = size = None
         size = None if encoded else size
         ranges = partial or self._ranges or response.headers.get("Accept-Ranges") == "bytes"
-        # Cloud Storage unpacks such an object on the way, but measures ranges by what it stores.
-        packed = encoded or response.headers.get("X-Goog-Stored-Content-Encoding") == "gzip"
+        packed = _is_packed(response)
         self._identify(response, ranges and not packed, size)
         misplaced = partial and (packed or start != asked_from)
         if request.is_range and (misplaced or not partial or not self.version.validator):
             raise NoRanges(size)
-        self._joinable = self._joinable and not (packed or misplaced)
+        if packed or misplaced:
+            self._joinable, self.reach = False, None
         if misplaced:
             raise Interrupted("the server sent another range than was asked for")
         if skip := self._position - (asked_from if partial else 0):
             self._skipped = xxh3_128()
-        self._skip = skip
+        self._skip, self._is_bounded = skip, partial and asked_from < (self.reach or 0)
         self._transfer = Transfer(response, self._client.options, encoded)
 
     def _identify(self, response: Response, ranges: bool, size: int | None) -> None:
         resized = None not in (size, self.size) and size != self.size
         if not self._known:
             self.version, self._known = versions.to_keep(response.headers, ranges), True
+            if self._request.first and not self._request.is_range:
+                is_large = (size or 0) >= PARALLEL_FROM and self.version.joinable
+                self._client.large.note(self._request.url, is_large)
         elif resized or versions.named(response.headers).differs(self.version):
             raise Changed
         if size is not None:
@@ -255,6 +284,10 @@ class HttpBody:
 
     async def _at_end(self) -> None:
         open_ended = self._transfer.open_ended
+        if self._position == self.reach and self._is_bounded:
+            self.close()
+            await self.connect()
+            return
         if self._skip:
             raise Interrupted("the body is cut short") if open_ended else Changed
         if self.size is None and open_ended:
@@ -296,6 +329,12 @@ class HttpBody:
         if self._reply is not None:
             reply, self._reply = self._reply, None
             self._client.finish(reply)
+
+
+def _is_packed(response: Response) -> bool:
+    """Cloud Storage unpacks a gzip object on the way, but measures ranges by what it stores."""
+    stored = response.headers.get("X-Goog-Stored-Content-Encoding")
+    return stored == "gzip" or bool(encoding_of(response))
 
 
 def _content_range(response: Response) -> tuple[int | None, int | None]:

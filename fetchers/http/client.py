@@ -15,6 +15,7 @@ from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.auth import AuthHook, Proof
 from aiocache.fetchers.http.connection import HungUp, Response
 from aiocache.fetchers.http.host_limits import Host, Limits
+from aiocache.fetchers.http.large_kinds import LargeKinds
 from aiocache.fetchers.http.plain import Listener, PlainRequest, SentRequest
 from aiocache.fetchers.http.pool import Pool
 from aiocache.fetchers.http.routes import Routes
@@ -52,6 +53,7 @@ class Client:
         self._routes = Routes(options.verify)
         self.auth = None if options.auth is None else AuthHook(options.auth)
         self.pool = Pool(limits, self._routes, options.stall_timeout)
+        self.large = LargeKinds()
 
     def send_plain(
         self,

@@ -9,14 +9,14 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from aiocache._core.download.digests import digest_of, wrong_digest
-from aiocache._core.download.parts import PARALLEL_FROM, BlobFiller
+from aiocache._core.download.parts import BlobFiller
 from aiocache._core.keys import Target
 from aiocache._core.schedule.pending import PendingDownload
 from aiocache._core.services import Services
 from aiocache._sizes import format_size
 from aiocache.errors import CacheError, CorruptDataError, NotFoundError
 from aiocache.fetchers import urls
-from aiocache.fetchers.base import Body, Changed, Request, Version
+from aiocache.fetchers.base import PARALLEL_FROM, Body, Changed, Request, Version
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.log.log import Log
