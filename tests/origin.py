@@ -208,7 +208,8 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, headers, data
         headers["Accept-Ranges"] = "bytes"
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", seen.headers.get("range", ""))
-        if not span or seen.headers.get("if-range", tag) not in (tag, reply.modified):
+        current = tag, reply.modified, reply.headers.get("ETag")
+        if not span or seen.headers.get("if-range", tag) not in current:
             return 200, headers, data
         start, stop = int(span[1]), min(len(data), int(span[2]) + 1 if span[2] else len(data))
         if start >= len(data):

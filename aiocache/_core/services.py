@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from aiocache import _trace
 from aiocache._core import tracing
+from aiocache._core.download.link_board import LinkBoard
 from aiocache._core.download.publishing import Publisher
 from aiocache._core.keys import Keys, of_note
 from aiocache._core.schedule.claims import LoopClaims
@@ -154,11 +155,12 @@ class Services:
         if kind in ("file", "pipe"):
             return PipeSource(self.settings.http) if kind == "pipe" else LocalSource()
         if kind == "http":
-            return HttpSource(Client(self.settings.http, self.limits, self))
+            board = LinkBoard(self.tiers, self._keys, self.claims, self.io)
+            return HttpSource(Client(self.settings.http, self.limits, self), board)
         http = self._source("http")  # All share its connections, and it closes them.
         assert isinstance(http, HttpSource)
         if (service := self.settings.schemes.services.get(kind)) is not None:
-            return BucketSource(service, http.client)
+            return BucketSource(service, http.links)
         return CustomSource(kind, http.client)
 
     def note_size(self, size: int) -> None:

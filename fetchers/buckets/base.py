@@ -85,6 +85,8 @@ class Service(abc.ABC):
     login: ClassVar[str]
     permission: ClassVar[str]
     faults: ClassVar[Mapping[str, Fault]]
+    #: Whether it answers for an object with a signed redirect.
+    redirects: ClassVar[bool] = False
 
     grant: Grant | None = None
     #: The vendor's own object, and the process that made it.

@@ -31,6 +31,7 @@ def is_repository(url: str) -> bool:
 
 class Hub(base.Service):
     name, extra, unit = "Hugging Face", "hf", "repository"
+    redirects = True
     login = "Check the repository's name, and run `hf auth login` or set HF_TOKEN"
     permission = "a token that may read this repository, or gated ones if it is gated"
     faults: ClassVar[Mapping[str, Fault]] = {

@@ -16,9 +16,10 @@ from aiocache.fetchers.buckets.credentials import Credentials
 from aiocache.fetchers.buckets.refusals import explain
 from aiocache.fetchers.http import retry
 from aiocache.fetchers.http.body import HttpBody
-from aiocache.fetchers.http.client import Client, Reply
+from aiocache.fetchers.http.client import Reply
 from aiocache.fetchers.http.connection import Response
 from aiocache.fetchers.http.host_limits import Host
+from aiocache.fetchers.http.links import Follower, Links
 from aiocache.fetchers.http.plain import Listener, PlainRequest
 from aiocache.fetchers.http.transfer import Transfer
 
@@ -32,9 +33,10 @@ _PASSING = {Fault.THROTTLED: 429, Fault.TIMEOUT: 408}
 
 
 class BucketSource:
-    def __init__(self, service: Service, client: Client) -> None:
+    def __init__(self, service: Service, links: Links) -> None:
         self.service = service
-        self.client = client
+        self.client = links.client
+        self._links = links
         self.credentials = Credentials(service)
 
     async def open(self, request: Request) -> HttpBody:
@@ -45,7 +47,8 @@ class BucketSource:
                 raise Refused(f"This names a prefix, not an object. {urls.WHERE_PATTERNS_GO}")
         except Refused as refusal:
             raise refusal_of(url, refusal) from None
-        call = _Call(self, url, bucket, functools.partial(service.locate, bucket, key))
+        follower = Follower(self._links, request, is_likely=True) if service.redirects else None
+        call = _Call(self, url, bucket, functools.partial(service.locate, bucket, key), follower)
         return await HttpBody(self.client, request, call.get, ranges=True).opened()
 
     def send_plain(
@@ -55,6 +58,8 @@ class BucketSource:
         if (grant := self.credentials.at_hand()) is None or (
             client.large and client.large.has(url)
         ):
+            return None
+        if service.redirects and self._links.leads_away(service.endpoint):
             return None
         try:
             bucket, key = service.split(url)
@@ -120,6 +125,7 @@ class _Call:
         url: str,
         bucket: str,
         locate: Callable[[], Address],
+        follower: Follower | None = None,
         *,
         lists: bool = False,
     ) -> None:
@@ -130,11 +136,12 @@ class _Call:
         self._source = source
         self._bucket = bucket
         self._locate = locate
+        self._follower = follower
         self._lists = lists
         #: Whether the last request went to another origin than the service's.
         self._is_away = False
-        #: The ETag that a redirect gave the object, and the one that the cached copy has.
-        self._linked = self._held = ""
+        #: The ETag of the cached copy.
+        self._held = ""
 
     async def get(self, url: str, headers: dict[str, str], first: FirstRequest | None) -> Reply:
         client, service = self._source.client, self._source.service
@@ -142,13 +149,12 @@ class _Call:
         headers.pop("If-Range", None)
         resends, self._held = _RESENDS, headers.get("If-None-Match", "")
         while True:
-            self._address, self._linked = self._locate(), ""
+            self._address = self._locate()
             if first is not None and isinstance(first.signed, tuple):
                 self._address, self._grant = first.signed
-            reply = await client.get(self._address.url, headers, first, service.host(url), self)
-            first = None
-            if self._linked:
-                self._relabel(reply.response)
+            reply, first = await self._send(headers, first, service.host(url)), None
+            if reply.label:
+                self._relabel(reply)
             status, self.headers = reply.response.status, reply.response.headers
             if status < 300 or status in (304, 416) or retry.status_may_pass(status):
                 return reply
@@ -169,6 +175,13 @@ class _Call:
                 raise self._refusal(status, fault)
             resends -= 1
 
+    async def _send(self, headers: dict[str, str], first: FirstRequest | None, host: str) -> Reply:
+        source, url = self._source, self._address.url
+        if self._follower is None:
+            return await source.client.get(url, headers, first, host, self)
+        secret = (await source.credentials.current()).secret
+        return await self._follower.get(url, headers, first, host, self, secret)
+
     async def sign(self, url: str, headers: dict[str, str]) -> str:
         self._grant = grant = await self._source.credentials.current()
         address, self._is_away = self._address, False
@@ -179,16 +192,15 @@ class _Call:
     def follows(self, response: Response) -> bool:
         """The way to another region needs a signature of its own."""
         region, headers = self._address.region, response.headers
-        self._linked = headers.get("X-Linked-ETag", self._linked)
-        is_held = bool(self._held) and self._linked == self._held
+        is_held = headers.get("X-Linked-ETag") == self._held != ""
         self._is_away = not is_held and headers.get("x-amz-bucket-region", region) == region
         return self._is_away
 
-    def _relabel(self, response: Response) -> None:
+    def _relabel(self, reply: Reply) -> None:
         """The Hub's own ETag is a hash of the file. Each of its storage hosts may have another."""
-        response.headers["ETag"] = self._linked
-        if self._linked == self._held:
-            response.status = 304
+        reply.response.headers["ETag"] = reply.label
+        if reply.label == self._held:
+            reply.response.status = 304
 
     async def _is_mended(self, status: int, fault: Fault | None, body: str) -> bool:
         source = self._source

@@ -33,6 +33,7 @@ from aiocache.fetchers.http.client import Client, Reply
 from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
 from aiocache.fetchers.http.host_limits import Host
 from aiocache.fetchers.http.large_kinds import HEAD
+from aiocache.fetchers.http.links import Board, Follower, Links
 from aiocache.fetchers.http.plain import Listener, PlainRequest, SentRequest
 from aiocache.fetchers.http.transfer import Transfer, encoding_of
 
@@ -48,11 +49,12 @@ Get = Callable[[str, dict[str, str], FirstRequest | None], Awaitable[Reply]]
 
 
 class HttpSource:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, board: Board) -> None:
         self.client = client
+        self.links = Links(client, board)
 
     async def open(self, request: Request) -> HttpBody:
-        return await HttpBody(self.client, request).opened()
+        return await HttpBody(self.client, request, Follower(self.links, request).get).opened()
 
     def send_plain(
         self, url: str, host: Host, listener: Listener, subject: object, conditions: dict[str, str]
@@ -60,6 +62,8 @@ class HttpSource:
         if self.client.options.auth is not None or "@" in url:
             return None
         if self.client.large and self.client.large.has(url):
+            return None
+        if self.links.redirects and self.links.leads_away(url):
             return None
         origin, headers = host.name, conditions
         if self.client.options.headers:
@@ -77,12 +81,12 @@ class HttpBody:
         self,
         client: Client,
         request: Request,
-        get: Get | None = None,
+        get: Get,
         *,
         ranges: bool = False,
         max_bytes: int | None = None,
     ) -> None:
-        """`get` stands in for the client's. `ranges` says that they are served, if unannounced."""
+        """`ranges` says that they are served, if unannounced."""
         self.size: int | None = None
         self.version = request.expect or _UNKNOWN
         self.confirmed = True
@@ -91,7 +95,7 @@ class HttpBody:
             self.reach = HEAD if client.large.has(request.url) else None
         self._client = client
         self._request = request
-        self._get = get or client.get
+        self._get = get
         self._ranges = ranges
         self._max_bytes = max_bytes or client.options.max_bytes
         self._attempts = Attempts(client, request)

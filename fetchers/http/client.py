@@ -34,6 +34,9 @@ class Reply(NamedTuple):
     host: Host
     slot: int | None
     proof: Proof | None
+    #: Where redirects led, and the ETag that one of them gave the object, as the Hub's do.
+    led_to: str = ""
+    label: str = ""
 
 
 class Signer(Protocol):
@@ -89,13 +92,17 @@ class Client:
         first: FirstRequest | None = None,
         limited_as: str = "",
         signer: Signer | None = None,
+        via: str = "",
     ) -> Reply:
         """Follow redirects. Credentials go only to the origin that they were given for.
 
-        Requests to that origin count as those of the host `limited_as`, if one is named.
+        Requests to that origin count as those of the host `limited_as`, if one is named. `via`
+        is where the URL is known to lead.
         """
         home = origin = _origin(url)
-        login = urls.credentials(url)
+        login, label = urls.credentials(url), ""
+        if via:
+            url, origin = via, _origin(via)
         for _ in range(_MOST_REDIRECTS + 1):
             sent = headers
             if login is not None or self.options.headers or signer is not None:
@@ -103,7 +110,7 @@ class Client:
             name = limited_as if limited_as and origin == home else origin
             send = functools.partial(self._send, url, origin, self.limits.host(name), sent)
             if origin != home:
-                reply = await send()
+                reply = await send(first)
             elif self.auth is None or signer is not None:
                 reply = await send(first, signer=signer)
             else:
@@ -111,11 +118,13 @@ class Client:
             first = None
             response = reply.response
             if response.status not in _REDIRECTS or not response.headers.get("Location"):
-                return reply
+                return reply._replace(led_to=via, label=label) if via else reply
+            label = response.headers.get("X-Linked-ETag", label)
             if signer is not None and origin == home and not signer.follows(response):
-                return reply
+                return reply._replace(label=label)
             self.finish(reply)
             url, origin = _redirected(url, response.headers["Location"])
+            via = url
         raise Refused(f"There were more than {_MOST_REDIRECTS} redirects. Check the URL")
 
     def configured(self, origin: str, login: str | None = None) -> dict[str, str]:

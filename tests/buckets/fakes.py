@@ -3,7 +3,7 @@ so that every listing takes several."""
 
 import json
 import re
-from hashlib import sha256
+from hashlib import sha1, sha256
 from urllib.parse import parse_qs, unquote, urlencode
 
 from xxhash import xxh3_64_hexdigest
@@ -22,9 +22,17 @@ def s3_error(status, code, more="", headers=()):
     return Reply(status, dict(headers), body.encode())
 
 
-def _content(seen, data):
+def _ids(name, data):
+    """In LFS, git has only a pointer."""
+    if name.endswith(".txt"):
+        return {"oid": sha1(b"blob %d\0%b" % (len(data), data)).hexdigest()}
+    oid = sha256(data).hexdigest()
+    return {"oid": sha1(oid.encode()).hexdigest(), "lfs": {"oid": oid}}
+
+
+def _content(seen, data, tag=None):
     """With no Accept-Ranges until a range is asked for."""
-    tag = xxh3_64_hexdigest(data)
+    tag = tag or xxh3_64_hexdigest(data)
     if seen.headers.get("if-none-match") == tag:
         return Reply(304, {"ETag": tag})
     return Reply(body=data, headers={"ETag": tag}, etag=False, ranges="range" in seen.headers)
@@ -74,19 +82,24 @@ class FakeGcs:
             if name.endswith("/") and not deep:
                 page.setdefault("prefixes", []).append(name)
             else:
-                page.setdefault("items", []).append({"name": name})
+                item = {"name": name, "etag": xxh3_64_hexdigest(self.objects[name])}
+                fields = re.search(r"items\((.*?)\)", query["fields"])[1].split(",")
+                page.setdefault("items", []).append({key: item[key] for key in fields})
         if start + PAGE < len(names):
             page["nextPageToken"] = f"+={start + PAGE}"
         return as_json(page)
 
 
 class FakeHub:
-    """A file takes a redirect within the Hub, and then one to `cdn`, whose ETags are its own."""
+    """A file takes a redirect within the Hub, and then a signed one to `cdn`, whose ETags are its
+    own. Files that end in .txt are kept in git and served at once, and the rest in LFS."""
 
     def __init__(self, origin, cdn):
         self.origin, self.cdn, self.objects = origin, cdn, {}
         self.revisions = {"main": self.objects}
         self.token = "hf_test"
+        #: What links are signed with. Changing it makes them all expire.
+        self.signature = "first-signature"
         origin.always["*"], cdn.always["*"] = self.answer, self._from_cdn
 
     def answer(self, seen):
@@ -96,7 +109,8 @@ class FakeHub:
         if self.token and seen.headers["authorization"] != f"Bearer {self.token}":
             return Reply(401)
         if path.startswith("/api/resolve-cache/"):
-            return Reply(302, {"Location": self.cdn.base + path.removeprefix("/api/resolve-cache")})
+            link = f"{path.removeprefix('/api/resolve-cache')}?Signature={self.signature}"
+            return Reply(302, {"Location": self.cdn.base + link})
         routes = r"/(?:api/datasets/owner/name/(tree)|datasets/owner/name/resolve)/([^/]+)/?(.*)"
         if not (found := re.fullmatch(routes, path)):
             return Reply(404, {"X-Error-Code": "RepoNotFound"})
@@ -106,11 +120,20 @@ class FakeHub:
             return self._tree(files, unquote(found[3]), path, query)
         if unquote(found[3]) not in files:
             return Reply(404, {"X-Error-Code": "EntryNotFound"})
-        linked = {"X-Linked-ETag": f'"{sha256(files[unquote(found[3])]).hexdigest()}"'}
+        ids = _ids(unquote(found[3]), data := files[unquote(found[3])])
+        if "lfs" not in ids:
+            return _content(seen, data, f'"{ids["oid"]}"')
+        linked = {"X-Linked-ETag": f'"{ids["lfs"]["oid"]}"'}
         return Reply(307, {"Location": f"/api/resolve-cache/{found[2]}/{found[3]}", **linked})
 
+    def resolves(self):
+        return sum("/resolve/" in seen.path for seen in self.origin.log)
+
     def _from_cdn(self, seen):
-        _, revision, name = map(unquote, seen.path.split("/", 2))
+        path, query = _parts(seen)
+        if query.get("Signature") != self.signature:
+            return Reply(403)
+        _, revision, name = map(unquote, path.split("/", 2))
         return _content(seen, self.revisions[revision][name])
 
     def _tree(self, files, folder, path, query):
@@ -123,4 +146,6 @@ class FakeHub:
             headers["Link"] = f'<{self.origin.base}{path}?{more}>; rel="next"'
         kinds = {True: "directory", False: "file"}
         items = [{"type": kinds[name.endswith("/")], "path": name.rstrip("/")} for name in names]
+        for item in items:
+            item |= _ids(item["path"], files.get(item["path"], b""))
         return as_json(items[start : start + PAGE], headers=headers)

@@ -76,9 +76,10 @@ def test_a_hub_file_is_one_version_whichever_host_serves_it(hf, open_cache, quic
     cdn.log.clear()
     cuts.append(MB // 2)
     assert cache.get(url) == content(MB, 1)
-    assert [seen.headers.get("range") for seen in cdn.log] == [None, f"bytes={MB // 2}-"]
+    # A link that changes its own ETag is asked for anew.
+    assert [seen.headers.get("range") for seen in cdn.log] == [None, *[f"bytes={MB // 2}-"] * 2]
     assert open_cache(revalidate_after=0).get(url) == content(MB, 1)
-    assert len(cdn.log) == 2
+    assert len(cdn.log) == 3
 
 
 def test_a_link_that_the_hubs_storage_refuses_is_asked_for_anew(hf, open_cache):
