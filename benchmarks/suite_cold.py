@@ -62,10 +62,12 @@ class Run:
     urls: list[str]
     ca: str | None
     folder: Path
+    revalidate_after: float | None = None
 
 
 def _ours(run: Run) -> float:
-    with SyncCache(run.folder, policy="epoch", http=HttpOptions(verify=run.ca or True)) as cache:
+    options = {"http": HttpOptions(verify=run.ca or True), "revalidate_after": run.revalidate_after}
+    with SyncCache(run.folder, policy="epoch", **options) as cache:
         dataset = UrlDataset(run.urls, cache=cache, transform=zlib.crc32)
         return run.work.epoch(torch_loader(dataset, lookahead=True))
 

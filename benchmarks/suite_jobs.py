@@ -1,10 +1,18 @@
 """A new job over a warm disk
 
 The cold epoch's workload is read by one job, which ends, and so frees the shared tier. A second job
-then reads it from the disk, and confirms each object with a conditional request at 50 ms. It may
-download no body. The first job has written past the page cache, so the second reads the device.
+reads it from the disk into the shared tier, and confirms each object with a conditional request at
+50 ms. It may download no body. A third makes no request, as when a bucket's listing vouches for the
+copies. Each finds the page cache empty.
+
+This machine's disk reads about 4,700 such objects a second, one at a time, which is below the
+target. Reading one from it and into the shared tier also takes more CPU than receiving it from
+loopback, so here a warm disk saves the network's bytes and no time.
 """
 
+import dataclasses
+import math
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -15,34 +23,39 @@ from benchmarks.harness import Row
 from benchmarks.loading import LATENCY, Workload
 
 
+def _drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.rglob("*.seg"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def confirmed(scratch: Path) -> Iterator[Row]:
-    setting = suite_cold.PLAIN
-    work = Workload(scratch, setting.count, setting.size, files=suite_cold.FILES)
+    setting, count = suite_cold.PLAIN, suite_cold.PLAIN.count
+    work = Workload(scratch, count, setting.size, files=suite_cold.FILES)
     with work.served() as nginx:
         urls = work.urls(nginx.base(latency=LATENCY))
 
+        def epoch(run: suite_cold.Run, bodies: dict[int, int]) -> float:
+            _drop_from_page_cache(run.folder)
+            seconds = harness.isolated(suite_cold.CONTENDERS["ours"], run)
+            assert nginx.take_sizes() == bodies
+            return seconds
+
         def jobs() -> dict[str, float]:
             run = suite_cold.Run(setting, work, urls, None, Path(tempfile.mkdtemp(dir=scratch)))
-            seconds = {}
-            for name, body in (("cold", setting.size), ("warm", 0)):
-                seconds[name], seconds[f"{name} cpu"] = harness.isolated_with_cpu(
-                    suite_cold.CONTENDERS["ours"], run
-                )
-                assert nginx.take_sizes() == {body: setting.count}
+            seconds = {
+                "cold": epoch(run, {setting.size: count}),
+                "confirmed": epoch(run, {0: count}),
+                "with no request": epoch(dataclasses.replace(run, revalidate_after=math.inf), {}),
+            }
             shutil.rmtree(run.folder)
             return seconds
 
-        t = harness.interleave({"job": jobs}, harness.ROUNDS)
-    count, cold = setting.count, "our cold epoch"
-    yield harness.rates(f"{setting}, first epoch", count, t["job:warm"], cold, t["job:cold"], 1.5)
-    yield harness.times(
-        f"{setting}, CPU for each",
-        t["job:warm cpu"],
-        cold,
-        t["job:cold cpu"],
-        count=count,
-        unit="us",
-    )
+        t = harness.interleave({"job": jobs})
+    for name, target in (("confirmed", 1.5), ("with no request", None)):
+        case = f"{setting}, first epoch, {name}"
+        yield harness.rates(case, count, t[f"job:{name}"], "our cold epoch", t["job:cold"], target)
 
 
 CASES = [confirmed]

@@ -9,8 +9,8 @@ everything on disk. The floor keeps a quarter of memory in each place and then o
 objects, so from there on it takes no fresh pages and no new disk blocks.
 
 That makes the floor cheaper at this size, and we get dearer: what the shared tier has no room for
-is also copied to the worker's memory, evicted entry by entry, and written through the page cache,
-so that the next epoch can find it there.
+is written into fresh pages of the page cache, so that the next epoch can find it there, and is read
+back through the disk's index and checksum.
 """
 
 import dataclasses

@@ -7,6 +7,7 @@ will be read later go straight to the disk. Their reads are the misses by which 
 
 from __future__ import annotations
 
+from aiocache._sizes import MIB
 from aiocache.stores.log import policy, records
 from aiocache.stores.log.eviction import Arrival, RoomMaker
 from aiocache.stores.log.log import Log
@@ -16,6 +17,8 @@ from aiocache.stores.log.writer import Writer
 from aiocache.stores.mover import Item, Mover
 
 _BATCH = 32
+#: A smaller tier might evict the start of a batch to take its end.
+_LEAST_BUDGET = 64 * MIB
 
 
 class Overflow:
@@ -62,8 +65,9 @@ class Overflow:
         self._is_full = self._epoch and not is_taken
         return is_taken
 
-    def may_have_room(self) -> bool:
-        return self._shared is not None and not self._is_full
+    def takes_batches(self) -> bool:
+        shared = self._shared
+        return shared is not None and not self._is_full and shared.own_budget() >= _LEAST_BUDGET
 
     def _tell(self, shared: Log) -> None:
         missed, self._missed, self._missed_bytes = self._missed, [], 0

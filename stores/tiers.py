@@ -277,22 +277,28 @@ class Tiers:
         if not self.overflow.promote(entry, version) and not self.overflow.is_due_on_disk():
             self.remember(entry, version)
 
-    def promote(self, keys: list[bytes]) -> None:
-        """Bring packed entries that are about to be read from the disk into the shared tier."""
-        if (disk := self.disk) is None or not self.overflow.may_have_room():
-            return
-        keys = [key for key in keys if not self.holds_quick(key)]
-        versions, items, size = list(map(self.version, keys)), list[Item](), 0
-        slots = self._disk_slots(keys)
-        for key, version in zip(keys, versions, strict=True):
-            slot = slots.get(key)
-            if slot and not slot[5] & BLOB and (entry := disk.entry_at(slot, key)):
-                items.append((entry._replace(flags=self.flags), version))
-                if (size := size + len(entry.data)) >= _PROMOTED_AT_ONCE:
-                    if not self.overflow.promote_many(items):
-                        return
-                    items, size = [], 0
-        self.overflow.promote_many(items)
+    def promote(self, wanted: dict[bytes, Since], *, is_read: bool = False) -> set[bytes]:
+        """Bring packed entries that will do from the disk into the shared tier, many under one hold
+        of its lock. Returns the keys of those that it has taken."""
+        taken = set[bytes]()
+        if (disk := self.disk) is None or not self.overflow.takes_batches():
+            return taken
+        versions = {key: self.version(key) for key in wanted if not self.holds_quick(key)}
+        slots, items, size = self._disk_slots(list(versions)), list[Item](), 0
+        for left, (key, slot) in zip(range(len(slots))[::-1], slots.items(), strict=True):
+            entry = None if slot[5] & BLOB else disk.entry_at(slot, key)
+            if entry and wanted[key].is_met(key, entry.meta, entry.checked):
+                items.append((entry._replace(flags=self.flags), versions[key]))
+                size += slot[3]
+            if items and (size >= _PROMOTED_AT_ONCE or not left):
+                if not self.overflow.promote_many(items):
+                    break
+                taken.update(entry.key for entry, _ in items)
+                items, size = [], 0
+        self.counts[Count.disk_hits] += len(taken) * is_read
+        for key in taken if self.trace_id and is_read else ():
+            self._trace_hit(_trace.DISK, key, slots[key][3])
+        return taken
 
     def _disk_slots(self, keys: list[bytes]) -> dict[bytes, SlotFields]:
         """It may overlook some."""

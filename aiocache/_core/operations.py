@@ -176,14 +176,14 @@ class Operations:
         """For each target an entry, bytes, a blob that is yet to be read, or an error.
 
         Blobs are read as they are found, unless `keep` is there to say what stands for each. Then
-        None also stands for a download that stays in the shared tier.
+        None also stands for an entry that has come to the shared tier.
         """
 
         async def unpack(blob: Blob) -> Blob | None:
             return keep(blob) if keep else blob
 
         found = await self.runner.blocking(
-            _look_up_all, self.handle.attach(), targets, return_exceptions, keep or _read_now
+            _look_up_all, self.handle.attach(), targets, return_exceptions, keep
         )
         missed = [position for position, each in enumerate(found) if type(each) is Target]
         if missed:
@@ -269,20 +269,20 @@ def cut(content: Blob | bytes, start: int = 0, stop: int | None = None) -> bytes
     return content[start:stop]
 
 
-def _read_now(blob: Blob) -> Blob | bytes:
-    """An open blob holds two descriptors. Damage is left to `use`."""
-    try:
-        return cut(blob)
-    except (Damaged, Missing):
-        return blob
-
-
 def _look_up_all(
-    tiers: Tiers, targets: list[Target], return_exceptions: bool, unpack: Callable[[Blob], object]
+    tiers: Tiers,
+    targets: list[Target],
+    return_exceptions: bool,
+    keep: Callable[[Blob], object] | None,
 ) -> list[Any]:
     results: list[Any] = []
-    lookup.locate(tiers, targets)
+    listed = {target.key: target.since for target, _ in lookup.locate(tiers, targets)}
+    promoted = tiers.promote(listed, is_read=True) if keep and len(listed) > 1 else ()
+    unpack = keep or lookup.read_now
     for target in targets:
+        if target.key in promoted:
+            results.append(None)
+            continue
         try:
             found = lookup.read(tiers, target)
             results.append(unpack(found) if isinstance(found, Blob) else found or target)

@@ -188,7 +188,7 @@ class Confirmations:
         tiers = self._services.tiers
         olds = [each.target.old for each in batch if each.target.old is not None]
         confirm(tiers, [(each.target.since, old) for each, old in zip(batch, olds, strict=True)])
-        tiers.promote([each.target.key for each in batch if _is_read(each)])
+        tiers.promote({each.target.key: ANY_TIME for each in batch if _is_read(each)})
         return [self._entry(each) if each.wants_entry else None for each in batch]
 
     def _entry(self, download: PendingDownload) -> Stored | bool:

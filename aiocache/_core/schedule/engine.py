@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
@@ -22,7 +23,7 @@ from aiocache._core.settings import Settings
 from aiocache._process import fork
 from aiocache.errors import FetchError
 from aiocache.fetchers.urls import Url
-from aiocache.stores.blobs.blob import Blob, Damaged, Missing
+from aiocache.stores.blobs.blob import Blob
 from aiocache.stores.tiers import Tiers
 
 _NOBODY = Waiter()
@@ -74,7 +75,9 @@ class Engine:
         With it, an entry that stays in the shared tier is left there."""
         while True:
             waiter = BatchWaiter(
-                self.scheduler, until_error=until_error, unpack=unpack or self._read_whole
+                self.scheduler,
+                until_error=until_error,
+                unpack=unpack or functools.partial(self.io, lookup.read_now),
             )
             for target in targets:
                 if unpack is not None and self._has_just_come(target):
@@ -96,12 +99,6 @@ class Engine:
         if target.ticket is None or not tiers.claims.has_ended(key, target.ticket):
             return False
         return tiers.disk is not None and tiers.holds_quick(key, target.since)
-
-    async def _read_whole(self, blob: Blob) -> Blob | bytes:
-        try:
-            return await self.io(blob.read, 0, blob.size or 0)
-        except (Damaged, Missing):
-            return blob
 
     async def fetch_range(
         self, target: Target, start: int, stop: int | None, priority: Priority = Priority.DEMAND

@@ -11,6 +11,7 @@ from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule.pending import Stored
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import Url, as_text
+from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.log.records import Entry
 from aiocache.stores.tiers import Tiers
 
@@ -80,6 +81,14 @@ def read(tiers: Tiers, target: Target) -> Stored | None:
     if tiers.trace_id:
         _trace.emit(_trace.MISS, _trace.WHOLE, tiers.trace_id, target.key)
     return None
+
+
+def read_now(blob: Blob) -> Blob | bytes:
+    """An open blob holds two descriptors. One that is damaged is left for its reader to mend."""
+    try:
+        return blob.read(0, blob.size or 0)
+    except (Damaged, Missing):
+        return blob
 
 
 def to_fetch(tiers: Tiers, keys: Keys, urls: Iterable[Url]) -> list[Target]:

@@ -1,5 +1,7 @@
 """A dataset is made, the origin changes, and another is made."""
 
+import math
+
 import pytest
 
 from aiocache import CacheWarning
@@ -118,3 +120,14 @@ def test_a_second_fetch_that_fails_leaves_the_copy_and_the_error(origin, make, c
     with pytest.raises(ValueError, match="not an image"):
         make()[0]
     assert cache.contains(url)
+
+
+def test_a_batch_from_the_disk_is_promoted_and_counted(origin, open_cache):
+    objects = origin.add_many(64, 100 * KB)
+    with open_cache() as first:
+        first.get_many(objects)
+    cache = open_cache(revalidate_after=math.inf)
+    dataset = UrlDataset(list(objects), cache=cache)
+    for _ in range(2):
+        assert dataset.__getitems__(range(64)) == list(objects.values())
+    assert (cache.stats().disk.hits, cache.stats().shared.hits) == (64, 64)
