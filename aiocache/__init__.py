@@ -12,6 +12,7 @@ from aiocache.errors import (
     FetchError,
     FormatError,
     NotFoundError,
+    OutageError,
 )
 from aiocache.fetchers.options import HttpOptions
 from aiocache.stores.upkeep import Stats, TierStats, VerifyReport
@@ -28,6 +29,7 @@ __all__ = [
     "FormatError",
     "HttpOptions",
     "NotFoundError",
+    "OutageError",
     "PrefetchReport",
     "Ref",
     "Stats",

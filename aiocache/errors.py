@@ -16,6 +16,7 @@ __all__ = [
     "FetchError",
     "FormatError",
     "NotFoundError",
+    "OutageError",
 ]
 
 _FETCH_DETAILS = re.compile(r"\[(?:status (\d+), )?(\d+) attempts?, (.*)\]$", re.MULTILINE)
@@ -32,6 +33,9 @@ class CacheError(Exception):
 
 class FetchError(CacheError):
     """An object could not be read from its source. `url` has its secrets removed."""
+
+    #: Whether it was given up early, for a reader that said it could do without the object.
+    is_hasty = False
 
     def __init__(
         self, message: str, *, url: str | None = None, status: int | None = None, attempts: int = 1
@@ -50,6 +54,10 @@ class FetchError(CacheError):
 
 class NotFoundError(FetchError, FileNotFoundError):
     """The source says that the object does not exist."""
+
+
+class OutageError(FetchError):
+    """The source as a whole is down, or only throttles. `on_error` never passes over this."""
 
 
 class CorruptDataError(CacheError):

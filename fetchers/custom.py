@@ -45,14 +45,19 @@ class CustomSource:
     async def open(self, request: Request) -> Body:
         if (read := registered[self._scheme].read) is None:
             return await HttpBody(self._client, request, self._get).opened()
-        if request.is_range:
+        if request.is_range and not self._client.limits.health.is_probing():
             raise NoRanges
         attempts = Attempts(self._client, request)
         while True:
             attempts.count += 1
+            await attempts.begin()
             try:
-                return await self._read(read, request.url)
+                body = await self._read(read, request.url)
+                attempts.answered()
+                return body
             except Refused as refusal:
+                if refusal.status is not None:
+                    attempts.answered()
                 raise attempts.error(str(refusal), refusal.status) from refusal.__cause__
             except _PASSING as error:
                 await attempts.after_error(error)

@@ -11,6 +11,7 @@ from aiocache.fetchers import urls
 Headers = Mapping[str, str]
 Auth = Callable[[str, bool], Headers | Awaitable[Headers | None] | None]
 
+_RETRIES, _OUTAGE_TIMEOUT = 6, 600.0
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _OURS = {"range", "if-range", "if-none-match", "if-modified-since", "content-length"}
@@ -26,8 +27,10 @@ class HttpOptions:
             are short, or as a share of the machine's 1,024 connections to a host.
         per_host: Requests in flight to one host, summed over all processes of the cache.
         rate: Requests per second to one host, summed over all processes of the cache.
-        retries: Further attempts after a failure that may pass. The default rides out about ten
+        retries: Further attempts after a failure that may pass. By default 6, which take about ten
             seconds. A download that gets further earns them anew.
+        outage_timeout: Seconds for which a host that has answered this job is waited for, once it
+            is down or only throttles. By default 600, or 0 if `retries` is given.
         stall_timeout: Seconds to wait for a connection and its headers, or for more of a body.
             There is no limit on the whole transfer.
         min_rate: Bytes per second, over `stall_timeout`, below which a body counts as stalled.
@@ -45,7 +48,8 @@ class HttpOptions:
     concurrency: int | None = None
     per_host: int | None = None
     rate: float | None = None
-    retries: int = 6
+    retries: int | None = None
+    outage_timeout: float | None = None
     stall_timeout: float = 30.0
     min_rate: float = 256
     max_bytes: int | str | None = None
@@ -56,10 +60,12 @@ class HttpOptions:
     def __post_init__(self) -> None:
         for name, least in (("concurrency", 1), ("per_host", 1), ("retries", 0)):
             value = getattr(self, name)
-            if (value is not None or not least) and not (isinstance(value, int) and value >= least):
+            if value is not None and not (isinstance(value, int) and value >= least):
                 raise ValueError(f"{name}={value!r} must be a whole number of at least {least}.")
         if self.rate is not None and not self.rate > 0:
             raise ValueError(f"rate={self.rate!r} must be above 0 requests per second.")
+        if self.outage_timeout is not None and not self.outage_timeout >= 0:
+            raise ValueError(f"outage_timeout={self.outage_timeout!r} must be 0 or more seconds.")
         if not self.stall_timeout > 0 or not self.min_rate >= 0:
             raise ValueError("stall_timeout must be above 0, and min_rate at least 0.")
         if self.max_bytes is not None:
@@ -74,6 +80,16 @@ class HttpOptions:
                     f"verify={self.verify!r} does not exist. Name a CA file or folder."
                 )
             object.__setattr__(self, "verify", os.path.abspath(self.verify))
+
+    @property
+    def most_retries(self) -> int:
+        return _RETRIES if self.retries is None else self.retries
+
+    @property
+    def outage_wait(self) -> float:
+        if self.outage_timeout is not None:
+            return self.outage_timeout
+        return _OUTAGE_TIMEOUT if self.retries is None else 0.0
 
 
 def check_headers(headers: Headers) -> dict[str, str]:

@@ -28,6 +28,7 @@ from aiocache.fetchers.http.plain import Listener, PlainRequest
 from aiocache.fetchers.local import LocalSource
 from aiocache.fetchers.pipe import PipeSource
 from aiocache.stores.ipc.control_block import Count
+from aiocache.stores.ipc.job_board import JobBoard
 from aiocache.stores.log.records import Entry
 from aiocache.stores.since import Since
 from aiocache.stores.tiers import Tiers
@@ -48,7 +49,8 @@ class Services:
         self.counts = tiers.counts
         self.claims = LoopClaims(tiers)
         self.publisher = Publisher(tiers, self.io)
-        self.limits = Limits(settings.http, tiers.hosts, settings.schemes.host)
+        job = JobBoard(tiers.machine, settings.tier_config.created, lambda: settings.job.name)
+        self.limits = Limits(settings.http, tiers.hosts, job, settings.schemes.host, self.open)
         self.threads = concurrent.futures.ThreadPoolExecutor(_DISK_THREADS, "aiocache-disk")
         #: A running mean of the sizes of recent objects, 0 before the first.
         self.mean_size = 0.0

@@ -24,6 +24,7 @@ from aiocache._core.schedule.pending import (
     Waiter,
 )
 from aiocache._process import fork
+from aiocache.fetchers.http.dead_links import HostShares
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob, size_of
@@ -38,7 +39,7 @@ class Slot(Waiter):
     will_read = True
 
     def __init__(self, window: Window, target: Target) -> None:
-        self._window = window
+        self._window, self.shares = window, window.shares
         self.target = target
         self.download: PendingDownload | None = None
         self.outcome: Outcome = None
@@ -93,6 +94,8 @@ class Window:
         self._ordered = ordered
         self._followed = followed
         self.on_done = on_done
+        #: Set by a reader that can do without any one object.
+        self.shares: HostShares | None = None
         #: A running mean of the objects' sizes, 0 before the first.
         self.mean = 0.0
         self._sized = self._kept = 0

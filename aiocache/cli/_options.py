@@ -89,7 +89,12 @@ fetching = together(
     _number("--concurrency", int, "Requests in flight, per process."),
     _number("--per-host", int, "Requests in flight to one host, over all processes."),
     _number("--rate", float, "Requests a second to one host, over all processes."),
-    _number("--retries", int, "Further attempts after a failure that may pass."),
+    _number("--retries", int, "Further attempts after a failure that may pass. Default: 6."),
+    _number(
+        "--outage-timeout",
+        float,
+        "Seconds to wait for a host that goes down. Default: 600, or 0 with --retries.",
+    ),
     _number("--stall-timeout", float, "Seconds to wait for a reply, or for more of it."),
     _number("--min-rate", float, "Bytes a second below which a download has stalled."),
     size_option("--max-bytes", "Refuse larger objects."),

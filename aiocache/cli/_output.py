@@ -22,7 +22,8 @@ INCOMPLETE, UNUSABLE = 1, 2
 _ARGUMENT = re.compile(
     r"""(?<!\S)(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|"""
     r"(?<![^\s(])(disk|shared|max_bytes|min_rate|stall_timeout|retries|per_host|rate|concurrency"
-    r"|revalidate_after|allow_pipe|cache_local|data_dir|encoding|delimiter)=(?:True|([\w'\"-]))?"
+    r"|outage_timeout|revalidate_after|allow_pipe|cache_local|data_dir|encoding|delimiter)"
+    r"=(?:True|([\w'\"-]))?"
 )
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -9,8 +9,10 @@ from typing import TypeVar
 
 from aiocache._core.client import CacheBase, Client
 from aiocache._sync import SyncCache
-from aiocache.datasets._remote import RemoteDataset
+from aiocache.datasets._remote import ReadState, RemoteDataset
 from aiocache.datasets._substitutes import substitutes
+from aiocache.errors import FetchError, OutageError
+from aiocache.fetchers.http import dead_links
 from aiocache.fetchers.urls import scrub
 from aiocache.stores.ipc.control_block import Count
 
@@ -36,12 +38,15 @@ class ErrorPolicy:
                 " the exception that returns True to go on."
             )
         self._on_error = on_error
+        self.substitutes = go_on == "substitute" and on_error != "raise"
         self._log = logger or log
         self._passed = 0
 
     def passes_over(self, error: Exception, cache: CacheBase) -> bool:
         """Whether to go on without the sample. If so, it is counted and logged."""
         on_error = self._on_error
+        if isinstance(error, OutageError):
+            return False
         if not (on_error(error) if callable(on_error) else on_error != "raise"):
             return False
         Client.of(cache).tiers.counts[Count.bad_samples] += 1
@@ -66,11 +71,30 @@ class ErrorPolicy:
 
         `others` are the substitutes to try in place of the usual ones. It must bound itself.
         """
+        if not self.substitutes:
+            return load(index)
+        state = dataset._read_state()
+        token = dead_links.optional.set(state.shares or dataset._host_shares())
         try:
-            if self._on_error == "raise":
-                return load(index)
+            return self._load_or_other(load, index, dataset, state, others)
+        except FetchError as error:
+            if not error.is_hasty:
+                raise
+        finally:
+            dead_links.optional.reset(token)
+        return load(index)  # It cannot be done without after all, so it gets every attempt.
+
+    def _load_or_other(
+        self,
+        load: Callable[[int], T],
+        index: int,
+        dataset: RemoteDataset,
+        state: ReadState,
+        others: Iterable[int] | None,
+    ) -> T:
+        try:
             item = load(index)
-            dataset._read_state().good.append(index)
+            state.good.append(index)
             return item
         except Exception as error:
             if not self.passes_over(error, dataset.cache):
@@ -118,7 +142,7 @@ class Skipping:
         if good != self._good_before:
             self._good_before, self._shards, self._samples = good, 0, 0
         if not self._policy.passes_over(error, self._cache):
-            if callable(self._policy._on_error):
+            if callable(self._policy._on_error) and not isinstance(error, OutageError):
                 return False
             raise error
         self._shards += is_shard

@@ -20,7 +20,9 @@ from aiocache.datasets._lookahead.tracking import reading, track
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._order.storage import Storage
 from aiocache.datasets._passes import EpochCounter, Moves
+from aiocache.datasets._tolerance import are_all_dead, host_shares
 from aiocache.errors import CacheWarning, FetchError
+from aiocache.fetchers.http import dead_links
 from aiocache.fetchers.registry import Schemes
 from aiocache.fetchers.urls import Url
 from aiocache.stores import folder
@@ -116,7 +118,9 @@ class RemoteDataset:
         # time, and its page faults cost more than the reads.
         urls = self._urls_of(indices)
         targets = None if state.window and state.window.slots else client.locate(urls)
-        state.has_missed |= targets != []
+        shares = None if targets == [] else self._host_shares()
+        if targets != [] and not state.has_missed:
+            state.has_missed = not (shares and targets and are_all_dead(client, targets, shares))
         if state.has_missed and len(indices):  # Until then there is nothing to fetch ahead.
             self._look_ahead_from(indices)
         if targets is None or (state.window and state.window.slots):
@@ -124,7 +128,9 @@ class RemoteDataset:
         outer = reading.dataset, reading.batch
         reading.dataset, reading.batch = self, indices
         try:
-            with client.read(targets):
+            with contextlib.ExitStack() as stack:
+                with dead_links.reading_for(shares):
+                    stack.enter_context(client.read(targets))
                 yield
         finally:
             reading.dataset, reading.batch = outer
@@ -147,6 +153,15 @@ class RemoteDataset:
             except Exception:
                 continue  # `__getitem__` will meet the same fault, and knows what to do about it.
         return urls
+
+    def _host_shares(self) -> dead_links.HostShares | None:
+        """For a dataset that substitutes, and so need not wait for a link that looks dead."""
+        if getattr(getattr(self, "_errors", None), "substitutes", False) is not True:
+            return None
+        if (state := self._read_state()).shares is None:
+            length = len(self)  # type: ignore[arg-type]
+            state.shares = host_shares(Client.of(self.cache), length, self._urls_of)
+        return state.shares or None
 
     def _reached(self, indices: Sequence[Any]) -> None:
         """These samples are about to be read one by one."""
@@ -214,7 +229,7 @@ class RemoteDataset:
     def _window(self) -> SampleWindow:
         state = self._read_state()
         if state.window is None or state.window.cache is not self.cache:
-            state.window = SampleWindow(self.cache)
+            state.window = SampleWindow(self.cache, self._host_shares())
         return state.window
 
     def _room(self) -> int:
@@ -234,6 +249,7 @@ class ReadState:
         self.urls_per_sample = 1.0
         self.has_missed = False
         self.window: SampleWindow | None = None
+        self.shares: dead_links.HostShares | None = None
         self.guesser = Guesser(in_worker=worker_count() is not None)
         self._reach = SAMPLES_AHEAD
         #: Samples that were read well. Only a worker is sure to serve one loader all its life.

@@ -6,8 +6,9 @@ Any other might be held out for validation, whether by a `Subset` or by a sample
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -29,7 +30,8 @@ def substitutes(dataset: RemoteDataset, index: int) -> Iterator[int]:
     """Distinct indices. The batch's come first: they are at hand, and the same in every run."""
     length = len(dataset)  # type: ignore[arg-type]
     batch = reading.batch if reading.dataset is dataset else ()
-    batch = [operator.index(each) for each in batch if hasattr(each, "__index__")]
+    if set(map(type, batch)) != {int}:
+        batch = [operator.index(each) for each in batch if hasattr(each, "__index__")]
     batch = batch if index in batch else []  # A subclass may have indices of its own.
     past = list(dataset._read_state().good)
     sources = [_mixed(batch, index), _planned(dataset, index), _mixed(past, index)]
@@ -44,14 +46,17 @@ def substitutes(dataset: RemoteDataset, index: int) -> Iterator[int]:
                 return
 
 
-def _mixed(indices: Iterable[Any], index: int) -> Iterator[Any]:
-    return iter(sorted(indices, key=lambda other: xxh3_64_intdigest(b"%d" % other, index)))
+def _mixed(indices: Sequence[Any], index: int) -> Iterator[Any]:
+    """In an order of its own for each `index`. Only the first few are ever wanted."""
+    count, draw = len(indices), xxh3_64_intdigest(b"%d" % index)
+    step = next(n for n in itertools.count(draw >> 48) if math.gcd(n, count or 1) == 1)
+    return (indices[(draw + n * step) % count] for n in range(count))
 
 
 def _planned(dataset: RemoteDataset, index: int) -> Iterator[Any]:
     for feed, number in reversed(dataset._subscriptions):
         for batch in feed.plan.batches_around((number, index)):
-            yield from _mixed((other for owner, other in batch if owner == number), index)
+            yield from _mixed([other for owner, other in batch if owner == number], index)
 
 
 def _rest_of_pass(dataset: RemoteDataset, index: int) -> Iterator[Any]:

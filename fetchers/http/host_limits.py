@@ -15,10 +15,13 @@ import math
 import os
 import resource
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from aiocache.fetchers.base import HostBoard
+from aiocache.fetchers.base import Body, HostBoard, Request
 from aiocache.fetchers.http.body_limits import BodyMemory, LargeDownloads
+from aiocache.fetchers.http.dead_links import DeadLinks
+from aiocache.fetchers.http.health import Health, Heard, JobBoard
+from aiocache.fetchers.http.outages import Outages
 from aiocache.fetchers.options import HttpOptions
 
 _TOTAL, _PER_HOST, _BACKGROUND = 1024, 640, 512
@@ -43,9 +46,9 @@ def _descriptors() -> tuple[int, int]:
     return max(4, limit - used - left), left
 
 
-class Host:
+class Host(Heard):
     def __init__(self, name: str, limit: int, limits: Limits) -> None:
-        self.name, self.tag = name, name.encode()
+        super().__init__(name)
         self._limits = limits
         #: Requests in flight, those that wait for a turn, and connections, idle ones included.
         self.active = self.waiting = self.connections = 0
@@ -56,8 +59,8 @@ class Host:
         self.asked_at, self.was_refused = 0.0, False
         #: Falls to what the host is seen to serve when it throttles, and then creeps back.
         self.limit = float(limit)
-        #: Requests that it has served: in all, and by the time that it last throttled.
-        self.served = self.throttled_at = 0
+        #: Requests that it had served when it last throttled.
+        self.throttled_at = 0
         #: Until when it need not be asked again whether another process was told to pause.
         self.unpaused_until = 0.0
         self.polite = False
@@ -74,8 +77,16 @@ class Host:
 
 class Limits:
     def __init__(
-        self, options: HttpOptions, board: HostBoard, name_of: Callable[[str], str]
+        self,
+        options: HttpOptions,
+        board: HostBoard,
+        job: JobBoard,
+        name_of: Callable[[str], str],
+        open: Callable[[Request], Awaitable[Body]],
     ) -> None:
+        self.health = Health(job)
+        self.outages = Outages(options, self.health, open)
+        self.dead_links = DeadLinks(self.health)
         #: The name of a URL's host, or "" for files and commands.
         self.name_of = name_of
         self._options = options
@@ -194,7 +205,7 @@ class Limits:
         if host.waiting or not (self._is_simple and self._is_open(host)):
             return False
         if (now := time.monotonic()) > host.unpaused_until:
-            if self._board.delay(host.tag, None):
+            if self._board.delay(host.tag, None) or self.health.is_troubled(host):
                 return False
             host.unpaused_until = now + _POLL
         if host.asked_at and now - host.asked_at > _RENEW:
@@ -245,7 +256,8 @@ class Limits:
             return None, 2 * _POLL
         if options.per_host and (slot := board.take_slot(host.tag, options.per_host)) is None:
             return None, _POLL
-        delay = board.delay(host.tag, options.rate)
+        rates = filter(None, (options.rate, self.health.rate(host)))
+        delay = board.delay(host.tag, min(rates, default=None))
         if delay and slot is not None:
             board.release_slot(host.tag, slot)
         return slot, delay
@@ -267,6 +279,8 @@ class Limits:
     def served(self, host: Host) -> None:
         host.served += 1
         self.answered += 1
+        if host.served >= host.report_at or time.monotonic() > host.report_by:
+            self.health.answered(host)
         if host.limit < self._per_host:
             calm = host.served - host.throttled_at
             host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))
@@ -277,6 +291,7 @@ class Limits:
         # A stray refusal of the last request of a batch says little, so one can only halve it.
         host.limit = max(1.0, host.limit / 2, min(host.limit, host.active) - 1.0)
         host.throttled_at = host.served
+        self.health.throttled(host)
         if pause:
             self._board.pause(host.tag, pause)
             host.unpaused_until = 0.0

@@ -10,7 +10,7 @@ import socket
 import ssl
 import time
 from collections.abc import Awaitable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 import aiohappyeyeballs
@@ -32,6 +32,8 @@ T = TypeVar("T")
 _KEEP_ALIVE = 15.0
 #: Seconds after which the next of a host's addresses is tried as well.
 _NEXT_ADDRESS = 0.25
+#: Threads that a loop has for looking up names, at most.
+_RESOLVERS = 32
 
 
 def load_aiohttp() -> type[SessionConnection]:
@@ -63,7 +65,10 @@ class Pool:
         self._loading = asyncio.Lock()
         self.in_use: set[Connection] = set()
         #: The tasks that wait for a server to connect or to reply, and not for anything of ours.
-        self.listening: set[object] = set()
+        self._listening: set[object] = set()
+        #: Those of them that wait for a name's addresses, and how many wait for each name.
+        self._looking_up: set[object] = set()
+        self._names: collections.Counter[str] = collections.Counter()
         #: Oldest first: over all hosts, and by origin for each kind.
         self._idle: collections.OrderedDict[Connection, None] = collections.OrderedDict()
         self._idle_direct: dict[str, dict[Connection, None]] = {}
@@ -101,12 +106,28 @@ class Pool:
         return response
 
     async def _listen(self, step: Awaitable[T]) -> T:
-        self.listening.add(task := asyncio.current_task())
+        self._listening.add(task := asyncio.current_task())
         try:
             return await step
         finally:
-            self.listening.discard(task)
+            self._listening.discard(task)
             del task  # Or an error's traceback would hold the task that holds the error.
+
+    def is_listening(self, task: object) -> bool:
+        """With more look-ups than threads for them, a name may not have been asked for yet."""
+        is_queued = task in self._looking_up and len(self._names) > _RESOLVERS
+        return task in self._listening and not is_queued
+
+    async def _look_up(self, name: str, port: int) -> list[Any]:
+        self._looking_up.add(asyncio.current_task())
+        self._names[name] += 1
+        try:
+            return await self._addresses.of(name, port)
+        finally:
+            self._looking_up.discard(asyncio.current_task())
+            self._names[name] -= 1
+            if not self._names[name]:
+                del self._names[name]
 
     def take_direct(self, origin: str) -> DirectConnection | None:
         return self._take(origin, self._idle_direct)  # type: ignore[return-value]
@@ -141,7 +162,7 @@ class Pool:
         self, origin: str, name: str, port: int, context: ssl.SSLContext | None
     ) -> socket.socket:
         async with asyncio.timeout(self._stall_timeout):
-            places = await self._addresses.of(name, port)
+            places = await self._look_up(name, port)
             link = await aiohappyeyeballs.start_connection(
                 places, happy_eyeballs_delay=_NEXT_ADDRESS
             )

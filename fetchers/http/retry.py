@@ -11,9 +11,11 @@ import ssl
 
 from aiocache.fetchers.http.connection import ProxyFailed
 
-#: Seconds that one request may spend waiting between attempts. A longer Retry-After is an error.
+#: Seconds that a server may ask a request to wait, unless `outage_timeout` is longer.
 LONGEST_WAIT = 300.0
 THROTTLING = (429, 503)
+#: What a gateway or a CDN answers when the server behind it is down.
+UNAVAILABLE = (502, 503, 504, 521, 522, 523)
 
 _jitter = random.SystemRandom()
 
@@ -28,6 +30,17 @@ def error_may_pass(error: BaseException) -> bool:
     if isinstance(error, ssl.SSLError):
         return isinstance(error, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
     return not isinstance(error, socket.gaierror) or error.errno == socket.EAI_AGAIN
+
+
+def is_unreachable(error: BaseException | None) -> bool:
+    """Whether it speaks of the host, where a reset or a bad reply may be of one link."""
+    if isinstance(error, ProxyFailed):
+        return True
+    if not isinstance(error, OSError) or out_of_descriptors(error):
+        return False
+    if isinstance(error, ConnectionError):
+        return isinstance(error, ConnectionRefusedError)
+    return not (isinstance(error, ssl.SSLError) and error_may_pass(error))
 
 
 def out_of_descriptors(error: BaseException) -> bool:

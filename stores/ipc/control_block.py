@@ -51,7 +51,10 @@ INTENTS = 256
 #: For each of so many groups of hosts, a word for each of so many members: its connections.
 SHARES_AT = INTENTS_AT + 2 * INTENTS
 HOST_GROUPS, SHARERS = 64, 128
-SIZE = 8 * (SHARES_AT + HOST_GROUPS * SHARERS)
+#: See `job_board`, which also has a table past the end.
+JOBS_AT = SHARES_AT + HOST_GROUPS * SHARERS
+JOB_ROWS, JOB_ROW = 256, 52
+SIZE = 8 * (JOBS_AT + JOB_ROWS * JOB_ROW)
 
 #: A member that has not beaten for this long is stopped, and others take over its downloads.
 SILENCE = 4.0

@@ -81,7 +81,7 @@ def test_the_headers_of_a_reply(origin, cache, headers):
     origin.always["*"] = Reply(body=b"", headers=headers)
     with refused(FetchError, "not valid HTTP"):
         cache.get(origin.base + "/a")
-    assert len(origin.log) == 2
+    assert len(origin.requests("/a")) == 2
 
 
 def test_a_validator_too_long_to_store_is_done_without(origin, open_cache):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from aiocache import CorruptDataError, FetchError, NotFoundError
+from aiocache import CorruptDataError, FetchError, HttpOptions, NotFoundError
 from tests.origin import Reply, content
 from tests.support import KB, MB, in_forks
 
@@ -101,7 +101,8 @@ def test_a_date_or_nothing_will_do_as_a_validator(origin, open_cache):
 
 
 def test_an_outage_is_an_error_and_a_404_forgets(origin, open_cache):
-    cache, url = open_cache(revalidate_after=0), origin.add("/a", b"old")
+    cache = open_cache(revalidate_after=0, http=HttpOptions(outage_timeout=0))
+    url = origin.add("/a", b"old")
     cache.get(url)
     origin.always["/a"] = Reply(500)
     with pytest.raises(FetchError):

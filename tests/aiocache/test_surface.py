@@ -15,7 +15,8 @@ from tests.support import run_python
 def test_the_public_names():
     assert " ".join(aiocache.__all__) == (
         "Cache CacheError CacheWarning CorruptDataError EvictedError FetchError FormatError"
-        " HttpOptions NotFoundError PrefetchReport Ref Stats SyncCache TierStats VerifyReport"
+        " HttpOptions NotFoundError OutageError PrefetchReport Ref Stats SyncCache TierStats"
+        " VerifyReport"
     )
     assert " ".join(aiocache.datasets.__all__) == (
         "ElasticSampler IndexedShardDataset LabelFileDataset Lookahead Mix RemoteDataset"

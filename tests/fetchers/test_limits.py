@@ -195,7 +195,14 @@ def test_a_failure_gives_its_turn_back(origin, open_cache, quick_retries):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"concurrency": 0}, {"per_host": 1.5}, {"rate": 0}, {"retries": -1}, {"stall_timeout": 0}],
+    [
+        {"concurrency": 0},
+        {"per_host": 1.5},
+        {"rate": 0},
+        {"retries": -1},
+        {"stall_timeout": 0},
+        {"outage_timeout": -1},
+    ],
     ids=lambda given: next(iter(given)),
 )
 def test_senseless_limits_are_refused_by_name(bad):

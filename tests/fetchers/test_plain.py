@@ -104,9 +104,9 @@ def test_refusals_and_redirects_count_as_the_first_attempt(origin, connected, qu
     assert (caught.value.attempts, len(origin.log)) == (1, 1)
     with pytest.raises(FetchError) as caught:
         cache.get(origin.add("/failing", b"", Reply(500), Reply(500)))
-    assert (caught.value.attempts, len(origin.log)) == (2, 3)
+    assert (caught.value.attempts, len(origin.log)) == (2, 4)  # One asks whether the host is down.
     moved = origin.add("/old", b"", Reply(302, {"Location": origin.add("/new", DATA)}))
-    assert (cache.get(moved), len(origin.log)) == (DATA, 5)
+    assert (cache.get(moved), len(origin.log)) == (DATA, 6)
     with pytest.raises(FetchError, match="larger than the limit"):
         cache.get(origin.add("/large", content(201 * KB)))
 

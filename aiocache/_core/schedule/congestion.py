@@ -122,9 +122,8 @@ class Congestion:
     def look(self, running: int, stalled: int, late: float, silent: float, is_short: bool) -> None:
         """`stalled` of those running are to silent hosts. `is_short` says that more are waiting."""
         limits = self._limits
-        seen = Observation(
-            running - stalled, limits.connecting - stalled, late, silent, limits.quickest
-        )
+        connecting = limits.connecting - stalled - len(limits.dead_links)
+        seen = Observation(running - stalled, connecting, late, silent, limits.quickest)
         limits.quickest = math.inf
         if not limits.uses_tls:
             self._window.look(seen)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from aiocache._core.keys import Target
 from aiocache.errors import CacheError
 from aiocache.fetchers.base import Version
+from aiocache.fetchers.http.dead_links import HostShares
 from aiocache.fetchers.http.host_limits import Host
 from aiocache.fetchers.http.plain import PlainRequest
 from aiocache.stores.blobs.blob import Blob
@@ -46,6 +47,8 @@ class Waiter:
 
     #: Whether it will come for the object later, so that a download with no room may wait for that.
     will_read = False
+    #: If it can do without the object: how its dataset's links are spread over hosts.
+    shares: HostShares | None = None
 
     def has_room(self, size: int | None) -> bool:
         """Whether the body may come now. Before the reply, its size is None."""

@@ -39,6 +39,7 @@ from aiocache._sizes import MIB
 from aiocache.errors import CacheError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import FirstRequest
+from aiocache.fetchers.http.dead_links import HostShares
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.stores.ipc.control_block import Count
 
@@ -53,6 +54,12 @@ _OTHER_SOURCES = 16
 _GATHER, _GATHER_BYTES = 0.003, MIB
 _AHEAD = Priority.AHEAD
 _LINES = Line.DEMAND, Line.AHEAD, Line.BACKGROUND
+
+
+def _shares_of(download: PendingDownload | None) -> HostShares | None:
+    """Those of its waiters, if every one of them can do without it."""
+    shares = [waiter.shares for waiter in download.waiters] if download else []
+    return shares[0] if shares and None not in shares else None
 
 
 class Scheduler:
@@ -85,6 +92,10 @@ class Scheduler:
         self._gathering: asyncio.TimerHandle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
+        self._by_task: dict[object, PendingDownload] = {}
+        self._limits.dead_links.shares = lambda: _shares_of(
+            self._by_task.get(asyncio.current_task())
+        )
 
     def request(
         self,
@@ -286,6 +297,8 @@ class Scheduler:
     def _start(self, chosen: list[PendingDownload]) -> None:
         for download in chosen:
             download.queue.starting = 0
+        if self._limits.dead_links.has_any():
+            chosen = [each for each in chosen if not self._fails_again(each)]
         if (won := self._claims.claim_many([each.target.key for each in chosen])) is None:
             self._unclaimed = chosen
             self._gathering = self._loop.call_later(0.001, self._turn_soon)
@@ -305,6 +318,20 @@ class Scheduler:
             work = Download(self._services, download, download.target).whole(first)
         download.task = asyncio.Task(work)  # A factory might run it eagerly, in mid-turn.
         download.task.add_done_callback(functools.partial(self._task_ended, download, first))
+        self._by_task[download.task] = download
+
+    def _fails_again(self, download: PendingDownload) -> bool:
+        """End it if the job remembers its failure, and save it a claim and a task."""
+        dead, target = self._limits.dead_links, download.target
+        if download.is_done:  # A waiter of the one before has left it.
+            return True
+        if target.ticket is None or target.old or (shares := _shares_of(download)) is None:
+            return False
+        known = dead.failure_of(target.url, download.queue.name, shares)
+        if known is None or dead.is_due(known):
+            return False
+        self.finish(download, known.error(target.url))
+        return True
 
     async def _run_job(
         self,
@@ -319,6 +346,7 @@ class Scheduler:
     def _task_ended(
         self, download: PendingDownload, first: FirstRequest | None, task: asyncio.Task[Stored]
     ) -> None:
+        del self._by_task[task]
         if first is not None:
             first.close()
         error = closed_meanwhile() if task.cancelled() else task.exception()
@@ -436,6 +464,7 @@ class Scheduler:
         self._changed.set()
         if tasks := [download.task for download in self.started if download.task]:
             await asyncio.wait(tasks)
+        await self._limits.dead_links.close()
         await self._services.publisher.close()
         # The end of `asyncio.run` cancels the publisher's task too.
         for download in [each for each in self.started if each.task is None]:

@@ -16,6 +16,7 @@ from aiocache._core.schedule.pending import (
     closed_meanwhile,
 )
 from aiocache._core.schedule.scheduler import Scheduler
+from aiocache.fetchers.http import dead_links
 from aiocache.stores.blobs.blob import Blob
 
 
@@ -30,6 +31,7 @@ class BatchWaiter(Waiter):
         until_error: bool,
         unpack: Callable[[Blob], Awaitable[Any]] | None = None,
     ) -> None:
+        self.shares = dead_links.optional.get()
         self._scheduler = scheduler
         self._until_error = until_error
         self._unpack = unpack

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from aiocache._core.client import Client, Slot, Target, drive
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
+from aiocache.fetchers.http.dead_links import HostShares
 from aiocache.fetchers.urls import Url, as_text
 from aiocache.stores.ipc.control_block import Count
 
@@ -27,10 +28,11 @@ class SampleWindow:
     """URLs are expected in the order in which they will be read, so to reach one is to have passed
     all before it."""
 
-    def __init__(self, cache: SyncCache) -> None:
+    def __init__(self, cache: SyncCache, shares: HostShares | None) -> None:
         self.cache = cache
         self._client = client = Client.of(cache)
         self._window = client.window(client.tiers.holding_room())
+        self._window.shares = shares
         self.slots: collections.OrderedDict[str, Slot] = collections.OrderedDict()
         self._current: list[Slot] = []
         self._depth = math.inf
