@@ -3,24 +3,33 @@
 A listing is always asked for, so that new objects are seen and all machines of a job agree. It is
 also kept, for a job that cannot ask: one that is offline, or has no network or no credentials.
 
-A kept listing is the line `aiocache-listing VERSION TIME`, then a JSON array of its keys, deflated.
+As its pages arrive, their ETags confirm the cached copies, which then need no request of their own.
+
+A kept listing is the line `aiocache-listing VERSION TIME [OWNER]`, then a JSON array of its keys,
+deflated.
 """
 
 from __future__ import annotations
 
+import asyncio
 import json
+import math
 import time
 import warnings
 import zlib
+from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from aiocache._core import keys, values
+from aiocache._core.download.checks import vouch
 from aiocache._core.operations import Operations
 from aiocache._core.schedule.engine import Engine
 from aiocache.errors import CacheWarning, FetchError, FormatError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of
+from aiocache.fetchers.buckets.base import Page
 from aiocache.fetchers.globs import Glob
+from aiocache.stores.log.transaction import guarded
 from aiocache.stores.tiers import Tiers
 
 FORMAT = 1
@@ -29,6 +38,8 @@ FORMAT = 1
 class _Kept(NamedTuple):
     made: float
     packed: bytes
+    #: Tells apart the tenants of a server, whose buckets may have the same names.
+    owner: str
 
 
 async def matches(operations: Operations, pattern: str) -> list[str]:
@@ -41,6 +52,7 @@ async def matches(operations: Operations, pattern: str) -> list[str]:
         found = await listing.keys()
     except Refused as refusal:
         raise refusal_of(pattern, refusal) from refusal.__cause__
+    handle.keys.freshness.note_listing(handle.attach())
     if not found:
         message = "No object matches this pattern. Check it; a * does not cross a /, and ** does"
         raise NotFoundError(message, url=urls.redact(pattern))
@@ -55,6 +67,7 @@ class _Listing:
         self._pattern = pattern
         self._glob = Glob(pattern)
         self._shown = urls.redact(root + pattern)
+        self._owner = self._handle.keys.freshness.owners.of(root)
 
     async def keys(self) -> list[str]:
         settings, blocking = self._handle.settings, self._runner.blocking
@@ -87,10 +100,16 @@ class _Listing:
         await engine.claims.claim(key)
         try:
             kept = await engine.io(self._load, engine.tiers, key)
-            if kept is None or not since <= kept.made <= time.time():
-                found = await self._glob.search(engine.services.lister(self._root), self._root)
-                kept = await engine.io(_keep, engine.tiers, key, found)
-            return kept
+            if kept and kept.owner == self._owner and since <= kept.made <= time.time():
+                return kept
+            began, lister = time.time(), _Vouching(engine, self._handle.keys)
+            try:
+                found = await self._glob.search(lister, self._root)
+            finally:
+                await lister.settle()
+            # A job that began meanwhile cannot use its first confirmations, so must not share it.
+            made = began if lister.met_copies else time.time()
+            return await engine.io(_keep, engine.tiers, key, found, made, self._owner)
         finally:
             engine.claims.release(key)
 
@@ -98,7 +117,11 @@ class _Listing:
         """Of this pattern, or of a prefix that holds all of its matches."""
         patterns = {self._pattern, *self._glob.prefixes()}
         found = [self._load(tiers, self._key(each)) for each in patterns]
-        return max(filter(None, found), default=None)
+        is_anyones = self._handle.settings.offline or not self._owner
+        usable = (
+            each for each in found if each and (is_anyones or each.owner in ("", self._owner))
+        )
+        return max(usable, default=None)
 
     def _load(self, tiers: Tiers, key: bytes) -> _Kept | None:
         if (stored := values.lookup(tiers, key)) is None:
@@ -111,17 +134,53 @@ class _Listing:
                 " Upgrade aiocache-loader, or use another cache directory.",
                 file=self._shown,
             )
-        return _Kept(float(rest[0]), packed)
+        return _Kept(float(rest[0]), packed, "".join(rest[1:]))
 
     def _unpack(self, kept: _Kept) -> list[str]:
         return self._glob.select(json.loads(zlib.decompress(kept.packed)))
 
 
-def _keep(tiers: Tiers, key: bytes, found: list[str]) -> _Kept:
+class _Vouching:
+    """A lister that has each page confirm the cached copies, while the next is on its way."""
+
+    def __init__(self, engine: Engine, handle_keys: keys.Keys) -> None:
+        self._engine = engine
+        self._keys = handle_keys
+        self._turn = asyncio.Lock()
+        self._work: asyncio.Task[bool] | None = None
+        #: Whether any of the objects was cached.
+        self.met_copies = False
+
+    async def pages(self, root: str, prefix: str, deep: bool) -> AsyncIterator[Page]:
+        services = self._engine.services
+        async for page in services.lister(root).pages(root, prefix, deep):
+            if page.etags and services.settings.revalidate_after != math.inf:
+                async with self._turn:
+                    await self.settle()
+                    self._work = asyncio.create_task(services.io(self._vouch, root, page))
+            yield page
+
+    async def settle(self) -> None:
+        if self._work is not None:
+            work, self._work = self._work, None
+            self.met_copies |= await work
+
+    def _vouch(self, root: str, page: Page) -> bool:
+        tiers = self._engine.tiers
+        listed = ((root + key, etag) for key, etag in zip(page.keys, page.etags, strict=True))
+        return not _is_empty(tiers) and vouch(tiers, self._keys, listed)
+
+
+def _is_empty(tiers: Tiers) -> bool:
+    headers = (guarded(log, log.header) for log in (tiers.shared, tiers.disk) if log is not None)
+    return not (tiers.memory.entries or any(header and header.entries for header in headers))
+
+
+def _keep(tiers: Tiers, key: bytes, found: list[str], made: float, owner: str) -> _Kept:
     packed = zlib.compress(json.dumps(found).encode(), 1)
-    kept = _Kept(time.time(), packed)
-    values.put(tiers, key, f"aiocache-listing {FORMAT} {kept.made!r}\n".encode() + packed)
-    return kept
+    head = f"aiocache-listing {FORMAT} {made!r} {owner}".rstrip()
+    values.put(tiers, key, f"{head}\n".encode() + packed)
+    return _Kept(made, packed, owner)
 
 
 async def folder(operations: Operations, root: str, prefix: str, *, any_one: bool) -> list[str]:

@@ -72,9 +72,10 @@ class Azure(base.Service):
         top = ElementTree.fromstring(body)
         if top.tag != "EnumerationResults":
             raise ValueError
-        keys = [_name(blob) for blob in top.iterfind("Blobs/Blob") if not _is_folder(blob)]
+        blobs = [blob for blob in top.iterfind("Blobs/Blob") if not _is_folder(blob)]
+        etags = [blob.findtext("Properties/Etag", "") for blob in blobs]
         folders = [_name(folder) for folder in top.iterfind("Blobs/BlobPrefix")]
-        return Page(keys, folders, top.findtext("NextMarker", ""))
+        return Page(list(map(_name, blobs)), folders, top.findtext("NextMarker", ""), etags)
 
     def find_credentials(self, afresh: bool) -> Found:
         if is_true(setting("AZURE_NO_SIGN_REQUEST")):

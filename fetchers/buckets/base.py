@@ -7,7 +7,7 @@ import enum
 import importlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 from urllib.parse import quote, urlencode
@@ -34,6 +34,8 @@ class Page(NamedTuple):
     folders: list[str]
     #: What asks for the next page, or "" after the last.
     token: str
+    #: For each key, the ETag that its object is served with, or "". Empty if the source has none.
+    etags: Sequence[str] = ()
 
 
 class Fault(enum.Enum):

@@ -14,6 +14,7 @@ from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true,
 from aiocache.fetchers.options import check_headers
 
 _GOOGLE = "https://storage.googleapis.com"
+_FIELDS = "kind,items(name,etag),prefixes,nextPageToken"
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 
 
@@ -41,13 +42,14 @@ class Gcs(base.Service):
 
     def locate_page(self, bucket: str, prefix: str, deep: bool, token: str) -> Address:
         asked = {"prefix": prefix, "delimiter": "" if deep else "/", "pageToken": token}
-        asked |= {"fields": "kind,items(name),prefixes,nextPageToken", "userProject": self._payer}
+        asked |= {"fields": _FIELDS, "userProject": self._payer}
         return Address(f"{self.endpoint}/storage/v1/b/{bucket}/o?{base.query(asked)}")
 
     def read_page(self, body: bytes, headers: Mapping[str, str]) -> Page:
         page = json.loads(body)
-        keys = [item["name"] for item in page.get("items") or ()]
-        return Page(keys, page.get("prefixes") or [], page.get("nextPageToken") or "")
+        items = page.get("items") or ()
+        keys, etags = [item["name"] for item in items], [item.get("etag", "") for item in items]
+        return Page(keys, page.get("prefixes") or [], page.get("nextPageToken") or "", etags)
 
     def find_credentials(self, afresh: bool) -> Found:
         emulated = self.endpoint != _GOOGLE and not setting("GOOGLE_APPLICATION_CREDENTIALS")

@@ -72,11 +72,13 @@ class Hub(base.Service):
     def read_page(self, body: bytes, headers: Mapping[str, str]) -> Page:
         if not isinstance(items := json.loads(body), list):
             raise ValueError
-        keys = [item["path"] for item in items if item["type"] == "file"]
+        files = [item for item in items if item["type"] == "file"]
+        # A file's ETag is its SHA-256 if it is in LFS, and else its id in git.
+        etags = [(item.get("lfs") or item).get("oid", "") for item in files]
         folders = [item["path"] + "/" for item in items if item["type"] == "directory"]
         # Only the query is taken: a mirror's links name the Hub itself.
         more = _NEXT.search(headers.get("Link", ""))
-        return Page(keys, folders, more[1] if more else "")
+        return Page([item["path"] for item in files], folders, more[1] if more else "", etags)
 
     def find_credentials(self, afresh: bool) -> Found:
         if is_true(setting("HF_HUB_DISABLE_IMPLICIT_TOKEN")):

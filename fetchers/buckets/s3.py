@@ -118,11 +118,13 @@ class S3(base.Service):
         if not top.tag.endswith("ListBucketResult") or (more and not token):
             raise ValueError
         decode = unquote_plus if top.findtext("{*}EncodingType") == "url" else str
-        keys, folders = (
-            [decode(each.text or "") for each in top.iterfind(path)]
-            for path in ("{*}Contents/{*}Key", "{*}CommonPrefixes/{*}Prefix")
-        )
-        return Page(keys, folders, token if more else "")
+        items = top.findall("{*}Contents")
+        # A tag with its name space is found many times faster than one with {*}.
+        space = items[0].tag.removesuffix("Contents") if items else ""
+        keys = [decode(item.findtext(f"{space}Key", "")) for item in items]
+        etags = [item.findtext(f"{space}ETag", "") for item in items]
+        folders = [decode(each.text or "") for each in top.iterfind("{*}CommonPrefixes/{*}Prefix")]
+        return Page(keys, folders, token if more else "", etags)
 
     def find_credentials(self, afresh: bool) -> Found:
         if is_true(setting("AWS_NO_SIGN_REQUEST")):

@@ -88,7 +88,8 @@ class BucketSource:
     async def _page(self, call: _Call) -> Page:
         try:
             page = self.service.read_page(await self._read(call), call.headers)
-            if all(isinstance(each, str) for each in (*page.keys, *page.folders, page.token)):
+            texts = *page.keys, *page.folders, page.token, *page.etags
+            if all(isinstance(each, str) for each in texts):
                 return page
         except FetchError:
             if call.code == "EntryNotFound":  # Only the Hub has folders that can be missing.

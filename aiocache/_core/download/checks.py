@@ -108,10 +108,10 @@ async def is_current(services: Services, target: Target, old: Entry | Summary, s
     return True
 
 
-def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) -> None:
-    """Confirm the copies whose ETag is the one that a listing has just given for their URL. Call it
-    as the listing's last use of the tiers. It blocks."""
-    remaining = iter(listed)
+def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) -> bool:
+    """Confirm the copies whose ETag is the one that a listing has just given for their URL. Returns
+    whether any of the URLs has a copy. It blocks."""
+    remaining, is_any_cached = iter(listed), False
     while some := list(islice(remaining, 1024)):
         wanted = {}
         for url, etag in some:
@@ -120,7 +120,7 @@ def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) ->
                     wanted[key] = wanted[keys.derive(key, b"")] = url, etag.strip('"')
         confirmed, changed = [], []
         for found in tiers.summaries(list(tiers.listed(list(wanted)))):
-            url, etag = wanted[found.key]
+            (url, etag), is_any_cached = wanted[found.key], True
             is_accepted = (since := handle_keys.since(url)).accepts(tiers, found)
             if Version.decode(found.meta).etag.strip('"') == etag:
                 confirmed += [] if is_accepted else [(since, found)]
@@ -128,7 +128,7 @@ def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) ->
                 changed.append((found.key, found.checksum))
         confirm(tiers, confirmed)
         tiers.confirm(changed, 0.0)  # An earlier listing of this job may have confirmed them.
-    handle_keys.freshness.note_listing(tiers)
+    return is_any_cached
 
 
 class Confirmations:
