@@ -35,6 +35,11 @@ _ILLEGAL = re.compile(r"[^A-Za-z0-9._~:/?\[\]@!$&'()*+,;=%-]+|%(?![0-9A-Fa-f]{2}
 _SECRET_NAME = re.compile(
     r"sig|token|key|secret|pass|pwd|auth|cred|policy|sess|code|jwt|mac|hash", re.I
 )
+#: A token in a path, named as one or a JWT. Others cannot be told from an object's name.
+_SECRET_IN_PATH = re.compile(
+    r"((?:token|signature|hmac|secret|password)=)[^/~;&]{16,}|(?<![\w-])eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+",
+    re.IGNORECASE,
+)
 _URL_IN_TEXT = re.compile(r"[A-Za-z][A-Za-z0-9+.-]{0,20}://(?:[^\s'\"<>]|'(?=[\w/?&.]))+")
 #: A shell or a verbose tool repeats the command's arguments, and a library a server's reply.
 _SECRET = re.compile(
@@ -180,6 +185,7 @@ def _redact_url(url: str) -> str:
     if is_literal(url) and "?" not in rest and "=" not in rest.partition("#")[2]:
         return kind + slashes + authority + rest
     path, mark, query = rest.partition("#")[0].partition("?")
+    path = _SECRET_IN_PATH.sub(r"\1***", path)
     return kind + slashes + authority + path + mark + "&".join(map(_redact_pair, query.split("&")))
 
 

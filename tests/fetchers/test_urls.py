@@ -78,6 +78,13 @@ def told(error):
     return "".join(traceback.format_exception(error)) + repr(error) + repr(vars(error))
 
 
+@pytest.mark.parametrize("part", ["exp=1~hmac={}~id=2", "access_token={}", "eyJhbGc.eyJzdWI.{}"])
+def test_a_token_in_a_path_is_hidden(origin, cache, part):
+    with pytest.raises(FetchError, match="/split=train/a") as caught:
+        cache.get(f"{origin.base}/{part.format(SECRET * 3)}/split=train/a.jpg")
+    assert SECRET not in told(caught.value)
+
+
 def secret_url(origin, path="/it's"):
     return (
         f"http://me:{SECRET}@127.0.0.1:{origin.port}{path}?token={SECRET}&X-Amz-Signature={SECRET}"
