@@ -5,8 +5,9 @@ Counts, not speeds, of one shuffled epoch with `Lookahead` and an empty cache.
 **Bytes.** A look-ahead that runs further than the cache holds evicts objects before they are read,
 and downloads them again. Four workers read batches of one from nginx at 50 ms, and take 50 ms over
 each 10 MB. The two budgets together hold the stated number of objects, half each, and the data is
-at least twice that. The figure is the worse of the two policies. An object of 100 MB comes over
-several connections, and the first has some 4 MB too many on their way when it is cut.
+at least twice that. The figure is the worse of the two policies. Each connection is as fast as
+the disk here. Over slower ones, a reply that holds up a reader is cut for parallel parts, which
+wastes up to 4 MB for each object that was asked for before any size was known.
 
 **Connections.** Eight workers read 4 KB objects at 500 ms with 8,192 samples known ahead, so each
 could use its own limit in full. Their open connections are counted ten times a second. A worker's
