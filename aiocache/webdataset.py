@@ -15,7 +15,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from aiocache._core.client import Client, drive
 from aiocache._formats import tar
@@ -25,6 +25,7 @@ from aiocache._process.files import File
 from aiocache._sizes import MIB, format_size, parse_size
 from aiocache._sync import SyncCache
 from aiocache.datasets._shards.samples import iter_samples
+from aiocache.datasets._shards.sources import drop_bad, parsed
 from aiocache.datasets._shards.specs import LiteralUrl
 from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
@@ -53,6 +54,7 @@ _URL_IN_COMMAND = re.compile(r"""(?<![^\s'"=])(?:https?|hdfs|gs|ais|s3)://[^\s'"
 #: Enough of a file to unpack its first header: a bz2 block must be read whole.
 _ENOUGH = 2 * MIB
 _HANDLES_KEPT = 8
+_PAGE = "(HTML document)"
 
 _handles: dict[tuple[Any, ...], SyncCache] = {}
 #: What keeps each thread's last path from `get_file_cached` alive.
@@ -117,25 +119,40 @@ def cached_url_opener(
 ) -> Iterator[dict[str, Any]]:
     """Add an open binary `stream` to each `{"url": ...}`. `always` caches local files too.
 
-    A file for whose path `validator` returns False is an error, and is not kept. After an error,
-    `handler` returns True to skip that URL and False to stop.
+    A file for whose path `validator` returns False is an error. After an error, `handler` returns
+    True to skip that URL and False to stop.
     """
-    cache = _cache(cache_size, cache_dir, url_to_name, always)
+    client = Client.of(cache := _cache(cache_size, cache_dir, url_to_name, always))
     for item in data:
         url = os.fspath(item["url"])
         try:
             _announce(cache, url, verbose)
-            with cache.path(url) as path:
-                if validator is not None and not validator(str(path)):
-                    raise _refused(cache, url, str(path))
-                stream = local.open_file(str(path))
-                if Client.of(cache).target(url).key:
-                    File(os.dup(stream.fileno())).pin()  # The pin lasts while the stream is open.
+            opening = functools.partial(_open_valid, cache, url, validator)
+            stream = drive(parsed(client, client.target(url), opening))
         except Exception as error:
-            if handler(error):
+            goes_on = False
+            try:
+                goes_on = bool(handler(error))
+            finally:
+                # Like a stream's bad shard, it is kept only to spare each epoch the download.
+                if isinstance(error, FormatError) and (not goes_on or _PAGE in str(error)):
+                    drive(drop_bad(client, url))
+            if goes_on:
                 continue
             return
         yield {**item, "stream": stream}
+
+
+async def _open_valid(
+    cache: SyncCache, url: str, validator: Callable[[str], object] | None
+) -> BinaryIO:
+    with cache.path(url) as path:
+        if validator is not None and not validator(str(path)):
+            raise _refused(url, str(path))
+        stream = local.open_file(str(path))
+        if Client.of(cache).target(url).key:
+            File(os.dup(stream.fileno())).pin()  # The pin lasts while the stream is open.
+    return stream
 
 
 def cached_tarfile_samples(
@@ -149,7 +166,12 @@ def cached_tarfile_samples(
 ) -> Iterator[dict[str, Any]]:
     """The samples of each `{"url": ...}`, as `aiocache.datasets.iter_samples` gives them."""
     cache = _cache(cache_size, cache_dir, url_to_name, always)
+    yield from _samples(cache, handler, verbose, src)
 
+
+def _samples(
+    cache: SyncCache, handler: _Handler, verbose: bool, src: Iterable[dict[str, Any]]
+) -> Iterator[dict[str, Any]]:
     def shards() -> Iterator[str]:
         for item in src:
             _announce(cache, url := os.fspath(item["url"]), verbose)
@@ -158,13 +180,20 @@ def cached_tarfile_samples(
     yield from iter_samples(shards(), cache=cache, on_error=handler)
 
 
-def cached_tarfile_to_samples(*args: Any, **kwargs: Any) -> Callable[..., Iterator[dict[str, Any]]]:
-    """`cached_tarfile_samples` with all but its first argument given: a stage of a pipeline."""
-    return functools.partial(_stage, args, kwargs)
-
-
-def _stage(args: tuple[Any, ...], kwargs: dict[str, Any], src: Iterable[Any]) -> Iterator[Any]:
-    return cached_tarfile_samples(src, *args, **kwargs)
+def cached_tarfile_to_samples(
+    handler: _Handler = _reraise,
+    cache_size: float = -1,
+    cache_dir: _Path | None = None,
+    verbose: bool = False,
+    url_to_name: _ToName | None = None,
+    always: bool = False,
+) -> Callable[..., Iterator[dict[str, Any]]]:
+    """`cached_tarfile_samples` with all but its first argument given: a stage of a pipeline. Making
+    it begins a job, which the pipeline's workers are in through all their epochs."""
+    cache = _cache(cache_size, cache_dir, url_to_name, always)
+    if not fork.is_loader_worker():
+        Client.of(cache).begin_job()
+    return functools.partial(_samples, cache, handler, verbose)
 
 
 def lru_cleanup(
@@ -226,13 +255,12 @@ def _release_all() -> None:
 fork.at_exit(_release_all)
 
 
-def _refused(cache: SyncCache, url: str, path: str) -> FormatError:
+def _refused(url: str, path: str) -> FormatError:
     start = urls.scrub(local.read(path, 0, tar.BLOCK).decode(errors="replace"))[:100]
     message = (
         f"the validator refused this file ({get_filetype(path)}), which starts with {start!r}."
         " Check the URL, and any login that it needs."
     )
-    cache.invalidate(url)
     return FormatError(message, file=urls.redact(url), offset=0)
 
 

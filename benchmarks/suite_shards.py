@@ -31,6 +31,7 @@ from pathlib import Path
 import spdl.io
 import webdataset
 import wids
+from isal import igzip
 from torch.utils.data import DataLoader
 
 from aiocache import SyncCache
@@ -150,6 +151,24 @@ def large(scratch: Path) -> Iterator[Row]:
 
 def small(scratch: Path) -> Iterator[Row]:
     return in_order(scratch, 4_000, 10)
+
+
+def compressed(scratch: Path) -> Iterator[Row]:
+    """A machine's first epoch also verifies each shard's checksum, in the background."""
+    paths, each = write_shards(scratch / "shards", 110_000, 1)
+    packed, count = igzip.compress(Path(paths[0]).read_bytes(), 1), each * SHARDS
+    for number in range(SHARDS):
+        (scratch / f"{number}.tgz").write_bytes(packed)
+    with open_cache(scratch) as cache:
+        read = epoch(lambda: iter_samples(f"{scratch}/*.tgz", cache=cache), count)
+
+        def both() -> dict[str, float]:
+            cache.clear()
+            return {"first": read(), "later": read()}
+
+        runs = interleave({"epoch": both})
+    case = "Local gzip shards, 110 KB samples, a machine's first epoch"
+    yield rates(case, count, runs["epoch:first"], "later epochs", runs["epoch:later"], None)
 
 
 def random_reads(scratch: Path) -> Iterator[Row]:
@@ -345,4 +364,15 @@ def ten_times(scratch: Path) -> Iterator[Row]:
     yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, 1)
 
 
-CASES = [large, small, random_reads, many_shards, cold, hit_rate, memory, ten_million, ten_times]
+CASES = [
+    large,
+    small,
+    compressed,
+    random_reads,
+    many_shards,
+    cold,
+    hit_rate,
+    memory,
+    ten_million,
+    ten_times,
+]

@@ -364,8 +364,11 @@ def describe(start: bytes) -> str:
                 unpacked += piece
         packing = f"{_WORDS[compression]} compressed data"
         return f"{kind} ({packing})" if (kind := _tar_kind(unpacked)) else packing
-    is_page = re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", start)
-    return _tar_kind(start) or ("HTML document" if is_page else "data" if start else "empty")
+    return _tar_kind(start) or ("HTML document" if is_page(start) else "data" if start else "empty")
+
+
+def is_page(start: bytes) -> bool:
+    return bool(re.match(rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", start))
 
 
 def _tar_kind(start: bytes) -> str | None:

@@ -17,8 +17,6 @@ Parts = tuple[str, str, str]
 
 _DOT, _EXTENSION = operator.itemgetter(1), operator.itemgetter(2)
 _META = re.compile(r"__[^/]*__(?:/|$)")
-#: A stream remembers its first keys and its latest, this many of each, to notice one coming back.
-_REMEMBERED = 1 << 14
 #: How many members are looked at to learn a pattern, which is twice as many as a sample may have.
 _PATTERN_SAMPLE = 24
 
@@ -29,6 +27,9 @@ class Pattern(NamedTuple):
     row: int
     keys: list[str]
     extensions: list[str]
+
+    def repeats_a_key(self) -> bool:
+        return any(map(operator.eq, self.keys, self.keys[1:]))
 
 
 class SampleRun(NamedTuple):
@@ -155,9 +156,7 @@ def bare(name: str) -> str:
 class Grouper:
     """Joins adjacent members into samples. A sample is given out once the next has begun.
 
-    A sample that repeats an extension is given out as a `FormatError`, and the rest go on. A key
-    that comes back with the same first extension is another sample. With another, it is the rest
-    of a sample that has been given out in part, which is raised.
+    A sample that repeats an extension is given out as a `FormatError`, and the rest go on.
     """
 
     def __init__(self, url: str, shown: str) -> None:
@@ -167,11 +166,6 @@ class Grouper:
         self._shown = shown
         self._open: Sample = {}
         self._fault: FormatError | None = None
-        #: The latest sample's first extension.
-        self._lead: str | None = None
-        #: The keys so far, while all samples have had the same one. From then on, each key's own.
-        self._keys: list[str] = []
-        self._leads: dict[str, str] | None = None
 
     def feed(
         self, parts: Iterable[Parts], values: Iterable[Any], heads: Iterable[int]
@@ -186,18 +180,11 @@ class Grouper:
                     has_errors |= self._fault is not None
                     samples.append(self._fault or sample)
                     ends.append(head)
-                if extension != self._lead:
-                    self._note_lead(extension)
-                if self._leads is None:
-                    self._keys.append(key)
-                elif self._leads.setdefault(key, extension) != extension:
-                    raise scattered(self._shown, key, head)
                 current, sample, self._fault = key, {"__key__": key, "__url__": self._url}, None
             if extension in sample:
                 self._fault = repeated(self._shown, key, extension, head)
             sample[extension] = value
         self.key, self._open = current, sample
-        self._forget()
         return SampleRun(samples, ends, has_errors)
 
     def flush(self, end: int) -> SampleRun:
@@ -208,47 +195,11 @@ class Grouper:
             SampleRun([fault or sample], [end], fault is not None) if sample else SampleRun([], [])
         )
 
-    def admits(self, pattern: Pattern) -> bool:
-        """Whether its samples are sure to be whole and sound without passing through `feed`."""
-        keys, lead = pattern.keys, pattern.extensions[0]
-        if any(map(operator.eq, keys, keys[1:])):
-            return False
-        self._note_lead(lead)
-        if self._leads is None:
-            self._keys += keys
-        elif self._leads.keys().isdisjoint(keys):
-            self._leads.update(zip(keys, itertools.repeat(lead)))
-        else:
-            return False
-        return True
-
-    def _note_lead(self, extension: str) -> None:
-        if self._leads is None and self._lead is not None and self._lead != extension:
-            self._leads, self._keys = dict.fromkeys(self._keys, self._lead), []
-        self._lead = extension
-
-    def _forget(self) -> None:
-        if len(self._leads or self._keys) > 3 * _REMEMBERED:
-            del self._keys[_REMEMBERED:-_REMEMBERED]
-            if self._leads is not None:
-                for key in list(self._leads)[_REMEMBERED:-_REMEMBERED]:
-                    del self._leads[key]
-
 
 def repeated(shown: str, key: str, extension: str, offset: int) -> FormatError:
     return FormatError(
         f"the sample {key[:200]!r} has the extension {extension[:50]!r} twice. Write the shard"
         " with distinct names, or tell them apart with rename= or select=.",
-        file=shown,
-        offset=offset,
-    )
-
-
-def scattered(shown: str, key: str | None = None, offset: int | None = None) -> FormatError:
-    sample = "a sample" if key is None else f"the sample {key[:200]!r}"
-    return FormatError(
-        f"the members of {sample} are not next to each other, so a stream would split it. Write"
-        " the shard with `tar --sort=name`, or read it with IndexedShardDataset, which joins them.",
         file=shown,
         offset=offset,
     )

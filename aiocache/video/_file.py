@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiocache._core.client import Client, Target, ranges
+from aiocache._core.client import Client, Target, drive, ranges
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError, FormatError
@@ -35,7 +35,12 @@ class VideoFile:
     def __init__(self, cache: SyncCache, url: Url) -> None:
         self._cache = cache
         self._target = target = Client.of(cache).target(url)
+        #: Whether what was cached of it has failed to parse, and has been dropped.
+        self.was_a_bad_copy = False
         version = self._known(target.since)
+        if version is None and target.key and drive(Client.of(cache).check(target)):
+            version = self._known(target.since)
+        self._was_cached = version is not None and bool(target.key)
         if version is None:
             self.read(0, BLOCK)  # It tells the size and version too, and indexing starts with it.
             version = self._known(target.since)
@@ -74,6 +79,7 @@ class VideoFile:
             self._check()
             if not Client.of(self._cache).settings.offline:
                 self._cache.invalidate(self._target.url)  # So that a mended file is seen.
+                self.was_a_bad_copy = self._was_cached
             raise
         self._check()
 

@@ -17,7 +17,7 @@ from aiocache._process import fork
 from aiocache._process.threads import map_unordered
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
-from aiocache.errors import CacheError, CacheWarning, EvictedError
+from aiocache.errors import CacheError, CacheWarning, EvictedError, FormatError
 from aiocache.fetchers.urls import Url
 from aiocache.video._catalog import GopRef
 from aiocache.video._file import Replaced, VideoFile
@@ -53,6 +53,8 @@ class VideoReader:
             if not isinstance(given, kind | None):
                 raise TypeError(f"{name}= takes a {kind.__name__}, not {type(given).__name__}.")
         self.__setstate__((SyncCache() if cache is None else cache, store, cache is None))
+        if not fork.is_loader_worker():  # A worker is in its parent's job.
+            Client.of(self._cache).begin_job()
         # Attaching now keeps the GOPs between one epoch's workers and the next's.
         self._store()
 
@@ -172,8 +174,14 @@ class VideoReader:
     def _with_file(self, url: Url, work: Callable[[VideoFile], T]) -> T:
         self._store()
         for _ in range(_TRIES - 1):
-            with contextlib.suppress(Replaced):
-                return work(VideoFile(self._cache, url))
+            file = VideoFile(self._cache, url)
+            try:
+                return work(file)
+            except Replaced:
+                continue
+            except FormatError:
+                if not file.was_a_bad_copy:
+                    raise
         return work(VideoFile(self._cache, url))
 
     def _index(self, file: VideoFile) -> VideoIndex:

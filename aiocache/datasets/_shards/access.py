@@ -23,7 +23,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest as xxh3
 
-from aiocache._core.client import Client, Target, drive
+from aiocache._core.client import Client, Target, drive, ranges
 from aiocache._formats.tar_samples import Sample
 from aiocache._process import fork
 from aiocache._process.tasks import each_of
@@ -35,7 +35,8 @@ from aiocache.datasets._shards.indexer import Indexer, outdated
 from aiocache.datasets._shards.local import LocalFile, file_stamp
 from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.shard import Shard
-from aiocache.datasets._shards.sources import UnpackedCopy
+from aiocache.datasets._shards.sources import ShardBytes, UnpackedCopy, drop_bad, parsed
+from aiocache.errors import FormatError
 from aiocache.fetchers.urls import local_path, redact
 from aiocache.stores.blobs.blob import Blob
 
@@ -97,6 +98,9 @@ class RandomAccess:
         self._tables = collections.OrderedDict[int, SampleTable]()
         self._open = collections.OrderedDict[int, _Open]()
         self._closed: dict[int, _Closed] = {}
+        #: Shards of which nothing cached awaits its source's word, and those that were doubted.
+        self._confirmed: set[int] = set()
+        self._doubted: set[int] = set()
         #: The sums over `_tables` and `_open`.
         self._tables_weight, self._open_weight, self._pinned = 0, 0.0, 0
         self._lock = threading.Lock()
@@ -150,20 +154,32 @@ class RandomAccess:
 
     def _read_slowly(self, number: int, position: int) -> Sample:
         shard, table = self._shards[number], self._table(number)
-        ranges = self.batch.get(sample_id := (number, position))
-        if isinstance(ranges, Exception):
-            raise ranges
+        held = self.batch.get(sample_id := (number, position))
+        if isinstance(held, Exception):
+            raise held
         for _ in range(2):
             block = self._wanted_block(sample_id, table)
-            ranges = ranges or drive(self._fetch(self._client, sample_id, table, block))
-            pread = functools.partial(_read_ranges, ranges)
+            held = held or drive(self._fetch(self._client, sample_id, table, block))
+            pread = functools.partial(_read_ranges, held)
             if sample := _sample(shard.url, table, position, self._typed(pread, copied)):
                 if not table.unread_version or LocalFile(shard.url).stamp == table.unread_version:
                     return sample
-            # The cached copy may be of another version than the index, and the source's be right.
-            drive(self._client.invalidate(shard.url))
-            ranges = None
+            if not self._doubt(number):
+                break
+            held = None
         raise outdated(shard)
+
+    def _doubt(self, number: int) -> bool:
+        """What is cached may be of another version than the index, and the source's be right.
+        Returns whether to try again. If that is wrong too, it is not fetched for each sample."""
+        client, url = self._client, self._shards[number].url
+        is_first = number not in self._doubted
+        self._doubted.add(number)
+        if (target := client.target(url)).key and client.tiers.summary(target.key):
+            return drive(client.refetch(url)) or is_first
+        if is_first:
+            drive(drop_bad(client, url))
+        return is_first
 
     async def _fetch(
         self, client: Client, sample_id: SampleId, table: SampleTable, block: Block | None
@@ -212,6 +228,8 @@ class RandomAccess:
     def _try_open(self, number: int, position: int) -> _Open | None:
         if self.batch.get((number, position)) is not None:
             return None
+        if not self._is_confirmed(number):
+            drive(self._client.check(self._client.target(self._shards[number].url)))
         block = self._blocks.of(number, position)
         if pread := self._blocks.reader(block) or self._find_block(block):
             table = self._tables.get(number) or self._table(number)
@@ -220,11 +238,7 @@ class RandomAccess:
         shard, table = self._shards[number], self._table(number)
         target = self._client.target(shard.url)
         if table.is_compressed:
-            with contextlib.closing(Shard(self._client, target)) as packed:
-                unpacked = UnpackedCopy(
-                    self._client, target, packed.decompressed, table.unpacked_size
-                )
-                found: Any = drive(unpacked.blob())
+            found: Any = drive(self._unpacked(target, table))
         elif not target.key:
             found = LocalFile(shard.url)
             if found.size != table.size or table.unread_version not in ("", found.stamp):
@@ -235,6 +249,36 @@ class RandomAccess:
                 key, target.since
             )
         return None if found is None else self._hold(number, self._opened(target, table, found))
+
+    async def _unpacked(self, target: Target, table: SampleTable) -> Blob:
+        client = self._client
+
+        async def unpack() -> Blob:
+            return await UnpackedCopy(client, target, decompress, table.unpacked_size).blob()
+
+        async def decompress() -> ShardBytes:
+            await packed.reopen()
+            return packed.source
+
+        with contextlib.closing(Shard(client, target)) as packed:
+            try:
+                return await parsed(client, target, unpack)
+            except FormatError:
+                packed.is_bad = True
+                await packed.give_up(goes_on=self._indexer.keeps_bad)
+                raise
+
+    def _is_confirmed(self, number: int) -> bool:
+        if number not in self._confirmed:
+            target = self._client.target(self._shards[number].url)
+            if target.key and ranges.unconfirmed(self._client.tiers, target):
+                return False
+            self._confirmed.add(number)
+        return True
+
+    def _is_near(self, sample_id: SampleId) -> bool:
+        block = self._blocks.of(*sample_id)
+        return bool(self._find_block(block)) or self._is_cached(self._shards[block[0]].url)
 
     def _find_block(self, block: Block) -> Pread | None:
         """It needs neither the loop nor the network."""
@@ -303,9 +347,11 @@ class RandomAccess:
         is_found = functools.cache(
             lambda block: block not in blocks.coming and self._find_block(block)
         )
+        is_confirmed = functools.cache(self._is_confirmed)
         for number, at in samples:
             if not self._has_whole(number) and not blocks.is_known(block := blocks.of(number, at)):
-                found += [] if is_found(block) or is_cached(number) else [(number, at)]
+                is_near = is_confirmed(number) and (is_found(block) or is_cached(number))
+                found += [] if is_near else [(number, at)]
         self.has_missed |= bool(found)
         return found
 
@@ -339,6 +385,10 @@ class RandomAccess:
 
         async def ranges_of(sample_id: SampleId) -> Ranges | None:
             url, table = self._shards[sample_id[0]].url, await self._find_table(sample_id[0])
+            if sample_id[0] not in self._confirmed:
+                await client.check(client.target(url))
+                if await client.blocking(self._is_near, sample_id):
+                    return None
             if table.is_compressed:
                 client.hint([url])
                 return None
@@ -360,14 +410,14 @@ class RandomAccess:
 
         async def fetch(sample_id: SampleId) -> Ranges | Exception | None:
             try:
-                ranges = await ranges_of(sample_id)
+                held = await ranges_of(sample_id)
             except Exception as error:
                 return error
             finally:
                 if not keep:
                     fetching.pop(block := blocks.of(*sample_id), None)
                     blocks.coming.discard(block)
-            return ranges if keep else None
+            return held if keep else None
 
         return dict(zip(samples, await each_of(fetch, samples, _RANGES_AT_ONCE), strict=True))
 
@@ -400,6 +450,6 @@ def _spans(members: Iterable[Member]) -> list[tuple[int, int]]:
     return spans
 
 
-def _read_ranges(ranges: Ranges, size: int, start: int) -> bytes:
-    base, held = next((each for each in reversed(ranges) if each[0] <= start), (0, b""))
+def _read_ranges(parts: Ranges, size: int, start: int) -> bytes:
+    base, held = next((each for each in reversed(parts) if each[0] <= start), (0, b""))
     return held[start - base : start - base + size]

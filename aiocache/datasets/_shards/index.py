@@ -11,6 +11,7 @@ the extensions joined by NULs, and the keys.
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import struct
@@ -224,6 +225,10 @@ class SampleTable:
     def head(self, number: int) -> int:
         head: int = _TWO_SAMPLES.unpack_from(self._data, _SAMPLES_AT + number * 16)[0]
         return head
+
+    def number_from(self, offset: int) -> int:
+        """Of the first sample that starts there or later, in a shard that is not scattered."""
+        return bisect.bisect_left(range(self.count), offset, key=self.head)
 
     def check(self, shown: str, only: int | None = None) -> None:
         """Raise for the first sample that repeats an extension, or just for that one if it does."""

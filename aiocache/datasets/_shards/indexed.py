@@ -61,7 +61,8 @@ class IndexedShardDataset(RemoteDataset):
         self.transform = checked_transform(transform)
         self._errors = ErrorPolicy(on_error, "substitute")
         self._views = views
-        self._indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
+        naming = NamingRules(last_dot, select, rename)
+        self._indexer = Indexer(self.cache, naming, keeps_bad=on_error != "raise")
         self._shards = self._indexer.count_all(
             drive(ShardList(Client.of(self.cache), urls).all()),
             lambda error: self._errors.passes_over(error, self.cache),

@@ -17,17 +17,17 @@ from typing import TypeVar
 
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from aiocache._core.client import Client, Target, drive, keys
+from aiocache._core.client import CacheBase, Client, Target, drive, keys, values
 from aiocache._formats import tar
 from aiocache._formats.tar import Chunk, Members
+from aiocache._formats.tar_keys import KeyLog
 from aiocache._formats.tar_samples import NamingRules
 from aiocache._process.tasks import each_of
-from aiocache._sync import SyncCache
 from aiocache.datasets._shards.index import FORMAT, ListingWriter, SampleTable, build_table
 from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.shard import SKIM_IF_UNREAD, LinkResolver, MemberScanner, Shard
-from aiocache.datasets._shards.sources import known_stamp, name_of
-from aiocache.errors import CorruptDataError, FormatError, NotFoundError
+from aiocache.datasets._shards.sources import known_stamp, name_of, parsed
+from aiocache.errors import CorruptDataError, FetchError, FormatError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.stores.since import ANY_TIME
 
@@ -35,16 +35,19 @@ T = TypeVar("T")
 
 #: Shards indexed at once. Each download has several connections of its own.
 AT_ONCE = 8
+_CONFIRMED_AT_ONCE = 128
 
 
 class Indexer:
-    """Its coroutines run on the cache's loop, by way of `run`."""
+    """Its coroutines run on the cache's loop, by way of `run`. With `keeps_bad`, a shard that is no
+    sound tar stays in the cache."""
 
-    def __init__(self, cache: SyncCache, naming: NamingRules) -> None:
+    def __init__(self, cache: CacheBase, naming: NamingRules, *, keeps_bad: bool = False) -> None:
         self.cache = cache
+        self.keeps_bad = keeps_bad
         self.naming = naming
         # Nothing tells whether another job's function is the same as ours.
-        self._tag = secrets.token_hex(16) if naming.has_functions else str(int(naming.last_dot))
+        self.tag = secrets.token_hex(16) if naming.has_functions else str(int(naming.last_dot))
 
     @property
     def client(self) -> Client:
@@ -55,6 +58,10 @@ class Indexer:
 
     def counts_hold(self, shard: ShardInfo) -> bool:
         return shard.samples is not None and self.naming == NamingRules()
+
+    def for_naming(self, shard: ShardInfo) -> ShardInfo:
+        """Without a manifest's count that does not hold."""
+        return shard if self.counts_hold(shard) else shard._replace(samples=None)
 
     def count_all(
         self, shards: Sequence[ShardInfo], passes_over: Callable[[Exception], bool]
@@ -77,8 +84,17 @@ class Indexer:
                 return found or error
             return found
 
+        async def confirm(shard: ShardInfo) -> None:
+            if not shard.digest and (target := self.client.target(shard.url)).key:
+                with contextlib.suppress(FetchError):  # Counting it will report that.
+                    await self.client.check(target)
+
+        async def count_unknown() -> list[ShardInfo | Exception]:
+            await each_of(confirm, unknown, _CONFIRMED_AT_ONCE)
+            return await each_of(count, unknown, AT_ONCE)
+
         unknown = list(dict.fromkeys(each for each in shards if not self.counts_hold(each)))
-        results = self.run(lambda: each_of(count, unknown, AT_ONCE)) if unknown else []
+        results = self.run(count_unknown) if unknown else []
         found = dict(zip(unknown, results, strict=True))
         counted = [found.get(shard, shard) for shard in shards]
         if not any(isinstance(each, ShardInfo) for each in counted):
@@ -88,13 +104,15 @@ class Indexer:
             for shard, each in zip(shards, counted, strict=True)
         ]
 
-    def table_if_indexed(self, shard: ShardInfo) -> SampleTable | None:
-        """For a shard that nobody has counted: its sample table, if this machine has indexed it."""
-        target = Client.of(self.cache).target(shard.url)
-        if shard.digest or not self._in_place(_pointer(target, False)):
+    def table_of_version(
+        self, shard: ShardInfo, target: Target, stamp: str | None
+    ) -> SampleTable | None:
+        """`cached_table`, if this machine has indexed that version and any manifest agrees."""
+        portable = bool(shard.published) and not target.key
+        digest, indexed = _read_pointer(self._in_place(_pointer(target, portable)))
+        if stamp is None or indexed != stamp or (shard.published and digest != shard.digest):
             return None
-        digest = self.run(lambda: self._pointed(target, False))
-        return self.cached_table(shard._replace(digest=digest))
+        return self.cached_table(ShardInfo(shard.url, digest=digest))
 
     def cached_table(self, shard: ShardInfo) -> SampleTable | None:
         """It blocks, but needs neither the loop nor the network."""
@@ -157,25 +175,35 @@ class Indexer:
             await self.client.invalidate(url)
         raise CorruptDataError(
             f"{urls.redact(url)} is not the index that was written with this manifest. Publish the"
-            " two together; if the manifest has been replaced, invalidate its cached copy."
+            " two together, and make the dataset again."
         )
 
     async def _build(self, target: Target, portable: bool) -> tuple[str, bytes]:
-        before = None if target.key else await self._stamp(target)
-        listing = await list_members(self.client, target, portable=portable)
+        client = self.client
+
+        async def attempt() -> bytes:
+            await shard.reopen()
+            return await list_members(shard, portable=portable)
+
+        with contextlib.closing(Shard(client, target)) as shard:
+            try:
+                listing = await parsed(client, target, attempt)
+            except FormatError:
+                shard.is_bad = True
+                await shard.give_up(goes_on=self.keeps_bad)
+                raise
+            stamp = shard.stored.stamp
         digest = hashlib.sha256(listing).hexdigest()
         await self._put(_listing(digest), listing)
-        if stamp := before or await self._stamp(target):
+        if stamp:
             pointer = f"{digest} {stamp}".encode(errors="surrogateescape")
             await self._put(_pointer(target, portable), pointer)
         return digest, listing
 
     async def _pointed(self, target: Target, portable: bool) -> str | None:
         """The digest of the listing of the shard's present version, if one has been made."""
-        if (pointer := await self._lookup(_pointer(target, portable))) is None:
-            return None
-        digest, _, stamp = str(pointer, "utf-8", "surrogateescape").partition(" ")
-        return digest if stamp == await self._stamp(target) else None
+        digest, stamp = _read_pointer(await self._lookup(_pointer(target, portable)))
+        return digest if digest and stamp == await self._stamp(target) else None
 
     async def _stamp(self, target: Target) -> str | None:
         """A shard that is no longer cached is asked for one byte."""
@@ -191,18 +219,23 @@ class Indexer:
 
     def _in_place(self, key: str) -> memoryview | None:
         """`lookup` would give each worker a copy of a small table."""
-        tiers = Client.of(self.cache).tiers
-        return tiers.view_quick(keys.of_value(key), ANY_TIME, True) or self.cache.lookup(key)
+        tiers, digest = Client.of(self.cache).tiers, keys.of_value(key)
+        return tiers.view_quick(digest, ANY_TIME, True) or values.lookup(tiers, digest)
 
     async def _put(self, key: str, data: bytes) -> None:
-        await self.client.blocking(self.cache.put, key, data)
+        await self.client.blocking(values.put, self.client.tiers, keys.of_value(key), data)
 
     def _table_key(self, digest: str) -> str:
-        return f"\0tar layout {FORMAT} {digest} {self._tag}"
+        return f"\0tar layout {FORMAT} {digest} {self.tag}"
 
 
 def _pointer(target: Target, portable: bool) -> str:
     return f"\0tar pointer {FORMAT} {int(portable)} {name_of(target)}"
+
+
+def _read_pointer(pointer: memoryview | None) -> tuple[str, str]:
+    digest, _, stamp = str(pointer or b"", "utf-8", "surrogateescape").partition(" ")
+    return digest, stamp
 
 
 def _listing(digest: str) -> str:
@@ -218,31 +251,22 @@ def miscounted(shard: ShardInfo, found: object) -> FormatError:
 
 
 def outdated(shard: ShardInfo) -> CorruptDataError:
-    remedy = "Write the manifest again with `aiocache index`" if shard.published else ""
-    return CorruptDataError(
-        f"{urls.redact(shard.url)} has changed since it was indexed."
-        f" {remedy or 'Make the dataset again'}."
-    )
+    remedy = "Make the dataset again"
+    if shard.published or (shard.size and not shard.digest):
+        remedy = "Write the manifest again with `aiocache index`"
+    return CorruptDataError(f"{urls.redact(shard.url)} has changed since it was indexed. {remedy}.")
 
 
-async def list_members(client: Client, target: Target, *, portable: bool) -> bytes:
-    """Check a shard from end to end, and list its members. Of a plain local file only the headers
-    are read, unless the listing is to be `portable`."""
-    with contextlib.closing(Shard(client, target)) as shard:
-        try:
-            await shard.open()
-            return await _list(shard, portable)
-        except FormatError:
-            await shard.reject()
-            raise
-
-
-async def _list(shard: Shard, portable: bool) -> bytes:
+async def list_members(shard: Shard, *, portable: bool, log: KeyLog | None = None) -> bytes:
+    """Check an open shard from end to end, and list its members. Of a plain local file only the
+    headers are read, unless the listing is to be `portable`."""
     writer, links = ListingWriter(), LinkResolver(shard)
     unread = None if portable else shard.file
     scanner = MemberScanner(shard, shard.source, skim_from=SKIM_IF_UNREAD if unread else 0)
     while found := await scanner.next():
         members = found[0]
+        if log is not None:
+            await shard.client.blocking(log.add, members.names, members.heads)
         sums = [0] * len(members.names) if unread else await _checksums(shard, *found)
         first = len(writer.heads)
         writer.add(members.names, members.heads, members.starts, members.sizes, sums)

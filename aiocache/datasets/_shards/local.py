@@ -41,6 +41,8 @@ class LocalFile:
         status = os.fstat(self.fd)
         self.size, self._modified = status.st_size, status.st_mtime_ns
         self.stamp = file_stamp(status)
+        #: Also tells a rewrite that kept the size and time, though a `chmod` changes it too.
+        self.version = f"{self.stamp} {status.st_ctime_ns}"
 
     def __getitem__(self, span: slice) -> bytes:
         """Unchecked."""

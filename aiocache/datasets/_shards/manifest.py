@@ -22,9 +22,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin
 
-from aiocache._core.client import Client
+from aiocache._core.client import Client, Target
 from aiocache._sizes import MIB
-from aiocache.datasets._shards.sources import open_source
+from aiocache.datasets._shards.sources import drop_bad, open_source, parsed
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 
@@ -59,10 +59,14 @@ def is_manifest(url: str) -> bool:
 
 
 async def read_manifest(client: Client, url: str, *, nested: bool = False) -> list[ShardInfo]:
+    target = client.target(url, is_list=True)
+
+    async def parse() -> tuple[_Manifest, list[ShardInfo]]:
+        manifest = await client.blocking(_Manifest, url, await _read(client, target))
+        return manifest, manifest.shards(manifest.top)
+
     try:
-        raw = await _read(client, url)
-        manifest = await client.blocking(_Manifest, url, raw)
-        found = manifest.shards(manifest.top)
+        manifest, found = await parsed(client, target, parse)
         for part in manifest.parts():
             if "source_url" not in part:
                 found += manifest.shards(part)
@@ -74,19 +78,19 @@ async def read_manifest(client: Client, url: str, *, nested: bool = False) -> li
         if not found:
             raise manifest.error("it lists no shards")
     except FormatError:
-        await client.invalidate(url)
+        await drop_bad(client, url)
         raise
     return found
 
 
-async def _read(client: Client, url: str) -> bytes:
-    with contextlib.closing(await open_source(client, client.target(url))) as source:
+async def _read(client: Client, target: Target) -> bytes:
+    with contextlib.closing(await open_source(client, target)) as source:
         if (source.known_size or 0) <= _LARGEST:
             if len(raw := await source.read(0, _LARGEST + 1)) <= _LARGEST:
                 return raw
     raise FormatError(
         f"this manifest is over the limit of {_LARGEST // MIB} MiB. Split it, and pass the parts.",
-        file=urls.redact(url),
+        file=urls.redact(target.url),
     )
 
 

@@ -8,14 +8,15 @@ import bisect
 import collections
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from aiocache._cache import Cache
 from aiocache._core.client import CacheBase, Client, drive
 from aiocache._formats import tar
 from aiocache._formats.tar import Chunk, Members
 from aiocache._formats.tar_samples import Grouper, NamingRules, Pattern, Sample, SampleRun
+from aiocache._process import fork
 from aiocache._process.views import adopted, copied
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
@@ -23,7 +24,10 @@ from aiocache.datasets._frameworks.ranks import worker_count
 from aiocache.datasets._on_error import ErrorPolicy, OnError, Skipping
 from aiocache.datasets._remote import default_cache
 from aiocache.datasets._shards.ahead import MOST_AHEAD, Ahead
+from aiocache.datasets._shards.checks import Checker, Watch
+from aiocache.datasets._shards.indexer import Indexer
 from aiocache.datasets._shards.local import FileViews, LeasedMapping
+from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.shard import (
     IN_FILE,
     SKIM_ALWAYS,
@@ -36,6 +40,7 @@ from aiocache.datasets._shards.specs import ShardList, Shards
 from aiocache.errors import FormatError
 from aiocache.stores.blobs import placement
 
+T = TypeVar("T")
 #: Going through them reads a local file, and may raise an error that ends the shard.
 SampleRuns = Iterator[SampleRun]
 #: An extension, and the starts and sizes of its members that are still to be cut out.
@@ -57,12 +62,12 @@ def iter_samples(
     on_error: OnError = "raise",
 ) -> Generator[Sample, None, None]:
     """The samples of WebDataset shards in order, each a dict of extension to bytes with `__key__`
-    and `__url__`. They come while their shard downloads, and the next shards download meanwhile.
+    and `__url__`. They come while a plain shard downloads, and the next shards download meanwhile.
 
     Args:
         urls: A shard spec such as "https://host/train-{0000..0146}.tar", a list of them, or the
             URL of a manifest.
-        cache: By default, the default cache with `policy="epoch"`.
+        cache: By default, the default cache with `policy="epoch"`, on which this begins a job.
         last_dot: Split a name into key and extension at its last dot, not its first.
         select: Whether to keep the member of this name. It sees the name that `rename` gave.
         rename: Gives a member another name before it is split.
@@ -71,9 +76,12 @@ def iter_samples(
             exception that returns True to skip and False to stop.
     """
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
-    cache = default_cache() if cache is None else _checked(cache)
-    client = Client.of(cache, blocks=True)
-    return _iterate(_ShardSequence(client, urls, naming, views, Skipping(policy, cache)))
+    if cache is None:
+        cache = default_cache()
+        if not fork.is_loader_worker():  # A worker belongs to its parent's job.
+            Client.of(cache).begin_job()
+    client, indexer = Client.of(_checked(cache), blocks=True), Indexer(cache, naming)
+    return _iterate(_ShardSequence(client, urls, indexer, views, Skipping(policy, cache)))
 
 
 def _iterate(shards: _ShardSequence) -> Generator[Sample, None, None]:
@@ -97,8 +105,8 @@ async def aiter_samples(
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     async with contextlib.AsyncExitStack() as stack:
         cache = await stack.enter_async_context(Cache(policy="epoch")) if cache is None else cache
-        client = Client.of(_checked(cache), blocks=False)
-        shards = _ShardSequence(client, urls, naming, views, Skipping(policy, cache))
+        client, indexer = Client.of(_checked(cache), blocks=False), Indexer(cache, naming)
+        shards = _ShardSequence(client, urls, indexer, views, Skipping(policy, cache))
         stack.callback(shards.close)
         while (runs := await shards.next()) is not None:
             while some := await client.blocking(shards.take_several, runs):
@@ -116,13 +124,20 @@ class ShardPrefetcher:
     """Downloads a stream's next shards, as far as that evicts none that this epoch has yet to read.
     `streams` is how many such readers share the cache."""
 
-    def __init__(self, client: Client, streams: int) -> None:
+    def __init__(self, client: Client, checker: Checker, streams: int) -> None:
         self._client = client
+        self._checker = checker
         self._streams = streams
         self._ahead = Ahead(client)
         self._consumed = self._depth = 0
 
-    async def opened(self, shard: Shard, coming: Iterable[str]) -> None:
+    async def start(
+        self, listed: ShardInfo, shard: Shard, coming: Iterable[ShardInfo]
+    ) -> Watch | None:
+        """Open and check `shard`. The next ones start once it has answered."""
+        return await self._checker.check(listed, shard, lambda: self._opened(shard, coming))
+
+    async def _opened(self, shard: Shard, coming: Iterable[ShardInfo]) -> None:
         client, key, most = self._client, shard.target.key, None
         if key and shard.size:
             tiers = client.tiers
@@ -132,9 +147,13 @@ class ShardPrefetcher:
         self._consumed += 1
         # Those that have been asked for stay wanted, however little room is left.
         self._depth = MOST_AHEAD if most is None else min(MOST_AHEAD, max(most, self._depth - 1))
-        await self._ahead.want(itertools.islice(coming, self._depth), shard.size)
+        wanted = list(itertools.islice(coming, self._depth))
+        await self._ahead.want((each.url for each in wanted), shard.size)
+        if wanted and shard.compression is not None:
+            await self._checker.check_ahead(wanted[0])
 
     def close(self) -> None:
+        self._checker.close()
         self._ahead.close()
 
 
@@ -145,17 +164,17 @@ class _ShardSequence:
         self,
         client: Client,
         urls: Shards,
-        naming: NamingRules,
+        indexer: Indexer,
         views: bool,
         skipping: Skipping,
     ) -> None:
         self._client = client
         self._shards = ShardList(client, urls)
-        self._naming = naming
+        self._indexer = indexer
         self._views = views
         self._skipping = skipping
-        self._ahead = ShardPrefetcher(client, worker_count() or 1)
-        self._coming: collections.deque[str] = collections.deque()
+        self._ahead = ShardPrefetcher(client, Checker(client, indexer), worker_count() or 1)
+        self._coming: collections.deque[ShardInfo] = collections.deque()
         self._shard: Shard | None = None
         self._stream: SampleStream | None = None
         self._failure: Exception | None = None
@@ -165,11 +184,11 @@ class _ShardSequence:
     async def next(self) -> SampleRuns | None:
         if self._failure is not None and not self._stopped:
             failure, self._failure = self._failure, None
-            self._fail(failure)
+            await self._fail(failure)
         while not self._stopped:
             if self._stream is None:
                 while len(self._coming) <= MOST_AHEAD and (listed := await self._shards.next()):
-                    self._coming.append(listed.url)
+                    self._coming.append(self._indexer.for_naming(listed))
                 if not self._coming:
                     break
             try:
@@ -177,17 +196,17 @@ class _ShardSequence:
                     return runs
                 self._leave_shard()
             except Exception as error:
-                self._fail(error)
+                await self._fail(error)
         return None
 
     async def _read(self) -> SampleRuns | None:
         if self._stream is not None:
             return await self._stream.next()
-        self._shard = Shard(self._client, self._client.target(self._coming.popleft()))
-        self._stream = SampleStream(self._shard, self._naming, self._views)
-        runs = await self._stream.next()
-        await self._ahead.opened(self._shard, self._coming)
-        return runs
+        listed = self._coming.popleft()
+        self._shard = shard = Shard(self._client, self._client.target(listed.url))
+        watch = await self._ahead.start(listed, shard, self._coming)
+        self._stream = SampleStream(shard, watch, self._indexer.naming, self._views)
+        return await self._stream.next()
 
     def take(self, runs: SampleRuns) -> SampleRun | None:
         """It may block. A failure is kept for `next`, until the samples before it are out."""
@@ -218,9 +237,14 @@ class _ShardSequence:
                 self._good += 1
                 yield sample
 
-    def _fail(self, error: Exception) -> None:
-        self._leave_shard()
-        self._stopped = not self._skipping.goes_on(error, self._good, is_shard=True)
+    async def _fail(self, error: Exception) -> None:
+        self._stopped = True
+        try:
+            self._stopped = not self._skipping.goes_on(error, self._good, is_shard=True)
+        finally:
+            if self._shard is not None:
+                await self._shard.give_up(goes_on=not self._stopped)
+            self._leave_shard()
 
     def _leave_shard(self) -> None:
         if self._shard is not None:
@@ -238,6 +262,7 @@ class SampleStream:
     def __init__(
         self,
         shard: Shard,
+        watch: Watch | None,
         naming: NamingRules,
         views: bool,
         start: int = 0,
@@ -245,6 +270,9 @@ class SampleStream:
     ) -> None:
         self._grouper = Grouper(shard.target.url, shard.shown)
         self._shard = shard
+        self._watch = watch
+        if watch is not None:
+            watch.begin(start, stop)
         self._naming = naming
         self._views = views
         self._span = start, stop
@@ -258,40 +286,41 @@ class SampleStream:
     async def next(self) -> SampleRuns | None:
         if self.has_ended:
             return None
+        if await self._has_more():
+            runs = await self._runs(*self._waiting.popleft())
+            return runs if self._watch is None else self._watch.verified(runs)
+        self.has_ended, last = True, self._grouper.flush(self._end)
+        if self._watch is not None:
+            await self._watch.end(last)
+        return iter([last])
+
+    async def _parsing(self, step: Awaitable[T]) -> T:
         try:
-            if not await self._has_more():
-                self.has_ended = True
-                return iter([self._grouper.flush(self._end)])
+            return await step
         except FormatError:
-            await self._shard.reject()
+            self._shard.is_bad = True
             raise
-        return await self._runs(*self._waiting.popleft())
 
     async def _has_more(self) -> bool:
         if self._scanner is None:
-            await self._shard.open()
             may_skip_bytes = self._views or self._naming.select is not None
             spacing = SKIM_IF_UNREAD if may_skip_bytes else SKIM_ALWAYS
             self._scanner = MemberScanner(
                 self._shard, self._shard.source, *self._span, skim_from=spacing
             )
-        while not self._waiting and (found := await self._scanner.next()):
+        while not self._waiting and (found := await self._parsing(self._scanner.next())):
+            if self._watch is not None and found[0].names:
+                await self._shard.client.blocking(self._watch.see, found[0])
             slicer = _slicer_for(*found, self._shard, self._views)
             self._waiting.extend((some, slicer) for some in _pieces(found[0], slicer))
         return bool(self._waiting)
 
     async def _runs(self, members: Members, slicer: _Slicer) -> SampleRuns:
-        is_first = self._end == self._span[0]
         self._end = members.starts[-1] + tar.padded(members.sizes[-1])
         if members.links or not _holds(slicer, members):
             return await self._apart(members, slicer)
         if pattern := self._naming.pattern(members.names):
             return self._in_bulk(slicer, members, pattern)
-        if is_first:
-            # Scattered members are best reported before a transform trips on half a sample.
-            parts, rows = self._naming.split_all(members.names)
-            heads = members.heads if rows is None else [members.heads[row] for row in rows]
-            Grouper("", self._shard.shown).feed(parts, heads, heads)
         return self._one_by_one(slicer, members)
 
     def _in_bulk(self, slicer: _Slicer, members: Members, pattern: Pattern) -> SampleRuns:
@@ -300,7 +329,7 @@ class SampleStream:
         stop = row + width * len(keys)
         yield from self._one_by_one(slicer, _between(members, 0, row))
         yield grouper.flush(heads[row])
-        if not grouper.admits(pattern):
+        if pattern.repeats_a_key():
             yield from self._one_by_one(slicer, _between(members, row, None))
             return
         ends = heads[row + width : stop + 1 : width]
@@ -337,11 +366,7 @@ class SampleStream:
         if grouper.key not in ("", parts[0][0]):
             self._waiting.appendleft((member, slicer))
             return iter([grouper.flush(member.heads[0])])
-        try:
-            data = await self._fetch(member)
-        except FormatError:
-            await self._shard.reject()
-            raise
+        data = await self._parsing(self._fetch(member))
         return iter([grouper.feed(parts, [adopted(data) if self._views else data], member.heads)])
 
     async def _fetch(self, member: Members) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 
 from aiocache._core.client import Client, Target
 from aiocache._formats import tar
@@ -17,9 +18,10 @@ from aiocache.datasets._shards.sources import (
     LocalBytes,
     ShardBytes,
     UnpackedCopy,
+    drop_bad,
     open_source,
 )
-from aiocache.errors import FormatError
+from aiocache.errors import CacheError, FormatError
 from aiocache.fetchers import urls
 
 IN_FILE = Chunk(b"", 0, 0)
@@ -48,6 +50,9 @@ class Shard:
         self.size: int | None = None
         self.source = self.anywhere = self.stored = source or ShardBytes()
         self._is_open = source is not None
+        self._start = b""
+        #: Whether it has proved to be no sound tar.
+        self.is_bad = False
 
     async def open(self) -> None:
         if self._is_open:
@@ -55,11 +60,17 @@ class Shard:
         self._is_open = True
         stored = await open_source(self.client, self.target)
         self.source = self.anywhere = self.stored = stored
-        self.compression = tar_compression(await stored.read(0, tar.BLOCK))
+        self._start = await stored.read(0, tar.BLOCK)
+        self.compression = tar_compression(self._start)
         self.size = stored.known_size
         if self.compression is not None:
             self.source = await self.decompressed()
             self.anywhere = UnpackedCopy(self.client, self.target, self.decompressed)
+
+    async def reopen(self) -> None:
+        self.close()
+        self._is_open = False
+        await self.open()
 
     async def decompressed(self) -> ShardBytes:
         """The tar's bytes afresh from their start."""
@@ -82,10 +93,16 @@ class Shard:
                 return data
         raise tar.cut_short(self.shown, head)
 
-    async def reject(self) -> None:
-        """It is no sound tar, so the cache must not keep it."""
-        self.close()
-        await self.client.invalidate(self.target.url)
+    async def give_up(self, *, goes_on: bool) -> None:
+        """Close it after an error. One that `is_bad` is dropped from the cache, unless the job goes
+        on and would download it in every epoch. A web page always is, as its fault may pass."""
+        with contextlib.closing(self):
+            if self.is_bad and goes_on and self.size is not None and not tar.is_page(self._start):
+                with contextlib.suppress(CacheError):
+                    return await self.stored.finish()  # Only a whole copy gets a `SecondTry`.
+        if self.is_bad:
+            await drop_bad(self.client, self.target.url)
+        return None
 
     def close(self) -> None:
         for source in {self.source, self.anywhere, self.stored}:

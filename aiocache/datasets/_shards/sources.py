@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from aiocache._core.client import MENDS, Client, Reader, Target, keys, ranges, unmendable
 from aiocache._formats.compression import Decompressor
@@ -12,7 +12,7 @@ from aiocache._formats.tar import Chunk
 from aiocache._process import fork
 from aiocache._sizes import MIB
 from aiocache.datasets._shards.local import LocalFile
-from aiocache.errors import CacheError
+from aiocache.errors import CacheError, FormatError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Version
 from aiocache.stores.blobs import placement
@@ -22,6 +22,8 @@ from aiocache.stores.log.log import Log
 from aiocache.stores.log.records import LARGEST_PACKED, Entry
 from aiocache.stores.since import ANY_TIME
 from aiocache.stores.tiers import Tiers
+
+T = TypeVar("T")
 
 #: Read from the cache at a time. Each chunk costs about 100 microseconds besides its bytes.
 CHUNK = 4 * MIB
@@ -47,6 +49,15 @@ class ShardBytes:
     def owns_chunks(self) -> bool:
         """False if a chunk may be the very object that the cache keeps in memory."""
         return True
+
+    @property
+    def stamp(self) -> str | None:
+        """`known_stamp` of the very copy that is being read."""
+        return None
+
+    def is_complete(self) -> bool:
+        """Whether all its bytes are on this machine. It blocks."""
+        return False
 
     def drop_chunk(self) -> None:
         self._held = _NOTHING
@@ -90,6 +101,13 @@ class LocalBytes(ShardBytes):
     def may_reach(self, stop: int) -> bool:
         return stop <= self.file.size
 
+    @property
+    def stamp(self) -> str:
+        return self.file.version
+
+    def is_complete(self) -> bool:
+        return True
+
     async def size(self) -> int:
         return self.file.size
 
@@ -117,6 +135,18 @@ class CachedBytes(ShardBytes):
     @property
     def owns_chunks(self) -> bool:
         return (self.known_size or 0) > LARGEST_PACKED
+
+    @property
+    def stamp(self) -> str | None:
+        if isinstance(content := self._reader.content, Entry | Blob):
+            return None if self.known_size is None else _stamp_of(content)
+        if content is None or content.size is None or not content.version.validator:
+            return None
+        return _stamp(content.size, content.version.encode(), 0)
+
+    def is_complete(self) -> bool:
+        content = self._reader.content
+        return content.is_complete() if isinstance(content, Blob) else isinstance(content, Entry)
 
     def may_reach(self, stop: int) -> bool:
         size = self.known_size
@@ -201,6 +231,48 @@ async def open_source(client: Client, target: Target) -> LocalBytes | CachedByte
         await reader.open()
         undo.pop_all()
     return CachedBytes(reader)
+
+
+class SecondTry:
+    """A cached copy that proves bad is downloaded again before it counts as bad, once in a job."""
+
+    def __init__(self, client: Client, target: Target, copy: int | None) -> None:
+        self._client, self._target, self._copy = client, target, copy
+
+    @classmethod
+    async def of(cls, client: Client, target: Target) -> SecondTry:
+        """Call it before the first try, which may be a download itself."""
+        return cls(client, target, await _cached_copy(client, target))
+
+    async def is_worth_it(self) -> bool:
+        """The first try has failed. True, once, if the cache has another copy now."""
+        before, self._copy = self._copy, None
+        if before is None:
+            return False
+        await self._client.refetch(self._target.url)  # Another process may have done it already.
+        return await _cached_copy(self._client, self._target) != before
+
+
+async def _cached_copy(client: Client, target: Target) -> int | None:
+    found = await client.blocking(client.tiers.summary, target.key) if target.key else None
+    return None if found is None else found.checksum
+
+
+async def parsed(client: Client, target: Target, parse: Callable[[], Awaitable[T]]) -> T:
+    """What `parse` makes of the object, with a `SecondTry`."""
+    second = await SecondTry.of(client, target)
+    try:
+        return await parse()
+    except FormatError:
+        if not await second.is_worth_it():
+            raise
+    return await parse()
+
+
+async def drop_bad(client: Client, url: str) -> None:
+    """Unless it could not be downloaded again."""
+    if not client.settings.offline:
+        await client.invalidate(url)
 
 
 class UnpackedCopy(ShardBytes):
@@ -297,7 +369,7 @@ def known_stamp(tiers: Tiers, target: Target) -> str | None:
     """Names the shard's version, so that what is derived from it is never used for another. None
     if neither the file system nor the cache can tell. It blocks."""
     if not target.key:
-        return LocalFile(target.url).stamp
+        return LocalFile(target.url).version
     if (found := tiers.summary(target.key)) and target.since.accepts(tiers, found):
         return _stamp(found.size, found.meta, found.checksum)
     outline = ranges.find_outline(tiers, target, target.since)
@@ -310,7 +382,10 @@ async def stamp_of(client: Client, target: Target) -> str:
     """An unknown version costs a download."""
     if stamp := await client.blocking(known_stamp, client.tiers, target):
         return stamp
-    found = await client.load(target, to_disk=True)
+    return _stamp_of(await client.load(target, to_disk=True))
+
+
+def _stamp_of(found: Entry | Blob) -> str:
     if isinstance(found, Entry):
         return _stamp(len(found.data), found.meta, found.checksum)
     return _stamp(found.size or 0, found.meta, found.entry.checksum)

@@ -104,7 +104,9 @@ class ShardDataset:
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
         self.transform = checked_transform(transform)
         self._views = views
-        self._indexer = indexer = Indexer(self.cache, NamingRules(last_dot, select, rename))
+        naming = NamingRules(last_dot, select, rename)
+        self._indexer = indexer = Indexer(self.cache, naming, keeps_bad=on_error != "raise")
+        Client.of(self.cache).begin_job()
         self._shards = drive(ShardList(Client.of(self.cache), urls).all())
         self._names = f"{draw(*(last_name(shard.url) for shard in self._shards)):x}"
         self._counts: list[int] | None = None

@@ -17,10 +17,10 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from aiocache._core.client import Client, drive
-from aiocache._formats.tar_samples import scattered
 from aiocache._process.tasks import each_of
 from aiocache.datasets._on_error import Skipping
 from aiocache.datasets._shards.assignment import Assignment, ShardPart
+from aiocache.datasets._shards.checks import Checker, Watch
 from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated
 from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.samples import SampleStream, ShardPrefetcher
@@ -76,17 +76,30 @@ class AssignmentReader:
         self._views = views
         self._assignment = assignment
         self._cursor = cursor
-        self._ahead = ShardPrefetcher(self._client, streams)
+        self._checker = Checker(self._client, indexer, indexer.tag)
+        self._ahead = ShardPrefetcher(self._client, self._checker, streams)
+        self._failed: Shard | None = None
 
     def samples(self) -> Generator[tuple[Any, SampleSpan], None, None]:
         """Each sample, or an error in its place. The cursor is always past what was last given."""
         cursor = self._cursor
         while cursor.left and (part := self._assignment.part(cursor.part)) is not None:
+            shard = None
             try:
-                with contextlib.closing(self._shard(self._shards[part.shard])) as shard:
-                    yield from self._read_part(part, shard)
+                shard = self._shard(self._shards[part.shard])
+                yield from self._read_part(part, shard)
             except Exception as error:
+                self._failed, shard = shard, None
                 raise ShardFailed(error) from None
+            finally:
+                if shard is not None:
+                    shard.close()
+
+    def give_up(self, *, goes_on: bool) -> None:
+        """Close the shard that has failed, once `on_error` has decided."""
+        if (shard := self._failed) is not None:
+            self._failed = None
+            drive(shard.give_up(goes_on=goes_on))
 
     def skip_shard(self) -> None:
         cursor = self._cursor
@@ -97,6 +110,10 @@ class AssignmentReader:
     def _shard(self, listed: ShardInfo) -> Shard:
         return Shard(self._client, self._client.target(listed.url))
 
+    def _listed(self, number: int) -> ShardInfo:
+        listed = self._shards[number]
+        return self._indexer.for_naming(listed) if self._assignment.quota is None else listed
+
     def _next_part(self) -> None:
         cursor = self._cursor
         part = self._assignment.part(cursor.part + 1)
@@ -104,12 +121,16 @@ class AssignmentReader:
 
     def _read_part(self, part: ShardPart, shard: Shard) -> Iterator[tuple[Any, SampleSpan]]:
         number, _, stop = part
-        cursor, assignment, listed = self._cursor, self._assignment, self._shards[number]
+        cursor, assignment, listed = self._cursor, self._assignment, self._listed(number)
         count = listed.samples if assignment.quota is not None else None
+        coming = map(self._listed, assignment.after(cursor.part, cursor.sample, cursor.left))
+        watch = drive(self._ahead.start(listed, shard, coming))
+        if shard.compression is not None and number not in cursor.compressed:
+            cursor.compressed.append(number)
         start, skip = self._start_of(listed, shard)
-        stream = SampleStream(shard, self._indexer.naming, self._views, start)
+        stream = SampleStream(shard, watch, self._indexer.naming, self._views, start)
         position = cursor.sample - skip
-        for sample, end in self._samples_and_ends(number, shard, stream):
+        for sample, end in _samples_and_ends(stream):
             head, start, position = start, end, position + 1
             if count is not None and (position == count) != stream.has_ended:
                 raise miscounted(listed, position if stream.has_ended else f"more than {count}")
@@ -132,37 +153,19 @@ class AssignmentReader:
 
     def _start_of(self, listed: ShardInfo, shard: Shard) -> tuple[int, int]:
         """Where to start reading the part's shard, and how many samples to pass over from there."""
-        cursor, indexer = self._cursor, self._indexer
+        cursor = self._cursor
         if cursor.offset >= 0:
-            if _differs(shard, cursor.size):
+            # In another version of a shard, an offset may well lead to the middle of a sample.
+            if len({cursor.size, shard.size} - {None}) > 1:
+                shard.is_bad = True  # It may be the cached copy that is out of date.
                 raise CorruptDataError(
                     f"{shard.shown} has changed since the state was saved. Start at the next epoch."
                 )
             return cursor.offset, 0
-        table = indexer.cached_table(listed) or indexer.table_if_indexed(listed)
-        if table is None and cursor.sample and listed.published:
-            table = indexer.run(lambda: indexer.table(listed))[1]
-        if table is None:
+        table = drive(self._checker.table(listed, shard)) if cursor.sample else None
+        if table is None or cursor.sample >= table.count:
             return 0, cursor.sample
-        if table.is_scattered:
-            raise scattered(shard.shown)
-        if not cursor.sample:
-            return 0, 0
-        if _differs(shard, table.size):
-            raise outdated(listed)
         return table.head(cursor.sample), 0
-
-    def _samples_and_ends(self, number: int, shard: Shard, stream: SampleStream) -> Iterator[Any]:
-        cursor = self._cursor
-        runs = drive(stream.next())
-        if shard.compression is not None and number not in cursor.compressed:
-            cursor.compressed.append(number)
-        coming = self._assignment.after(cursor.part, cursor.sample, cursor.left)
-        drive(self._ahead.opened(shard, (self._shards[each].url for each in coming)))
-        while runs is not None:
-            for run in runs:
-                yield from zip(run.samples, run.ends, strict=True)
-            runs = drive(stream.next())
 
     def reread(self, spans: Sequence[SampleSpan]) -> list[Any]:
         """These samples, or errors in their places. Of a plain shard nothing else is fetched."""
@@ -171,37 +174,43 @@ class AssignmentReader:
             by_shard[span[0]].append(span)
         found: dict[SampleSpan, Any] = {}
         for number, some in by_shard.items():
-            listed = self._shards[number]
+            listed = self._listed(number)
             try:
-                with contextlib.closing(self._reopened(number, some)) as shard:
+                ranges = self._ranges(number, some)
+                shard = Shard(self._client, self._client.target(listed.url), ranges)
+                with contextlib.closing(shard):
+                    watch = drive(
+                        (self._checker.watch if ranges else self._checker.check)(listed, shard)
+                    )
                     for span in some:
-                        found[span] = self._sample_at(listed, shard, *span[1:])
+                        found[span] = self._sample_at(listed, shard, watch, span)
             except Exception as error:
                 found = {**dict.fromkeys(some, error), **found}
         # Padding may put one sample in the buffer twice, and a transform may change it.
         return [dict(each) if type(each := found[span]) is dict else each for span in spans]
 
-    def _reopened(self, number: int, spans: list[SampleSpan]) -> Shard:
+    def _ranges(self, number: int, spans: list[SampleSpan]) -> RangeBytes | None:
+        """None if the shard is to be opened whole."""
         listed, indexer = self._shards[number], self._indexer
         target = self._client.target(listed.url)
         if (
             not target.key
             or number in self._cursor.compressed
-            or indexer.cache.contains(target.url)
+            or self._client.tiers.summary(target.key)
         ):
-            return self._shard(listed)
+            return None
 
         async def fetch(span: SampleSpan) -> tuple[int, bytes]:
             return span[1], await indexer.client.get(listed.url, span[1], span[2], None)
 
         held = dict(indexer.run(lambda: each_of(fetch, spans, _RANGES_AT_ONCE)))
-        return Shard(self._client, target, RangeBytes(self._client, listed.url, held))
+        return RangeBytes(self._client, listed.url, held)
 
-    def _sample_at(self, listed: ShardInfo, shard: Shard, start: int, stop: int) -> Any:
-        stream = SampleStream(shard, self._indexer.naming, self._views, start, stop)
-        found: list[Any] = []
-        while (runs := drive(stream.next())) is not None:
-            found += (sample for run in runs for sample in run.samples)
+    def _sample_at(
+        self, listed: ShardInfo, shard: Shard, watch: Watch | None, span: SampleSpan
+    ) -> Any:
+        stream = SampleStream(shard, watch, self._indexer.naming, self._views, *span[1:])
+        found = [sample for sample, _ in _samples_and_ends(stream)]
         if len(found) != 1:
             raise outdated(listed)
         return found[0]
@@ -210,13 +219,10 @@ class AssignmentReader:
         self._ahead.close()
 
 
-def _differs(shard: Shard, size: int | None) -> bool:
-    """In another version of a shard, an offset may well lead to the middle of a sample."""
-    drive(shard.open())
-    if None in (size, shard.size) or size == shard.size:
-        return False
-    drive(shard.reject())  # It may be the cached copy that is out of date.
-    return True
+def _samples_and_ends(stream: SampleStream) -> Iterator[Any]:
+    while (runs := drive(stream.next())) is not None:
+        for run in runs:
+            yield from zip(run.samples, run.ends, strict=True)
 
 
 @dataclass
@@ -269,7 +275,12 @@ class WorkerPass:
                         return
                     progress.cursor.left = self.quota - progress.given
                     continue
-                self._skip(error, is_shard=True)
+                goes_on = False
+                try:
+                    self._skip(error, is_shard=True)
+                    goes_on = not progress.stopped
+                finally:
+                    self.reader.give_up(goes_on=goes_on)
                 self.reader.skip_shard()
 
     def _shuffled(

@@ -29,7 +29,7 @@ def test_tar_keeps_good_shards_and_fails_bad_ones(command, origin, open_cache, t
     assert sorted((each["url"], each["kind"]) for each in found) == [
         (u, "FormatError") for u in bad
     ]
-    assert len(origin.log) == 4
+    assert len(origin.log) == 2 + 2 * 2  # A bad copy is fetched once more.
     cache = open_cache(offline=True)
     assert not any(map(cache.contains, bad))
     assert int(IndexedShardDataset(good, cache=cache)[7]["txt"]) == 7

@@ -97,9 +97,9 @@ def test_counts_from_a_wids_list_are_used_and_checked(cache, origin, sit):
 
     sit(1, 2)
     assert plain(listing(10)) == samples[5:]
-    for count, message in [(8, "has more than 8 samples"), (12, "has 10 samples")]:
-        with pytest.raises(FormatError, match=message):
-            list(listing(count))
+    for count in (8, 12):
+        with pytest.raises(FormatError, match=f"has 10 samples, but was counted at {count}"):
+            next(iter(listing(count)))
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=6), seats, st.integers(1, 5))

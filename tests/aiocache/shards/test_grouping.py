@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiocache import FormatError
-from aiocache._formats import tar_samples
 from aiocache.datasets import IndexedShardDataset, ShardDataset, iter_samples
 from aiocache.datasets._shards import index
 from tests.shards import COMPRESSORS, hard_link, plain, samples_of, shard_of, special, tar_of
@@ -170,8 +169,7 @@ def test_scattered_members_are_joined_by_the_index_and_refused_by_a_stream(cache
 
 
 @pytest.mark.parametrize("other", ["jpg", "png"])
-def test_a_stream_remembers_its_first_keys_and_its_latest(cache, save, monkeypatch, other):
-    monkeypatch.setattr(tar_samples, "_REMEMBERED", 8)
+def test_a_stream_names_the_key_that_comes_back(cache, save, other):
     names = [f"{n}.{other if n % 2 else 'jpg'}" for n in range(60)]
     for back in (0, 7, 52, 58):
         data = tar_of([*((name, bytes(20_000)) for name in names), (f"{back}.cls", b"")])

@@ -5,7 +5,6 @@ import tracemalloc
 
 import pytest
 
-from aiocache._formats import tar_samples
 from aiocache.datasets import IndexedShardDataset, ShardDataset
 from aiocache.datasets._shards import shard
 from tests.support import KB, in_forks
@@ -29,7 +28,6 @@ def test_ten_times_the_samples_take_no_more_private_memory(
     cache, tmp_path, monkeypatch, reader, options
 ):
     # So that the smaller shard already fills all that is bounded.
-    monkeypatch.setattr(tar_samples, "_REMEMBERED", 100)
     for name in ("_FIRST", "_NEAR", "CHUNK"):
         monkeypatch.setattr(shard, name, 256 * KB)
     headers = [tarfile.TarInfo(f"{n:08}.cls").tobuf(tarfile.USTAR_FORMAT) for n in range(20_000)]

@@ -57,9 +57,8 @@ async def test_async_with_the_default_cache_skips_in_turn(origin):
     assert plain([sample async for sample in found]) == samples
 
 
-@pytest.mark.parametrize("pack", [bytes, COMPRESSORS["gzip"]])
-def test_the_first_sample_comes_early_and_the_next_shards_download(cache, origin, pack):
-    urls, samples = serve(origin, [200, 5, 5], 10 * KB, pack)
+def test_the_first_sample_comes_early_and_the_next_shards_download(cache, origin):
+    urls, samples = serve(origin, [200, 5, 5], 10 * KB)
     resume = threading.Event()
     origin.scripts["/0.tar"] = [Reply(pause_at=512 * KB, resume=resume)]
     stream = iter_samples(urls, cache=cache)

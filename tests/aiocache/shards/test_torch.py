@@ -162,7 +162,7 @@ def test_a_two_rank_gloo_job_on_one_shard(cache, origin, directory, tmp_path):
     for epoch in (2, 3):
         keys = [key for result in results for batch in result[epoch] for key in batch]
         assert (len(keys), set(keys)) == (56, set(map(key_of, samples)))
-    assert len(origin.log) == 1
+    assert [seen.status for seen in origin.log].count(200) == 1
 
 
 @pytest.mark.parametrize(

@@ -156,3 +156,14 @@ def test_file_types_go_by_content(tmp_path):
     ]:
         path.write_bytes(data)
         assert (ours.get_filetype(path), ours.check_tar_format(path)) == (kind, "tar" in kind)
+
+
+def test_the_opener_fetches_a_refused_copy_once_more_in_a_job(origin, cache):
+    def opened(url):
+        items = ours.cached_url_opener([{"url": url}], wds.ignore_and_continue)
+        return [item["stream"].close() for item in items]
+
+    cache.get(url := origin.add("/a.tar", shard_of(samples_of(2)), Reply(body=b"no tar")))
+    assert len(opened(url)) == 1
+    assert [opened(origin.add("/bad", b"no tar")) for _ in range(4)] == [[]] * 4
+    assert len(origin.requests("/bad")) == 2

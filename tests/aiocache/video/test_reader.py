@@ -221,3 +221,25 @@ def test_a_server_that_names_no_version_is_read_whole(open_cache, store, origin,
     origin.always["*"] = Reply(etag=False)
     found = VideoReader(cache=open_cache(revalidate_after=0), store=store).frames(url, [30])
     assert_same(found, [videos[0][1][30]])
+
+
+def test_a_cached_copy_that_is_no_video_is_fetched_once_more(reader, cache, origin, url, expected):
+    origin.scripts["/a.mp4"] = [Reply(body=b"<html>Sign in")]
+    cache.get(url)
+    assert_same(reader.frames(url, [20]), [expected[20]])
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    "reply", [Reply(), Reply(etag=False, headers={"Cache-Control": "no-cache"})]
+)
+def test_a_new_reader_sees_a_replaced_video(cache, store, origin, url, videos, whole, reply):
+    origin.always["*"] = reply
+    for data, frames in videos:
+        origin.add("/a.mp4", data)
+        reader = VideoReader(cache=cache, store=store)
+        cache.prefetch([url] * whole)
+        assert_same(reader.frames(url, [20]), [frames[20]])
+        origin.log.clear()
+        assert_same(reader.decode(reader.gop(url, 21), [21]), [frames[21]])
+        assert origin.log == []
