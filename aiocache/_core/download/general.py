@@ -84,6 +84,8 @@ class Download:
                 pending.is_claimed, pending.is_elsewhere = True, False
             else:
                 pending.is_elsewhere = True
+                if pending.is_followed:
+                    await self._confirm_theirs()
                 pending.advance()
                 await claims.wait(key)
                 if target.sha256 is None and (entry := tiers.get_quick(key, target.since, False)):
@@ -143,6 +145,14 @@ class Download:
         entry, size = partial.entry, partial.size or 0
         is_accepted = await self._accepts(entry)
         return is_accepted or await checks.is_current(self._services, self._target, entry, size)
+
+    async def _confirm_theirs(self) -> None:
+        """A download that began before this job can be followed once its source confirms it."""
+        peek = functools.partial(self._tiers.peek, self._target.key, ANY_TIME, partial=True)
+        if isinstance(theirs := await self._services.io(peek), Blob) and theirs.size:
+            if not await self._services.io(theirs.is_complete):
+                with contextlib.suppress(FetchError):  # It is then waited for.
+                    await self._may_resume(theirs)
 
     async def _accepts(self, found: Entry | Summary) -> bool:
         return await self._services.io(self._target.since.accepts, self._tiers, found)

@@ -93,7 +93,7 @@ def test_a_second_process_follows_a_download(cache, directory, origin):
         resume.set()
         assert follower.communicate(timeout=60) == ("200\n", "")
     assert plain(stream) == samples[1:]
-    assert len(origin.log) == 1
+    assert [seen.status for seen in origin.log] == [200, 304]  # The follower is a later job.
 
 
 def test_a_process_that_breaks_off_exits_cleanly(directory, origin):
