@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
-from aiocache._core import files, held, keys, listings, values
+from aiocache._core import files, held, keys, listings, stamps, values
 from aiocache._core.base import CacheBase
 from aiocache._core.download import ranges
 from aiocache._core.download.digests import digest_of, is_wanted
@@ -49,6 +49,7 @@ __all__ = [
     "is_wanted",
     "keys",
     "ranges",
+    "stamps",
     "unmendable",
     "values",
 ]

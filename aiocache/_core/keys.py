@@ -105,6 +105,10 @@ def of_listing(name: str) -> bytes:
     return sha256(b"\0listing\0" + _encode(name, "A pattern")).digest()[:15] + b"\1"
 
 
+def of_decoded(name: bytes) -> bytes:
+    return sha256(b"\0decoded\0" + name).digest()[:15] + b"\1"
+
+
 def of_note(name: str) -> bytes:
     return sha256(b"\0note\0" + _encode(name, "A note")).digest()[:15] + b"\1"
 

@@ -25,6 +25,14 @@ def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:
         placement.put(tiers, key, memoryview(data))
 
 
+def add(tiers: Tiers, key: bytes, data: bytes) -> None:
+    """`put` for a key that only ever has this value, so that no old one needs removing."""
+    if len(data) <= LARGEST_PACKED:
+        tiers.store(tiers.entry(key, data), tiers.version(key))
+    else:
+        put(tiers, key, data)
+
+
 def discard(tiers: Tiers, key: bytes) -> None:
     tiers.forget(key)
 

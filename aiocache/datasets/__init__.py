@@ -1,5 +1,6 @@
 """Datasets that read through the cache. They work with PyTorch's DataLoader, and need no torch."""
 
+from aiocache.datasets._cached.dataset import Cached
 from aiocache.datasets._elastic import ElasticSampler
 from aiocache.datasets._labels.dataset import LabelFileDataset
 from aiocache.datasets._lookahead.sampler import Lookahead
@@ -12,6 +13,7 @@ from aiocache.datasets._urls import UrlDataset, list_urls
 from aiocache.fetchers.http.pool import preload
 
 __all__ = [
+    "Cached",
     "ElasticSampler",
     "IndexedShardDataset",
     "LabelFileDataset",

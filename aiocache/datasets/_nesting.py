@@ -51,6 +51,14 @@ class Node:
     def find(self, index: Any) -> Found | None:
         return None
 
+    def below(self, index: Any) -> list[tuple[Node, Any]]:
+        """The children that make the sample at `index`, and its index in each."""
+        return [(child, index) for child in self.children]
+
+    def only_picks(self) -> bool:
+        """Whether its samples are surely its children's, unchanged."""
+        return False
+
     def leaves(self) -> Iterator[RemoteDataset]:
         for child in self.children:
             yield from child.leaves()
@@ -130,6 +138,12 @@ class _Subset(_Part):
     def find(self, index: Any) -> Found | None:
         return self.children[0].find(self.dataset.indices[index])
 
+    def below(self, index: Any) -> list[tuple[Node, Any]]:
+        return [(self.children[0], self.dataset.indices[index])]
+
+    def only_picks(self) -> bool:
+        return _is_a_frameworks(self.dataset)
+
     def identity(self) -> object:
         indices = self.dataset.indices
         if isinstance(indices, range):
@@ -170,9 +184,16 @@ class _Joined(Node):
         self._starts = [0, *dataset.cumulative_sizes]
 
     def find(self, index: Any) -> Found | None:
+        [(child, index)] = self.below(index)
+        return child.find(index)
+
+    def below(self, index: Any) -> list[tuple[Node, Any]]:
         index = index + self._starts[-1] if index < 0 else index
         part = bisect.bisect_right(self._starts, index) - 1
-        return self.children[part].find(index - self._starts[part])
+        return [(self.children[part], index - self._starts[part])]
+
+    def only_picks(self) -> bool:
+        return _is_a_frameworks(self.dataset)
 
     def storage(self) -> Storage | None:
         parts = [child.storage() for child in self.children]
@@ -229,6 +250,10 @@ def nesting_of(dataset: Any, depth: int = 0) -> Node:
     if mix := next((node for node in children if isinstance(node, Mixed)), None):
         return mix
     return _Wrapper(dataset, *children) if children else Node(dataset)
+
+
+def _is_a_frameworks(dataset: object) -> bool:
+    return type(dataset).__module__.startswith(("torch.", "paddle."))
 
 
 def _attributes(value: object) -> dict[str, Any]:

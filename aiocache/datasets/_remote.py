@@ -171,6 +171,8 @@ class RemoteDataset:
                 state.window.reach(self._urls_of(indices) if state.window.slots else [])
 
     def _look_ahead_from(self, indices: Sequence[Any]) -> None:
+        if reading.is_led:
+            return
         first = indices[0] if type(indices[0]) is int else hashable(indices[0])
         for feed, number in reversed(self._subscriptions):  # An older plan may have it by chance.
             if feed.reached((number, first), whole_batch=len(indices) > 1):
@@ -181,6 +183,15 @@ class RemoteDataset:
     def _identity(self) -> object:
         """Plain values that tell this data from other data of the same length."""
         return None
+
+    def _recipe(self) -> object:
+        """The functions and options that make a sample of its bytes."""
+        return getattr(self, "transform", None)
+
+    def _origin_of(self, index: int) -> tuple[object, list[Url]]:
+        """The objects that a sample is made of, after plain values for all else that it has."""
+        found = self.urls_for(index)
+        return None, [found] if isinstance(found, str | os.PathLike) else list(found)
 
     def _storage(self) -> Storage | None:
         """The files that the samples lie in, if neighbours are cheap to read together."""

@@ -79,6 +79,9 @@ class SimpleDataSet(LabelFileDataset):
         self._errors = ErrorPolicy("substitute", "substitute", logger)
         self.need_reset = any(file.ratio < 1 for file in self._file_lines)
 
+    def _recipe(self) -> object:
+        return self.ops
+
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         state.pop("data_idx_order_list", None)

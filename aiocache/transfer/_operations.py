@@ -8,11 +8,12 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from aiocache._formats import arrays, plain
 from aiocache._sizes import format_size
 from aiocache.errors import CorruptDataError, EvictedError
 from aiocache.transfer import _samplers, _schema
 from aiocache.transfer._backend import Backend, Put, QueueFullError
-from aiocache.transfer._codec import arrays, decode, encode, plain
+from aiocache.transfer._codec import decode, encode
 from aiocache.transfer._codec.layout import parse
 from aiocache.transfer._ledger.ledger import Batch, Claim, Custom, Request, Rows, Status
 from aiocache.transfer._ledger.storage import MOST_ROWS

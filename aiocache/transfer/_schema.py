@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiocache.transfer._codec import arrays
+from aiocache._formats import arrays
 from aiocache.transfer._codec.layout import Layout
 
 Entry = dict[str, Any]

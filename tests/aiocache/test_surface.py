@@ -19,7 +19,7 @@ def test_the_public_names():
         " VerifyReport"
     )
     assert " ".join(aiocache.datasets.__all__) == (
-        "ElasticSampler IndexedShardDataset LabelFileDataset Lookahead Mix RemoteDataset"
+        "Cached ElasticSampler IndexedShardDataset LabelFileDataset Lookahead Mix RemoteDataset"
         " ShardDataset UrlDataset aiter_samples iter_samples list_urls"
     )
 

@@ -63,6 +63,12 @@ def as_outline(found: Stored | None) -> Outline | None:
     return Outline(token, size, found)
 
 
+def keep_outline(tiers: Tiers, target: Target, token: bytes, whole: Summary, version: int) -> None:
+    """Describe an object that is cached whole, so that its version is known once it has gone."""
+    entry = tiers.entry(outline_key(target), _OUTLINE.pack(token, whole.size), whole.meta)
+    tiers.store(entry._replace(checked=whole.checked), version)
+
+
 def find_outline(tiers: Tiers, target: Target, since: Since) -> Outline | None:
     return as_outline(tiers.peek(outline_key(target), since))
 

@@ -28,7 +28,7 @@ from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints
 from aiocache.datasets._passes import EpochCounter, Moves, Tally
 from aiocache.datasets._remote import RemoteDataset
-from aiocache.fetchers.urls import Url
+from aiocache.fetchers.urls import Url, identity
 
 _HIGHEST_RATIO = 1000
 #: A split is looked for whenever the draw or the caller changes, and once in so many reads.
@@ -230,6 +230,10 @@ class LabelFileDataset(RemoteDataset):
 
     def urls_for(self, index: int) -> list[str]:
         return [self._sample(self._epochs.current(), position(index, self._length))[0]]
+
+    def _origin_of(self, index: int) -> tuple[object, list[Url]]:
+        url, label = self._sample(self._epochs.current(), position(index, self._length))
+        return (identity(url), label), [url]
 
     def __getitem__(self, index: int) -> Any:
         epoch, transform = self._epochs.current(), self.transform

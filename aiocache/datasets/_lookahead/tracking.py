@@ -16,6 +16,8 @@ class _Reading(threading.local):
     dataset: object = None
     #: The indices of that dataset's batch, if it was given one.
     batch: Sequence[Any] = ()
+    #: Whether an outer dataset says what is to be fetched ahead.
+    is_led = False
 
     def __reduce__(self) -> str:
         """cloudpickle sends a script's classes by value, with the globals of their methods."""

@@ -22,7 +22,7 @@ from aiocache.datasets._shards.access import RandomAccess, SampleId
 from aiocache.datasets._shards.indexer import Indexer
 from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.specs import ShardList, Shards, last_name
-from aiocache.fetchers.urls import is_remote
+from aiocache.fetchers.urls import Url, is_remote
 
 _COMPRESSED = re.compile(r"(?i)\.(t?gz|t?bz2?|t?xz|t?zstd?)$")
 #: What a compressed shard is taken to need in the cache, over its size, if nothing tells.
@@ -149,6 +149,14 @@ class IndexedShardDataset(RemoteDataset):
 
     def _downloads_blocks(self) -> bool:
         return any(is_remote(shard.url) for shard in self._shards)
+
+    def _recipe(self) -> object:
+        naming = self._indexer.naming
+        return self.transform, naming.last_dot, naming.select, naming.rename
+
+    def _origin_of(self, index: int) -> tuple[object, list[Url]]:
+        [(number, sample)] = self._places([index])
+        return sample, [self._shards[number].url]
 
     def _storage(self) -> Storage:
         return self._files

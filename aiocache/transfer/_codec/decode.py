@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from aiocache.transfer._codec import arrays, plain
-from aiocache.transfer._codec.arrays import TORCH, Bytes
+from aiocache._formats import arrays, plain
+from aiocache._formats.arrays import TORCH, Bytes
 from aiocache.transfer._codec.layout import (
     DENSE,
     LISTED,

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from aiocache._formats.arrays import Bytes
 from aiocache._process.files import File
 from aiocache._sizes import KIB, MIB
 from aiocache.errors import CorruptDataError
 from aiocache.stores.log.media import Medium
-from aiocache.transfer._codec.arrays import Bytes
 from aiocache.transfer._codec.encode import Column
 from aiocache.transfer._codec.layout import Piece, aligned
 from aiocache.transfer._ledger.storage import DISK

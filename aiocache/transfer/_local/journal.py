@@ -21,11 +21,11 @@ from collections.abc import Sequence
 
 import xxhash
 
+from aiocache._formats.plain import to_json
 from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.stores.log.media import Medium
-from aiocache.transfer._codec.plain import to_json
 from aiocache.transfer._ledger.ledger import Ledger
 from aiocache.transfer._ledger.storage import DISK, SHARED
 from aiocache.transfer._local.blocks import is_full, write_parts

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import ray
 
+from aiocache._formats.arrays import Bytes
 from aiocache.errors import CacheError
 from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put
-from aiocache.transfer._codec.arrays import Bytes
 from aiocache.transfer._codec.layout import Piece, Run
 from aiocache.transfer._ledger.ledger import Rows, Settings
 from aiocache.transfer._ray.actor import QueueActor

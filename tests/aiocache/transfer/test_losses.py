@@ -8,7 +8,7 @@ import pytest
 
 import aiocache.transfer as tq
 from aiocache import CorruptDataError
-from aiocache.transfer._codec import arrays
+from aiocache._formats import arrays
 from tests.aiocache.transfer.support import fetch, files, numbered, numbers, open_queue
 
 
@@ -72,6 +72,6 @@ def test_a_fetch_that_cannot_describe_its_rows_gives_them_back(client, monkeypat
     arrays.dtype_of.cache_clear()
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", None)
-        with pytest.raises(ImportError, match="put with torch"):
+        with pytest.raises(ImportError, match="stored with torch"):
             fetch(client, 1)
     assert fetch(client, 1, timeout=0).global_indexes == meta.global_indexes

@@ -31,8 +31,8 @@ def need(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise ImportError(
-            f"These rows were put with {package}, which this process cannot import. Install it, or"
-            " put a dict of numpy arrays."
+            f"These values were stored with {package}, which this process cannot import. Install"
+            " it, or store a dict of numpy arrays."
         ) from error
 
 
@@ -46,7 +46,7 @@ def _name_of(dtype: Any) -> str:
     if not isinstance(dtype, np.dtype):
         return str(dtype).removeprefix("torch.")
     if dtype.kind not in "biufcmMSU":
-        raise TypeError(f"An array of {dtype} cannot be queued. Put each of its parts as a field.")
+        raise TypeError(f"An array of {dtype} cannot be stored. Give each of its parts apart.")
     return str(dtype)
 
 
@@ -64,12 +64,12 @@ def bytes_of(array: Any) -> Bytes:
     """Its elements in order. Nothing is copied if they lie so in main memory."""
     if isinstance(array, np.ndarray):
         if isinstance(array, np.ma.MaskedArray):
-            raise TypeError("A masked array cannot be queued. Put its data and mask as two fields.")
+            raise TypeError("A masked array cannot be stored. Give its data and mask apart.")
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     torch = sys.modules[TORCH]
     if array.layout != torch.strided or array.is_quantized or array.is_nested:
         raise TypeError(
-            "A sparse or quantized tensor, or a nested one inside another value, cannot be queued."
+            "A sparse or quantized tensor, or a nested one inside another value, cannot be stored."
             " Use to_dense(), dequantize() or unbind()."
         )
     flat = array.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -1,0 +1,1 @@
+"""`Cached`: samples decoded once per machine."""
