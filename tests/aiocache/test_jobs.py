@@ -310,6 +310,13 @@ def test_new_credentials_confirm_a_copy_once_and_download_nothing(origin, tenant
     assert statuses(origin) == ([] if options else [304])
 
 
+def test_two_tenants_urls_in_one_batch(origin, cache):
+    _serve(origin, bodies := {"alice": b"hers", "bob": b"his"})
+    urls = [f"{origin.base}/a{_signed(name)}" for name in bodies]
+    for _ in range(2):
+        assert cache.get_many(urls) == list(bodies.values())
+
+
 def test_refused_credentials_do_not_get_another_tenants_copy(origin, tenant):
     _serve(origin, {"alice": b"hers"})
     bob, alice = tenant("bob"), tenant("alice")

@@ -109,7 +109,7 @@ class Engine:
         if self.tiers.trace_id:
             _trace.emit(_trace.MISS, _trace.RANGE, self.tiers.trace_id, target.key)
         waiter = BatchWaiter(self.scheduler, until_error=True)
-        part = Target(target.url, claim_key(target, start, stop))
+        part = Target(target.url, claim_key(target, start, stop), target.since)
         waiter.add(part, priority, job).to_memory = True
         found: Stored = (await waiter.outcomes())[0]
         return found

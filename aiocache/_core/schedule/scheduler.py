@@ -108,7 +108,7 @@ class Scheduler:
         download has finished, or until it `leave`s."""
         if self.closed:
             raise closed_meanwhile()
-        name = target.key if target.sha256 is None else target.key + target.sha256.encode()
+        name = target.key + (target.since.tag if target.sha256 is None else target.sha256.encode())
         if self._tiers.trace_id and priority is Priority.BACKGROUND:
             _trace.emit(_trace.HINT, 0, self._tiers.trace_id, target.key)
         download = self.downloads.get(name)
