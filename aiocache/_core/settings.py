@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
@@ -28,9 +29,21 @@ class Job:
     def begin(self) -> None:
         self.began, self.name = time.time(), os.urandom(8).hex()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.name = state["name"]
-        self.began = min(state["began"], time.time())  # It may come from another machine's clock.
+    def __getstate__(self) -> tuple[float, str, str, int, bytes]:
+        return self.began, self.name, os.uname().nodename, os.getpid(), _start_of(os.getpid())
+
+    def __setstate__(self, state: tuple[float, str, str, int, bytes]) -> None:
+        began, self.name, host, pid, started = state
+        self.began = min(began, time.time())  # It may come from another machine's clock.
+        if host == os.uname().nodename and _start_of(pid) != started:
+            self.begin()  # It was saved by a program that has ended.
+
+
+def _start_of(pid: int) -> bytes:
+    """When the process started, which tells it from a later one with its id."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[19]
+    return b""
 
 
 @dataclass(frozen=True, slots=True)

@@ -102,6 +102,14 @@ def test_workers_are_of_the_same_job(origin, open_cache):
     assert statuses(origin) == [304] * 100
 
 
+def test_a_handle_that_an_ended_program_saved_is_a_new_job(origin, open_cache):
+    url, cache = origin.add("/a", b"old"), open_cache()
+    [saved] = in_forks(1, lambda _: cache.get(url) and pickle.dumps(cache))
+    origin.add("/a", b"new")
+    with pickle.loads(saved) as loaded:
+        assert loaded.get(url) == b"new"
+
+
 def test_a_deleted_object_is_missing(origin, open_cache):
     open_cache().get(url := origin.add("/a", b"old"))
     del origin.objects["/a"]
