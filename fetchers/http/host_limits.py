@@ -54,6 +54,8 @@ class Host(Heard):
         self.active = self.waiting = self.connections = 0
         #: Connections that large objects have beyond their first.
         self.extra_connections = 0
+        #: Whether a reader has had to wait for a large object that was left to one connection.
+        self.has_held_up = False
         #: This process's part of the machine's connections to it, and when that was last settled.
         self.share: float = _UNASKED if limits.shares_hosts else math.inf
         self.asked_at, self.was_refused = 0.0, False
