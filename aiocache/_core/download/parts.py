@@ -39,6 +39,8 @@ CONNECTIONS, _EXTRA_PER_HOST = 8, 28
 _BACKLOG, _ALL_BACKLOGS = 2 * MIB, 16 * MIB
 #: Seconds between looks at whether to add connections, and that a reader may wait for a lone one.
 _TICK, _PATIENCE = 0.1, 0.4
+#: Slow ticks in a row that show a slow host, and not just a busy machine.
+_SLOW_TICKS = 6
 #: A connection that waits for the disk this part of the time is not what limits its download.
 _DISK_BOUND = 0.15
 
@@ -60,6 +62,7 @@ class BlobFiller:
         self._services = services
         self._pending = pending
         self._url = url
+        self._host = services.limits.host_of(url)
         self._blob = blob
         self._version = Version.decode(blob.meta)
         self._parts: collections.deque[Span] = collections.deque()
@@ -129,7 +132,7 @@ class BlobFiller:
                 start += step * MIB
 
     async def _fetch_parts(self, lead: Body | None) -> None:
-        tasks, pending = self._tasks, self._pending
+        tasks, pending, slow = self._tasks, self._pending, 0
         is_uncut = lead is not None and lead.reach is None
         add = self._add_shares if is_uncut and urls.may_expire(self._url) else self._add_tasks
         # Look-ahead has other objects on their way, so one connection for each may well do.
@@ -148,8 +151,9 @@ class BlobFiller:
                     if not task.cancelled():
                         task.result()
                 tasks -= done
-                if is_alone and self._is_slow(self.received - before):
-                    is_alone = False
+                slow = slow + 1 if is_alone and self._is_slow(self.received - before) else 0
+                if slow >= (1 if self._host.has_held_up else _SLOW_TICKS):
+                    is_alone, self._host.has_held_up = False, True
         finally:
             for task in tasks:
                 task.cancel()
@@ -157,21 +161,20 @@ class BlobFiller:
             tasks.clear()
 
     def _is_slow(self, gained: int) -> bool:
-        """Whether a reader is waiting, and more connections would spare it much of that. The last
-        tick has `gained` so many bytes."""
+        """Whether a reader is waiting, or has had to for this host, and more connections would spare
+        it much of that. The last tick has `gained` so many bytes."""
         assert self._pending is not None and self._blob.size is not None
         return (
-            self._pending.priority is Priority.DEMAND
+            (self._pending.priority is Priority.DEMAND or self._host.has_held_up)
             and self._waited_for_disk < _DISK_BOUND * (time.monotonic() - self._began)
             and (self._blob.size - self.received) * _TICK > gained * _PATIENCE
         )
 
     def _spare_connections(self) -> int:
-        taken = self._services.limits.host_of(self._url).extra_connections
-        return min(CONNECTIONS - len(self._tasks), _EXTRA_PER_HOST - taken)
+        return min(CONNECTIONS - len(self._tasks), _EXTRA_PER_HOST - self._host.extra_connections)
 
     def _on_extra_connection(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        host = self._services.limits.host_of(self._url)
+        host = self._host
 
         def give_back(_: object) -> None:
             host.extra_connections -= 1
