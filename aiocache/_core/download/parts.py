@@ -161,8 +161,8 @@ class BlobFiller:
             tasks.clear()
 
     def _is_slow(self, gained: int) -> bool:
-        """Whether a reader is waiting, or has had to for this host, and more connections would spare
-        it much of that. The last tick has `gained` so many bytes."""
+        """Whether readers have to wait, and more connections would spare them much of that. The
+        last tick has `gained` so many bytes."""
         assert self._pending is not None and self._blob.size is not None
         return (
             (self._pending.priority is Priority.DEMAND or self._host.has_held_up)
