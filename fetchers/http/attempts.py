@@ -24,7 +24,7 @@ from aiocache.fetchers import urls
 from aiocache.fetchers.base import FirstRequest, Refused, Request
 from aiocache.fetchers.http import retry, silence
 from aiocache.fetchers.http.client import Client, Reply
-from aiocache.fetchers.http.connection import ProxyFailed
+from aiocache.fetchers.http.connection import HungUp, ProxyFailed
 from aiocache.fetchers.http.dead_links import MOST_LINKS, Cause, HostShares, link
 from aiocache.fetchers.http.health import NETWORK, Heard
 from aiocache.fetchers.http.outages import ORIGIN_SHARE, UNAVAILABLE
@@ -217,7 +217,8 @@ class Attempts:
         host.failing += not self._was_answered
         if self._is_probe:
             raise self._failed() from None
-        if self.count == 1 and last.status in retry.UNAVAILABLE:
+        self._health.recall(host)
+        if self.count == 1 and (last.status in retry.UNAVAILABLE or isinstance(last.error, HungUp)):
             host.unavailable += self._began > self._health.read(host.tag).answered_at
         wait = await (self._quick_wait() if is_quick else self._usual_wait(before))
         self._client.observer.retried()

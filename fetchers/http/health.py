@@ -79,7 +79,8 @@ class Heard:
         self.report_at, self.report_by = 0, 0.0
         #: Since its last answer: failed attempts, and the links for which a gateway found it down.
         self.failing = self.unavailable = 0
-        #: The last two URLs that it answered.
+        #: When it last answered, and the last two URLs.
+        self.answered_at = 0.0
         self.witnesses: tuple[str, ...] = ()
 
     @functools.cached_property
@@ -114,6 +115,7 @@ class Health:
         """`host` has given a reply that is no passing failure."""
         now, record, network = time.monotonic(), self.write(host.tag), self.write(NETWORK)
         news, host.reported, host.failing = host.served - host.reported, host.served, 0
+        host.answered_at = now
         host.report_at, host.report_by = host.served + _REPORT_EVERY, now + _REPORT_WITHIN
         if host.unavailable and not self.is_probing():
             host.unavailable = 0
@@ -138,6 +140,11 @@ class Health:
         # A cause that is due at no time is no failure.
         if network.has_failures and (found := self.board.failure(host.tag)) and found[0]:
             self.board.remember(host.tag, 0, 0, 0)
+
+    def recall(self, host: Heard) -> None:
+        """Other handles may have pushed out the record of a host that has been idle."""
+        if host.answered_at and not self.read(host.tag).answered_at:
+            self.write(host.tag).answered_at = host.answered_at
 
     def throttled(self, host: Heard) -> None:
         _set_pace(record := self.write(host.tag))

@@ -53,7 +53,7 @@ SHARES_AT = INTENTS_AT + 2 * INTENTS
 HOST_GROUPS, SHARERS = 64, 128
 #: See `job_board`, which also has a table past the end.
 JOBS_AT = SHARES_AT + HOST_GROUPS * SHARERS
-JOB_ROWS, JOB_ROW = 256, 52
+JOB_ROWS, JOB_ROW = 512, 52
 SIZE = 8 * (JOBS_AT + JOB_ROWS * JOB_ROW)
 
 #: A member that has not beaten for this long is stopped, and others take over its downloads.

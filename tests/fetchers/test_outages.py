@@ -10,6 +10,7 @@ import aiocache.fetchers
 from aiocache import FetchError, HttpOptions, OutageError
 from aiocache.fetchers import registry
 from aiocache.fetchers.http import attempts, outages, retry
+from aiocache.stores.ipc.job_board import JobBoard
 from tests.fetchers.test_checks import attempts_of
 from tests.hosts import SILENT, Hosts, token_bucket
 from tests.support import in_forks, until
@@ -63,6 +64,17 @@ def test_new_processes_wait_too_and_the_machine_sends_few_probes(host, open_cach
 
     assert in_forks(4, work) == [{OutageError}] * 4
     assert host.asked[0] < 2 * 200
+
+
+def test_many_other_handles_do_not_make_it_forget_its_origin(host, open_cache):
+    cache = open_cache(http=HttpOptions(outage_timeout=0.1))
+    cache.get(host.url("first"))
+    others = JobBoard(cache._handle.tiers.machine, 1.0, str)
+    for n in range(200_000):
+        others.row(b"%d" % (n // 20), writes=True)
+    go_down(host, 500)
+    with pytest.raises(OutageError):
+        cache.get(host.url("a"))
 
 
 def test_a_wait_that_runs_out_names_the_option_and_is_not_begun_again(host, open_cache):
