@@ -22,6 +22,8 @@ _NAMES = 128
 #: What has happened to a row of the queue.
 ACCEPTED, READ, CLEARED = range(3)
 _ROWS = 1 << 24
+#: Nanoseconds, several times what the campaign's retries take.
+_OUTAGE = 1_200_000_000
 
 
 def _words(count):
@@ -41,7 +43,7 @@ class Board:
         self.issued, self.floor, self.cleared = (
             _words(world.CHANGING + world.VALUES) for _ in range(3)
         )
-        self._flags = _words(3)
+        self._flags = _words(4)
         self.rows = [mmap.mmap(-1, _ROWS) for _ in (ACCEPTED, READ, CLEARED)]
         self._rows_made = _words(WORKERS * LANES)
 
@@ -94,6 +96,17 @@ class Board:
 
     def note_strike(self):
         self._flags[2] += 1
+
+    @property
+    def outage(self):
+        """The number of the outage that is going on, or 0."""
+        began = self._flags[3]
+        return began * (time.monotonic_ns() - began < _OUTAGE)
+
+    def begin_outage(self):
+        """Unless the last is too recent: its waiters must get their turn."""
+        if time.monotonic_ns() - self._flags[3] > 4 * _OUTAGE:
+            self._flags[3] = time.monotonic_ns()
 
     def report(self, kind, detail):
         with open(self.findings_path, "ab", buffering=0) as file:

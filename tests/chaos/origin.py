@@ -10,6 +10,7 @@ import re
 import socket
 import ssl
 import struct
+import time
 
 import trustme
 
@@ -35,8 +36,11 @@ FAULTS = {
 }
 COUNTS = ["requests", "304", *(f"origin {name}" for name in (*FAULTS, *world.MANNERS))]
 COUNTS += ["origin secure", "origin fickle", "origin endless", "origin token refused"]
+COUNTS += ["origin down", "origin busy", "refused in an outage", "throttled by 503"]
 _DRAW = [name for name, share in FAULTS.items() for _ in range(share)]
 _TOKEN_LIFE = 2000
+#: Requests a second that the busy host serves, and how many at once.
+_RATE, _BURST = 100, 6
 #: Bounds the endless body, and the time for which a stalled reply holds its connection.
 _ENDLESS_BYTES, _STALL = 64 << 20, 5.0
 
@@ -47,7 +51,7 @@ class Addresses:
     def __init__(self, folder):
         self.sockets = {
             name: socket.create_server(("127.0.0.1", 0), backlog=1024)
-            for name in ("home", "abroad", "secure", "dead")
+            for name in ("home", "abroad", "secure", "down", "busy", "dead")
         }
         for each in self.sockets.values():  # Connections inherit it.
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -62,6 +66,8 @@ class Addresses:
             "secure": self.base("secure").replace("http", "https"),
             "named": f"http://named.test:{self.ports['home']}",
             "proxied": "http://proxied.test",
+            "down": self.base("down"),
+            "busy": self.base("busy"),
         }
 
     def base(self, name):
@@ -79,9 +85,10 @@ class Origin:
         self._board, self._addresses = board, addresses
         self._chance = random.Random(f"origin {seed}")
         self._served = 0
+        self._next_turn = 0.0
 
     async def serve(self):
-        for name in ("home", "abroad", "secure"):
+        for name in ("home", "abroad", "secure", "down", "busy"):
             await asyncio.start_server(
                 lambda reader, writer, name=name: self._connection(name, reader, writer),
                 sock=self._addresses.sockets[name],
@@ -114,6 +121,7 @@ class Origin:
         fault = _DRAW[draw] if draw < len(_DRAW) else None
         if fault:
             self._count(f"origin {fault}")
+        fault = self._trouble_at(place) or fault
         if fault in ("reset", "stall"):
             return await _hang_up(writer, fault)
         path, _, query = target.removeprefix("http://proxied.test").partition("?")
@@ -125,6 +133,17 @@ class Origin:
         self._count(f"origin {thing.manner}")
         status, reply, body = self._choose(thing, headers, fault)
         return await self._send(writer, status, reply, body, thing.manner, fault)
+
+    def _trouble_at(self, place):
+        if place == "down" and (outage := self._board.outage):
+            self._count("refused in an outage")
+            return random.Random(outage).choice(("reset", "stall", "500", "503"))
+        if place == "busy":
+            if self._next_turn > (now := time.monotonic()):
+                self._count("throttled by 503")
+                return "503"
+            self._next_turn = max(self._next_turn, now - _BURST / _RATE) + 1 / _RATE
+        return None
 
     def _refusal(self, place, method, thing, query, headers):
         if method != "GET" or thing is None:

@@ -10,7 +10,8 @@ from array import array
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aiocache._core import runners
+from aiocache._core import freshness, runners
+from aiocache.fetchers.options import HttpOptions
 from aiocache.stores import queues, tiers
 from aiocache.stores.blobs import blob
 from aiocache.stores.ipc import membership, reaper
@@ -126,6 +127,14 @@ def _break_the_removal():
     tiers.Tiers.forget = lambda self, key, seen=None: self.version(key)
 
 
+def _break_the_check():
+    freshness.Rule.is_met = lambda self, key, meta, checked: True
+
+
+def _break_the_patience():
+    HttpOptions.outage_wait = 0.0
+
+
 def _break_the_budget():
     policy.room = lambda budget, index_bytes: 2 * budget
 
@@ -147,6 +156,8 @@ BREAKAGES = {
     "checksum": _break_the_checksum,
     "block-checksum": _break_the_block_checksum,
     "removal": _break_the_removal,
+    "check": _break_the_check,
+    "patience": _break_the_patience,
     "budget": _break_the_budget,
     "loans": _break_the_loans,
     "wake-up": _break_the_wake_up,

@@ -6,7 +6,7 @@ import itertools
 import pickle
 
 from aiocache import EvictedError, FetchError, FormatError
-from aiocache.datasets import IndexedShardDataset
+from aiocache.datasets import IndexedShardDataset, UrlDataset
 from tests.chaos import queueing, world
 from tests.chaos.board import WORKERS
 from tests.support import KB
@@ -179,6 +179,65 @@ async def change_and_invalidate(lane):
         if lane.chance.random() < 0.8:
             await lane.cache.invalidate(lane.url(thing))
             board.floor[thing.number] = board.issued[thing.number]
+
+
+@step(6)
+async def begin_a_job(lane):
+    """It never reads what was replaced before it began, unless it warns that it could not ask."""
+    things = [each for each in lane.chance.sample(world.MUTABLE[:-1], 4) if _has_validator(each)]
+    floors, unchecked = list(map(lane.board.newest, things)), lane.worker.unchecked
+    cache = lane.worker.new_handle()
+    try:
+        for thing, least in zip(things, floors, strict=True):
+            start, stop = lane.chance.choice(((0, None), (0, None), (8, 48)))
+            with lane.reading(thing):
+                data = await cache.get(lane.url(thing), start=start, stop=stop)
+                lane.check(thing, data, least * (lane.worker.unchecked == unchecked), start, stop)
+    finally:
+        await cache.close()
+
+
+def _has_validator(thing):
+    return thing.manner != "no-validator"
+
+
+def _uncached(lane, thing):
+    return f"{lane.url(thing)}?{lane.chance.getrandbits(64)}"
+
+
+async def _once_answered(lane, thing):
+    """The handle with default retries, or None if the thing's host has yet to answer it."""
+    cache = lane.worker.handle(retries=None)
+    if thing.manner not in lane.worker.answered:
+        try:
+            lane.check(thing, await cache.get(_uncached(lane, thing)))
+        except FetchError:
+            return lane.count("hosts that never answered")
+        lane.worker.answered.add(thing.manner)
+    return cache
+
+
+@step(1)
+async def outlast_an_outage(lane):
+    if (cache := await _once_answered(lane, world.DOWN[0])) is None:
+        return
+    urls = [_uncached(lane, thing) for thing in world.DOWN]
+    lane.board.begin_outage()
+    if lane.worker.blocking:
+        dataset = UrlDataset(urls, cache=cache.cache, on_error="substitute")
+        found = dataset.__getitems__(range(len(urls)))
+    else:
+        found = await cache.get_many(urls)
+    for thing, data in zip(world.DOWN, found, strict=True):
+        lane.check(thing, data)
+
+
+@step(1)
+async def outlast_throttling(lane):
+    if (cache := await _once_answered(lane, world.BUSY[0])) is not None:
+        found = await cache.get_many([_uncached(lane, thing) for thing in world.BUSY])
+        for thing, data in zip(world.BUSY, found, strict=True):
+            lane.check(thing, data)
 
 
 @step(80)

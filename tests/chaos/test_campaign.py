@@ -40,6 +40,8 @@ CAUGHT = {
     "checksum": ("--damage=30", "wrong bytes"),
     "block-checksum": ("--damage=30", "wrong bytes"),
     "removal": ("", "old value"),
+    "check": ("", "old value"),
+    "patience": ("--kills=0", "unexpected exception"),
     "budget": ("", "budget overrun"),
     "loans": ("", "budget overrun"),
     "wake-up": ("--patience=6 --kills=0", "hang"),

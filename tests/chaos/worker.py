@@ -5,6 +5,7 @@ import collections
 import contextlib
 import fcntl
 import gc
+import logging
 import os
 import random
 import signal
@@ -27,6 +28,7 @@ from tests.support import KB, MB
 MEMORY = 256 * KB
 GOP_CAPACITY = 24
 COUNTS = ["failed look-ups", "changed under a reader", "warnings", "gop store full"]
+COUNTS += ["copies left unchecked", "lines about outages", "hosts that never answered"]
 COUNTS += ["damaged faster than mended", *queueing.COUNTS]
 
 
@@ -42,6 +44,8 @@ class Worker:
         self._token = stage.board.token - self.chance.choice((0, 0, 2))
         self._guard = threading.Lock()
         self._handles, self._gops, self._queue = {}, None, None
+        #: Warnings that a copy could not be checked, and the hosts that have answered.
+        self.unchecked, self.answered = 0, set()
 
     def run(self):
         self.confine()
@@ -82,6 +86,7 @@ class Worker:
         retry.backoff = lambda failures: backoff(failures) / 50  # Or most kills would hit a sleep.
         warnings.simplefilter("always", CacheWarning)
         warnings.showwarning = self._warned
+        logging.getLogger("aiocache").addFilter(self._logged)
         signal.signal(signal.SIGUSR2, _show_tasks)
 
     def _resolve(self, host, port, *args, **options):
@@ -90,32 +95,44 @@ class Worker:
             raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
         return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port))]
 
+    def _logged(self, record):
+        """Any other line goes to stderr, and is a finding."""
+        if is_expected := record.module in ("outages", "health"):
+            self.stage.board.count(self.number * LANES, "lines about outages")
+        return not is_expected
+
     def _warned(self, message, *_):
+        if "cannot be checked" in str(message):
+            self.unchecked += 1
+            return self.stage.board.count(self.number * LANES, "copies left unchecked")
         self.stage.board.count(self.number * LANES, "warnings")
         if not self.stage.setting.explains(str(message)):
             self.stage.board.report("unexpected warning", message)
+        return None
 
     async def _authorize(self, url, refresh):
         if refresh:
             self._token = self.stage.board.token
         return {"Authorization": f"Bearer {self._token}"}
 
-    def handle(self, revalidate_after=None):
+    def handle(self, revalidate_after=None, retries=30):
         with self._guard:
-            if revalidate_after not in self._handles:
-                self._handles[revalidate_after] = (Blocking if self.blocking else Awaited)(
-                    self.stage.directory,
-                    policy=self._policy,
-                    http=self.http(),
-                    revalidate_after=revalidate_after,
-                    **{"memory": MEMORY, **self.stage.setting.budgets}
-                    | dict.fromkeys(self._tiers_off, 0),
-                )
-            return self._handles[revalidate_after]
+            if (kind := (revalidate_after, retries)) not in self._handles:
+                self._handles[kind] = self.new_handle(*kind)
+            return self._handles[kind]
 
-    def http(self):
+    def new_handle(self, revalidate_after=None, retries=30):
+        return (Blocking if self.blocking else Awaited)(
+            self.stage.directory,
+            policy=self._policy,
+            http=self.http(retries),
+            revalidate_after=revalidate_after,
+            **{"memory": MEMORY, **self.stage.setting.budgets} | dict.fromkeys(self._tiers_off, 0),
+        )
+
+    def http(self, retries=30):
         return HttpOptions(
-            retries=30,
+            retries=retries,
             stall_timeout=0.5,
             max_bytes=world.HUGE.size + MB,
             per_host=self.chance.choice((None, None, 48)),

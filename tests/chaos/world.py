@@ -86,6 +86,9 @@ MADE = _things("made", [_sizes.randrange(20 * KB) for _ in range(200)])
 GOPS = _things("gop", [_sizes.randrange(1, 60 * KB) for _ in range(96)])
 #: Now there, now refused with 403 or 404.
 FICKLE = _things("fickle", [3 * KB] * 8, ["fickle"])
+#: On hosts of their own: one that goes down, and one that throttles.
+DOWN = _things("down", [3 * KB] * 8, ["down"])
+BUSY = _things("busy", [3 * KB] * 24, ["busy"])
 ENDLESS = Thing("endless", 64 * KB, "endless")
 
 SHARDS = dict(
@@ -103,6 +106,6 @@ CUT_SHARD = Thing("cut.tar", 20 * KB, body=next(iter(SHARDS)).body[: 20 * KB])
 
 SERVED = {
     thing.target: thing
-    for group in (HOT, COLD, MEDIUM, LARGE, MUTABLE, FICKLE, SHARDS, [HUGE, ENDLESS, CUT_SHARD])
-    for thing in group
+    for group in (HOT, COLD, MEDIUM, LARGE, MUTABLE, FICKLE, DOWN, BUSY, SHARDS)
+    for thing in (*group, HUGE, ENDLESS, CUT_SHARD)
 }
