@@ -56,7 +56,8 @@ def test_replicate_finishes_without_a_dead_node_and_a_rerun_copies_to_it(site, o
     site.add_node(victim.environment["HOME"])
     origin.log.clear()
     report = prefetch(objects, cache_options=site.options)
-    assert report.ok and report.copied == 150 and not origin.log
+    assert report.ok and report.copied == 150
+    assert [seen.status for seen in origin.log] == [304] * 300
     assert site.holdings(objects) == [objects] * 3
 
 
@@ -70,7 +71,8 @@ def test_partition_hands_a_dead_node_s_share_on_and_back(site, origin):
     origin.log.clear()
     report = prefetch(objects, placement="partition", cache_options=site.options)
     shares = site.holdings(objects)
-    assert report.ok and not origin.log and shares[:2] == [first, second]
+    assert report.ok and shares[:2] == [first, second]
+    assert [seen.status for seen in origin.log] == [304] * 300
     # Under a new Ray id it owns what it did before, and needs only what came while it was away.
     assert shares[2].keys() & set(list(objects)[:150]) == early_share.keys()
     assert report.copied == len(shares[2]) - len(early_share) > 0
@@ -106,7 +108,7 @@ def test_a_new_node_takes_only_its_share_and_from_its_peers(site, origin, tmp_pa
     site.kill(node)
     assert report.ok, report
     assert old == before
-    assert len(origin.log) == 400
+    assert [seen.status for seen in origin.log] == [200] * 400 + [304] * 400
     assert 50 < report.copied == len(new) < 150
 
 

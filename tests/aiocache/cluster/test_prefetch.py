@@ -30,7 +30,7 @@ def test_the_public_names():
     assert aiocache.cluster.__all__ == ["ClusterReport", "prefetch", "read_shards", "read_urls"]
 
 
-def test_replicate_asks_once_and_a_rerun_not_at_all(site, origin):
+def test_replicate_asks_once_and_a_rerun_only_confirms(site, origin):
     objects = origin.add_many(300, 3 * KB)
     for size in (0, 8 * MB, 8 * MB + 1, 27 * MB):
         objects[origin.add(f"/{size}", content(size))] = content(size)
@@ -44,9 +44,10 @@ def test_replicate_asks_once_and_a_rerun_not_at_all(site, origin):
 
     with site.cache(site.cluster.nodes[1]) as cache:
         cache.clear()
+    origin.log.clear()
     report = prefetch(iter(objects), cache_options=site.options)
     assert report.ok and (report.already_cached, report.copied) == (304, 304)
-    assert asked_once(origin, objects)
+    assert asked_once(origin, objects) and {seen.status for seen in origin.log} == {304}
     assert site.holdings(objects) == [objects] * 3
 
 
@@ -104,12 +105,14 @@ def test_shards_are_indexed_everywhere_and_a_bad_one_kept_nowhere(site, origin):
     urls, _ = serve(origin, [3, 4, 5])
     bad = origin.add("/3.tar", b"<html>" * 200)
     report = prefetch(origin.base + "/{0..3}.tar", tar=True, cache_options=site.options)
-    assert [url for url, _ in report.failures] == [bad] and asked_once(origin, [*urls, bad])
+    assert [url for url, _ in report.failures] == [bad]
+    assert sorted(origin.base + seen.path for seen in origin.log) == [*urls, bad, bad]
+    origin.log.clear()
     for node in site.cluster.nodes:
         with site.cache(node) as cache:
             assert len(ShardDataset(urls, cache=cache, index=True)) == 12
             assert not cache.contains(bad)
-    assert asked_once(origin, [*urls, bad])
+    assert {seen.status for seen in origin.log} <= {304}
 
 
 def test_mistakes_are_refused_by_name(site, origin, tmp_path):
