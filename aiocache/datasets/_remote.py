@@ -184,6 +184,10 @@ class RemoteDataset:
         """Plain values that tell this data from other data of the same length."""
         return None
 
+    def _contents(self) -> object:
+        """The same, leaving out nothing that this machine knows of the data."""
+        return self._identity()
+
     def _recipe(self) -> object:
         """The functions and options that make a sample of its bytes."""
         return getattr(self, "transform", None)

@@ -112,18 +112,24 @@ class Cached(RemoteDataset):
     def _make(self, index: int) -> bytes | memoryview:
         client, origin = Client.of(self.cache), self._origins.of(index, {})
         if (key := origin.key() or _key_by_asking(origin)) is None:
-            return plain.pack(self.dataset[index])
+            return self._decode(index)
         with client.claim_blocking(key):
             if stored := self._stored(key):
                 return stored
             passed_over = self._passed_over()
-            packed = plain.pack(self.dataset[index])
+            packed = self._decode(index)
             # It may be a substitute, or have been made of another version.
-            if self._passed_over() == passed_over and origin.key() == key:
+            if self._passed_over() == passed_over and self._origins.of(index, {}).key() == key:
                 values.add(client.tiers, key, packed)
                 for source, target in origin.objects:
                     stamps.keep(source.tiers, target)
             return packed
+
+    def _decode(self, index: int) -> bytes:
+        try:
+            return plain.pack(self.dataset[index])
+        finally:
+            self._origins.has_read(index)
 
     def _passed_over(self) -> int:
         return sum(Client.of(leaf.cache).tiers.counts[Count.bad_samples] for leaf in self._leaves)
@@ -210,6 +216,9 @@ class Cached(RemoteDataset):
 
     def _identity(self) -> object:
         return self._origins.node.identity()
+
+    def _recipe(self) -> object:
+        return self.transform, self.version, self.dataset
 
     def _storage(self) -> Storage | None:
         return self._origins.node.storage()

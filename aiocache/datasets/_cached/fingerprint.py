@@ -8,16 +8,19 @@ one that does not matter only costs a decode, so in doubt things differ.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copyreg
 import dis
 import functools
 import hashlib
 import importlib.util
+import io
 import os
 import re
 import site
 import stat
+import struct
 import sys
 import sysconfig
 import types
@@ -36,16 +39,31 @@ _is_unsteady = re.compile(
     "__(module|doc|dict|weakref|firstlineno|slotnames|annotat.*|dataclass_fields|orig_bases"
     "|parameters)__|_abc_impl"
 ).fullmatch
+#: How the attributes begin that tell how a dataset is being read.
+_READING = "_RemoteDataset", "_subscriptions"
+#: Modules whose objects hold nothing that a sample is made of.
+_STATELESS = frozenset(
+    {"_thread", "threading", "_queue", "queue", "concurrent", "asyncio", "multiprocessing"}
+    | {"_multiprocessing", "_contextvars", "_abc", "logging", "tqdm"}
+)
 
 
 class Fingerprint:
-    """With `stamps_files`, a string that is the path of a file counts by that file's size and time
-    too, unless it is only reached through code."""
+    """With `stamps_files`, a string that is the path of a file or a folder counts by the sizes and
+    times of those files too, unless it is only reached through code."""
 
-    def __init__(self, value: object, *, stamps_files: bool = False) -> None:
+    def __init__(
+        self, value: object, *, stamps_files: bool = False, within: Fingerprint | None = None
+    ) -> None:
         #: The caches and the datasets of ours that were met.
-        self.readers: list[CacheBase | RemoteDataset] = []
-        self._seen: dict[int, tuple[int, object]] = {}
+        self.readers: list[CacheBase | RemoteDataset] = within.readers if within else []
+        #: The kinds of the objects that would not show their state.
+        self.opaque: list[type] = within.opaque if within else []
+        self._seen: collections.ChainMap[int, tuple[int, object]] = (
+            within._seen.new_child() if within else collections.ChainMap()
+        )
+        self._count: int = within._count if within else 0
+        self._stamp = functools.lru_cache(256)(_path_stamp)
         self._hash = hashlib.sha256(sys.implementation.cache_tag.encode())
         self._add(value, stamps_files)
         self.digest = self._hash.digest()
@@ -68,22 +86,26 @@ class Fingerprint:
             is_bytes = kind is bytes
             update(b"b%d:%b" % (len(value), value) if is_bytes else f"{value!a},".encode())
             if stamps and kind is str:
-                update(_file_stamp(value))
+                update(self._stamp(value))
             return None
         update(b"(%b" % kind.__name__.encode())
         if kind is tuple:  # Whether two equal ones are the same object is Python's choice.
             return iter(list(value))
         if kind in (set, frozenset):
-            plain = sorted(f"{each!a}" for each in value if type(each) in _PLAIN)
-            rest = sorted(Fingerprint(each).digest for each in value if type(each) not in _PLAIN)
-            return iter((*plain, *rest))
+            plain = sorted((each for each in value if type(each) in _PLAIN), key=ascii)
+            rest = (each for each in value if type(each) not in _PLAIN)
+            digests = (Fingerprint(each, stamps_files=stamps, within=self).digest for each in rest)
+            return iter((*plain, *sorted(digests)))
         if id(value) in self._seen:
             return iter([self._seen[id(value)][0]])
-        self._seen[id(value)] = len(self._seen), value
+        self._count += 1
+        self._seen[id(value)] = self._count, value
+        if stamps and isinstance(value, np.ndarray) and value.dtype.kind in "US":
+            return map(os.fsdecode, value.ravel().tolist())
         return iter(value) if kind is list else self._parts(value)
 
     def _parts(self, value: Any) -> Iterator[object]:
-        if type(value) is dict:
+        if type(value) in (dict, types.MappingProxyType):
             yield from list(value.items())
         elif isinstance(value, types.FunctionType):
             yield from _of_function(value)
@@ -93,7 +115,7 @@ class Fingerprint:
         elif isinstance(value, type):
             yield from _of_class(value)
         elif isinstance(value, types.ModuleType):
-            yield value.__name__, _is_own(value) or _release(value.__name__)
+            yield from _of_module(value)
         elif isinstance(value, property):
             yield value.fget
         elif isinstance(value, functools.cached_property):
@@ -107,8 +129,29 @@ class Fingerprint:
             yield from _of_dataset(value) if isinstance(value, RemoteDataset) else ()
         elif raw := _of_array(value):
             yield raw
-        else:
-            yield from _of_object(value)
+        elif isinstance(value, io.IOBase) and hasattr(value, "name"):
+            yield value.name, _file_stamp(str(value.name))
+        elif type(value).__module__.partition(".")[0] not in _STATELESS:
+            yield from self._of_object(value)
+
+    def _of_object(self, value: Any) -> Iterator[object]:
+        kind = type(value)
+        yield kind, getattr(value, "__dict__", {}).get("__wrapped__")
+        try:
+            reduce = copyreg.dispatch_table.get(kind)
+            state = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:
+            if _is_own(sys.modules.get(kind.__module__)) and hasattr(value, "__dict__"):
+                yield vars(value)
+            elif isinstance(value, struct.Struct):
+                yield value.format
+            elif callable(value) and hasattr(value, "__name__"):  # A compiled function.
+                yield value.__name__
+            elif kind.__name__ != "PyCapsule":
+                self.opaque.append(kind)
+            return
+        for part in [state] if isinstance(state, str) else state[1:]:
+            yield list(part) if isinstance(part, Iterator) else part
 
 
 def _of_function(function: types.FunctionType) -> Iterator[object]:
@@ -120,25 +163,49 @@ def _of_function(function: types.FunctionType) -> Iterator[object]:
         yield code.co_qualname, _release(function.__globals__.get("__name__", ""))
         return
     yield code, function.__defaults__, function.__kwdefaults__
-    names = dict.fromkeys(name for each in _codes_in(code) for name in each.co_names)
-    spaces = [function.__globals__, *map(vars, _imported(code))]
-    for space in spaces:
-        for name in filter(space.__contains__, names):
-            if name not in ("__name__", "__file__"):
-                yield name, (used := space[name])
-                if isinstance(used, types.ModuleType) and _is_own(used):
-                    spaces += [] if any(vars(used) is each for each in spaces) else [vars(used)]
-
-
-def _imported(code: types.CodeType) -> Iterator[types.ModuleType]:
-    """The user's modules that it imports for itself. They are imported now, as it would."""
     for each in _codes_in(code):
-        for step in dis.get_instructions(each):
-            if step.opname == "IMPORT_NAME":
-                with contextlib.suppress(ImportError, ValueError):
-                    spec = importlib.util.find_spec(step.argval.partition(".")[0])
-                    if spec and spec.has_location and not _is_a_librarys(spec.origin or ""):
-                        yield importlib.import_module(step.argval)
+        yield from _used_by(each, function.__globals__)
+
+
+def _used_by(code: types.CodeType, space: dict[str, Any]) -> Iterator[object]:
+    """The globals and imports that it names. Of `module.name` only that counts, but a module that
+    is used in any other way counts whole."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            yield from _imported(step.argval, steps[at - 1].argval, steps[at - 2].argval, space)
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in space:
+            if step.argval in ("__name__", "__file__"):
+                continue
+            used = space[step.argval]
+            for later in map(steps.__getitem__, range(at + 1, len(steps))):
+                is_module = isinstance(used, types.ModuleType) and _is_own(used)
+                if not (is_module and later.opname in ("LOAD_ATTR", "LOAD_METHOD")):
+                    break
+                used = getattr(used, later.argval, None)
+            yield used
+
+
+def _imported(
+    name: str, parts: tuple[str, ...] | None, level: int, space: dict[str, Any]
+) -> Iterator[object]:
+    """What a function imports for itself of the user's code. It is imported now, as it would be."""
+    with contextlib.suppress(ImportError, ValueError):
+        if not level:
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            folders = spec.submodule_search_locations or [] if spec else []
+            files = [spec.origin] if spec and spec.has_location and spec.origin else folders
+            if all(map(_is_a_librarys, files)):
+                return
+        module = importlib.__import__(name, space, None, parts or (), level)
+        yield [getattr(module, part, None) for part in parts] if parts else module
+
+
+def _of_module(module: types.ModuleType) -> Iterator[object]:
+    if not _is_own(module):
+        yield _release(module.__name__)
+        return
+    yield from (each for each in list(vars(module).items()) if not each[0].startswith("__"))
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -161,38 +228,33 @@ def is_ours(value: object) -> bool:
     return type(value).__module__.partition(".")[0] == "aiocache"
 
 
+def attributes_of(dataset: object) -> dict[str, object]:
+    held = getattr(dataset, "__dict__", {}).items()
+    return {name: each for name, each in held if not name.startswith(_READING)}
+
+
 def _of_dataset(dataset: RemoteDataset) -> Iterator[object]:
     yield type(dataset), dataset._recipe()
-    for name, value in list(vars(dataset).items()) if not is_ours(dataset) else ():
-        if not (is_ours(value) or name.startswith(("_RemoteDataset", "_subscriptions"))):
+    for name, value in attributes_of(dataset).items() if not is_ours(dataset) else ():
+        if isinstance(value, RemoteDataset):
+            yield name, value, value._contents()
+        elif not is_ours(value):
             yield name, value
 
 
 def _of_array(value: Any) -> object:
     if not arrays.library_of(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
         return None
-    if isinstance(value, np.memmap) and value.filename:
-        return str(value.dtype), value.shape, value.offset, _file_stamp(str(value.filename))
+    if isinstance(value, np.memmap) and value.filename and value.mode != "c":
+        whole: Any = value
+        while isinstance(whole.base, np.ndarray):
+            whole = whole.base
+        start, file = value.offset + value.ctypes.data - whole.ctypes.data, str(value.filename)
+        return str(value.dtype), value.shape, value.strides, start, file, _file_stamp(file)
     with contextlib.suppress(TypeError):
         raw = hashlib.sha256(arrays.bytes_of(value).data).digest()
         return str(value.dtype), tuple(value.shape), raw
     return None
-
-
-def _of_object(value: Any) -> Iterator[object]:
-    yield type(value), getattr(value, "__dict__", {}).get("__wrapped__")
-    try:
-        reduce = copyreg.dispatch_table.get(type(value))
-        state = reduce(value) if reduce else value.__reduce_ex__(4)
-    except Exception:  # A lock or an open file, or something that holds one.
-        yield getattr(value, "__dict__", None) if _is_own_kind(value) else None
-        return
-    for part in [state] if isinstance(state, str) else state[1:]:
-        yield list(part) if isinstance(part, Iterator) else part
-
-
-def _is_own_kind(value: object) -> bool:
-    return _is_own(sys.modules.get(type(value).__module__))
 
 
 def _is_own(module: types.ModuleType | None) -> bool:
@@ -214,6 +276,18 @@ def _release(module: str) -> tuple[str, str, bytes]:
     package = sys.modules.get(module.partition(".")[0])
     file = getattr(sys.modules.get(module), "__file__", None)
     return module, str(getattr(package, "__version__", "")), _file_stamp(file or "")
+
+
+def _path_stamp(path: str) -> bytes:
+    """A folder counts by all the files below it, as a dataset may make up their names."""
+    if not (path.strip("/") and os.path.isdir(path)):
+        return _file_stamp(path)
+    found = hashlib.sha256()
+    for folder, folders, names in os.walk(path):
+        folders[:] = sorted(each for each in folders if not each.startswith((".", "__pycache__")))
+        for file in (os.path.join(folder, name) for name in sorted(names)):
+            found.update(b"%b %b," % (os.fsencode(file), _file_stamp(file)))
+    return found.digest()
 
 
 def _file_stamp(path: str) -> bytes:

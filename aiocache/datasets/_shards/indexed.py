@@ -156,7 +156,11 @@ class IndexedShardDataset(RemoteDataset):
 
     def _origin_of(self, index: int) -> tuple[object, list[Url]]:
         [(number, sample)] = self._places([index])
-        return sample, [self._shards[number].url]
+        shard = self._shards[number]  # An open shard is read on after it has been replaced.
+        return (sample, shard.digest), [shard.url]
+
+    def _contents(self) -> object:
+        return [(shard.digest, shard.samples) for shard in self._shards]
 
     def _storage(self) -> Storage:
         return self._files

@@ -1,16 +1,22 @@
 """`Cached`: what it keeps, and when it makes a sample anew."""
 
 import collections
+import contextlib
+import enum
 import functools
 import os
+import sqlite3
+import struct
 import textwrap
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from aiocache import NotFoundError
+from aiocache import CacheWarning, FormatError, NotFoundError
 from aiocache.datasets import (
     Cached,
     IndexedShardDataset,
@@ -374,3 +380,156 @@ def test_memory_serves_again_only_when_nothing_refers_to_it(origin, cache):
     for _ in range(3):
         assert [item.tobytes() for item in dataset.__getitems__(range(4, 8))] == data[4:]
     assert [bytes(np.asarray(each)) for each in kept] == [data[0], data[1][5:], *data[2:4]]
+
+
+def test_an_open_shard_that_is_replaced_gives_no_value_to_the_new_one(tmp_path, cache):
+    def write(text):
+        (tmp_path / "new").write_bytes(shards.tar_of([(f"{n}.txt", text) for n in range(2)]))
+        (tmp_path / "new").rename(tmp_path / "s.tar")
+        return Cached(IndexedShardDataset(tmp_path / "s.tar", cache=cache, transform=_text), 1)
+
+    old = write(b"old")
+    assert old[0] == b"old"
+    new = write(b"new")
+    with contextlib.suppress(FormatError):
+        old[1]
+    assert list(new) == [b"new"] * 2
+
+
+class Holding(RemoteDataset):
+    def __init__(self, inner):
+        super().__init__(cache=inner.cache)
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def urls_for(self, index):
+        return self.inner.urls_for(index)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def test_our_dataset_inside_a_subclass_counts(origin, cache):
+    origin.add("/a", b"x")
+    for label, transform in (("cat", str), ("dog", str), ("dog", len)):
+        url = origin.add("/l", b"a\t%b\n" % label.encode())
+        labels = LabelFileDataset(url, cache=cache, transform=transform)
+        assert Cached(Holding(labels), 1)[0] == labels[0]
+
+
+class Uses:
+    """Its one sample is `use(held)`."""
+
+    def __init__(self, held, use):
+        self.held, self.use = held, use
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        note()
+        return self.use(self.held)
+
+
+def test_parts_of_one_mapped_file_differ(tmp_path, cache):
+    np.save(tmp_path / "a.npy", np.arange(8))
+    whole = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for part in (whole[:4], whole[4:], whole[::2]):
+        assert Cached(Uses(part, np.ndarray.tolist), 1, cache=cache)[0] == part.tolist()
+
+
+@pytest.mark.parametrize("kind", ["folder", "array", "set", "open"])
+def test_files_are_followed_however_they_are_named(tmp_path, cache, decodes, kind):
+    (path := tmp_path / "data" / "0.txt").parent.mkdir()
+    for text, expected in (("old", 1), (None, 0), ("newer", 1)):
+        if text:
+            path.write_text(text)
+        with path.open() as file:
+            held, use = {
+                "folder": (str(path.parent), lambda root: Path(root, "0.txt").read_text()),
+                "array": (np.array([str(path)]), lambda paths: Path(paths[0]).read_text()),
+                "set": ({path}, lambda paths: min(paths).read_text()),
+                "open": (file, lambda opened: opened.read()),
+            }[kind]
+            assert Cached(Uses(held, use), 1, cache=cache)[0] == path.read_text()
+        assert decodes() == expected
+
+
+def test_what_cannot_be_compared_is_decoded_by_each_job(cache, decodes):
+    for number in (1, 2):
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            database.execute(f"create table t as select {number}")
+            with pytest.warns(CacheWarning, match="Connection that cannot be compared"):
+                dataset = Cached(
+                    Uses(database, lambda d: d.execute("select * from t").fetchone()),
+                    1,
+                    cache=cache,
+                )
+            assert dataset[0] == dataset[0] == (number,) and decodes() == 1
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+Colour.WARM = frozenset({Colour.RED})
+
+
+def test_locks_layouts_and_sets_of_members_are_compared(cache, decodes):
+    for layout, expected in (("<H", 1), ("<H", 0), ("<I", 1)):
+        held = struct.Struct(layout), threading.Lock(), {Colour.RED}
+        size = Cached(Uses(held, lambda held: held[0].size), 1, cache=cache)[0]
+        assert (size, decodes()) == (struct.calcsize(layout), expected)
+
+
+class Counting(Uses):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return super().__getitem__(index)
+
+
+def test_an_attribute_that_the_user_sets_later_is_seen(cache, decodes):
+    dataset = Cached(inner := Counting(1000, abs), 1, cache=cache)
+    assert (dataset[0], dataset[0], decodes()) == (1000, 1000, 1)
+    inner.held = 2000
+    assert dataset[0] == 2000 and Cached(Counting(1000, abs), 1, cache=cache)[0] == 1000
+
+
+WAYS_TO_A_MODULE = """
+    import importlib, sys
+    from aiocache.datasets import Cached, UrlDataset
+    sys.path.insert(0, sys.argv[2])
+    sys.dont_write_bytecode = True
+    from space import helpers, relative
+
+    def in_closure(module):
+        return lambda data: module.f()
+
+    def from_import(data):
+        from space import late
+        return late.f()
+
+    def by_name(data):
+        return getattr(helpers, "f")()
+
+    def unrelated(data):
+        print("decoded")
+        return helpers.SIZE
+
+    for way in (in_closure(helpers), from_import, relative.decode, by_name, unrelated):
+        print(Cached(UrlDataset([sys.argv[1]], transform=way), 1)[0])
+"""
+
+
+def test_an_edit_is_seen_however_its_module_is_reached(tmp_path):
+    (source := tmp_path / "a").write_bytes(b"x")
+    (space := tmp_path / "space").mkdir()
+    (space / "relative.py").write_text("def decode(data):\n from .late import f\n return f()")
+    for number, rest in (("1", ["decoded", "7"]), ("2", ["7"])):
+        for name in ("helpers.py", "late.py"):
+            (space / name).write_text(f"SIZE = 7\ndef f(): return {number}")
+        assert run_python(WAYS_TO_A_MODULE, source, tmp_path).split() == [number] * 4 + rest
