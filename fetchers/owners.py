@@ -29,6 +29,8 @@ class Owners:
         s3 = schemes.services["s3"]
         self._of_s3 = digest({"": s3.tenant}) if isinstance(s3, S3) and s3.tenant else ""
         self._by_origin: dict[str, str] = {}
+        #: Origins that the hook has given credentials for. It may give none for some of their URLs.
+        self._hooked: set[str] = set()
 
     def of(self, url: str) -> str:
         """A digest, or "" for none."""
@@ -45,6 +47,11 @@ class Owners:
         """For what has just been fetched. If the owner is not known, it is nobody's."""
         return "-" if (owner := self.of(url)) == UNKNOWN else owner
 
+    def awaits_hook(self, url: str) -> bool:
+        with contextlib.suppress(ValueError):
+            return urls.is_http(url) and urls.origin(url) not in self._hooked
+        return False
+
     def _of_origin(self, origin: str) -> str:
         if origin not in self._by_origin:
             if self._options.auth is not None:
@@ -54,11 +61,14 @@ class Owners:
 
     def learn(self, origin: str, of_hook: str) -> None:
         """`of_hook` is the digest of the headers that the hook gives for this origin."""
+        if origin in self._hooked:
+            return
+        self._hooked.update([origin] if of_hook else [])
         headers = dict((self._options.headers or {}).get(origin, ()))
         self._by_origin[origin] = digest(headers | {"": of_hook}) if headers else of_hook
 
     def forget(self) -> None:
-        self._by_origin = {}
+        self._by_origin, self._hooked = {}, set()
 
 
 def digest(credentials: Mapping[str, str]) -> str:

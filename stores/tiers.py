@@ -78,8 +78,8 @@ class Tiers:
     def version(self, key: bytes) -> int:
         return self._words[version_at(key)]
 
-    def entry(self, key: bytes, data: bytes, meta: bytes = b"") -> Entry:
-        return records.make_entry(key, data, meta, time.time(), self.flags)
+    def entry(self, key: bytes, data: bytes, meta: bytes = b"", checked: float = 0.0) -> Entry:
+        return records.make_entry(key, data, meta, checked or time.time(), self.flags)
 
     def holding_room(self) -> int:
         """Bytes that this process may fetch ahead and expect to find cached soon after."""

@@ -85,16 +85,17 @@ class Rule(Since):
         return sha256(name).digest()[:13] + found.key[13:]
 
 
-def confirm(tiers: Tiers, confirmed: Sequence[tuple[Since, Entry | Summary]]) -> None:
-    """The source has told the readers of each rule that its copy is current. It blocks."""
+def confirm(tiers: Tiers, confirmed: Sequence[tuple[Since, Entry | Summary]], asked: float) -> None:
+    """The source, asked at that time or later, has told the readers of each rule that its copy is
+    current. It blocks."""
     own, vouchers = [], []
     for rule, found in confirmed:
         if isinstance(rule, Rule) and not rule.owns(found.meta):
-            voucher = tiers.entry(rule._voucher_key(found), b"")
+            voucher = tiers.entry(rule._voucher_key(found), b"", b"", asked)
             vouchers.append(voucher)
             found = voucher  # It may be there already, from an earlier job.
         own.append((found.key, found.checksum))
-    tiers.confirm(own, time.time())
+    tiers.confirm(own, asked)
     tiers.store_all([(entry, tiers.version(entry.key)) for entry in vouchers])
 
 

@@ -102,13 +102,13 @@ class _Listing:
             kept = await engine.io(self._load, engine.tiers, key)
             if kept and kept.owner == self._owner and since <= kept.made <= time.time():
                 return kept
-            began, lister = time.time(), _Vouching(engine, self._handle.keys)
+            lister = _Vouching(engine, self._handle.keys)
             try:
                 found = await self._glob.search(lister, self._root)
             finally:
                 await lister.settle()
             # A job that began meanwhile cannot use its first confirmations, so must not share it.
-            made = began if lister.met_copies else time.time()
+            made = lister.began if lister.met_copies else time.time()
             return await engine.io(_keep, engine.tiers, key, found, made, self._owner)
         finally:
             engine.claims.release(key)
@@ -150,6 +150,7 @@ class _Vouching:
         self._work: asyncio.Task[bool] | None = None
         #: Whether any of the objects was cached.
         self.met_copies = False
+        self.began = time.time()
 
     async def pages(self, root: str, prefix: str, deep: bool) -> AsyncIterator[Page]:
         services = self._engine.services
@@ -168,7 +169,7 @@ class _Vouching:
     def _vouch(self, root: str, page: Page) -> bool:
         tiers = self._engine.tiers
         listed = ((root + key, etag) for key, etag in zip(page.keys, page.etags, strict=True))
-        return not _is_empty(tiers) and vouch(tiers, self._keys, listed)
+        return not _is_empty(tiers) and vouch(tiers, self._keys, listed, self.began)
 
 
 def _is_empty(tiers: Tiers) -> bool:

@@ -19,7 +19,7 @@ from aiocache._core.schedule.scheduler import MOST_WAITING
 from aiocache._process import views
 from aiocache.errors import CacheError, CorruptDataError
 from aiocache.fetchers import local, urls
-from aiocache.fetchers.base import NoRanges, Request, Version
+from aiocache.fetchers.base import NoRanges, Request
 from aiocache.fetchers.urls import Url, as_text, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing, size_of
@@ -130,12 +130,9 @@ class Operations:
             return False
         if not target.key or self.handle.settings.offline:
             return False
-        if (before := await self.runner.blocking(tiers.summary, target.key)) is None:
+        if (old := await self.runner.blocking(tiers.summary, target.key)) is None:
             return False
-        is_passing = Version.decode(before.meta).is_passing
-        await self.runner.on_loop(lambda engine: engine.refetch(target, is_passing))
-        after = await self.runner.blocking(tiers.summary, target.key)
-        return after is None or after.checksum != before.checksum
+        return await self.runner.on_loop(lambda engine: engine.refetch(target, old))
 
     async def view(self, url: Url) -> memoryview:
         target, tiers = self.target(url), self.handle.attach()

@@ -21,13 +21,14 @@ def list_urls(pattern: str, *, cache: SyncCache | None = None) -> list[str]:
     Braces are expanded in their own order. A bucket's prefix, such as "s3://bucket/train/", or a
     glob in one is listed in sorted order, and must match something.
     """
-    return list(_expand(as_text(pattern), cache))
-
-
-def _expand(pattern: str, cache: SyncCache | None) -> Iterator[str]:
     cache = default_cache() if cache is None else cache
     if not isinstance(cache, SyncCache):
         raise TypeError(f"cache must be a SyncCache, not {type(cache).__name__}.")
+    Client.of(cache).begin_job()  # For the dataset that will be made of them.
+    return list(_expand(as_text(pattern), cache))
+
+
+def _expand(pattern: str, cache: SyncCache) -> Iterator[str]:
     for name in braces.expand(pattern):
         if is_pattern(name):
             yield from drive(Client.of(cache).matches(name))

@@ -46,7 +46,7 @@ def confirms(headers: Mapping[str, str], held: Version) -> bool:
         return bare(said.etag) == bare(held.etag)
     if said.modified and held.modified and said.modified != held.modified:
         return (then := _seconds(said.modified)) is not None and then == _seconds(held.modified)
-    return True
+    return bool(held.etag or said.modified)
 
 
 def bare(etag: str) -> str:

@@ -1,7 +1,10 @@
 """By default, a job sees its sources as they were when it began, or later."""
 
+import functools
 import hashlib
+import http.server
 import math
+import os
 import pickle
 import threading
 import warnings
@@ -340,3 +343,62 @@ def test_a_token_for_each_worker_is_one_owner_for_the_job(origin, open_cache):
         token.token = f"minted in epoch {epoch}"
         assert in_forks(1, lambda _: cache.get_many(objects)) == [list(objects.values())]
     assert statuses(origin) == [200] * 10
+
+
+DATE = "Mon, 05 Jan 2026 10:00:00 GMT"
+
+
+@each_way
+def test_a_date_says_nothing_of_another_tenants_object(origin, tenant, read):
+    bodies = {"alice": b"hers", "bob": b"his!"}
+    origin.always["*"] = lambda seen: Reply(body=bodies[_who(seen)], modified=DATE)
+    for name in [*bodies] * 2:
+        assert read(*tenant(name)) == bodies[name]
+
+
+@pytest.mark.parametrize("first", ["nothing", "an error"])
+def test_a_hooks_first_answer_may_be_no_credentials(origin, open_cache, first):
+    _serve(origin, bodies := {"alice": b"hers", "bob": b"his"})
+
+    def hook(name, url, refresh):
+        if url.endswith("/public") and first == "an error":
+            raise OSError("no token yet")
+        return {} if url.endswith("/public") else {"Authorization": name}
+
+    caches = {n: open_cache(http=HttpOptions(auth=functools.partial(hook, n))) for n in bodies}
+    for cache in caches.values():
+        cache.get_many([f"{origin.base}/public"], return_exceptions=True)
+    assert {name: cache.get(f"{origin.base}/a") for name, cache in caches.items()} == bodies
+
+
+@each_way
+def test_an_older_file_put_back_is_seen_on_pythons_own_server(tmp_path, open_cache, read):
+    def put(data, time):
+        (tmp_path / "a").write_bytes(data)
+        os.utime(tmp_path / "a", (time, time))
+
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/a"
+        try:
+            put(b"the newer one", 2e9 - 5e8)
+            assert read(open_cache(), url) == read(cache := open_cache(), url) == b"the newer one"
+            assert cache.stats().downloads == 1
+            put(b"the older one", 1e9)
+            assert read(open_cache(), url) == b"the older one"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_download_that_began_before_a_job_is_not_current_for_it(origin, open_cache, is_plain):
+    slow, earlier = Reply(pause_at=10, resume=threading.Event()), open_cache()
+    if is_plain:
+        earlier.get(origin.add("/opens-a-connection", b""))
+    earlier.hint([url := origin.add("/a", content(KB), slow)])
+    origin.wait_for(lambda: origin.requests("/a") and origin.requests("/a")[0].sent)
+    origin.add("/a", b"new")
+    later = open_cache()
+    slow.resume.set()
+    assert earlier.get(url) == content(KB) and later.get(url) == b"new"

@@ -143,3 +143,11 @@ def test_one_tenant_is_not_given_another_s_listing(scripted_s3, open_cache, sete
         options = {"revalidate_after": 600, "http": HttpOptions(retries=0)}
         list_urls("s3://bucket/", cache=open_cache(**options))
     assert list_urls("s3://bucket/", cache=open_cache(offline=True)) == ["s3://bucket/mine"]
+
+
+def test_a_listing_begins_the_job_of_the_dataset_that_is_made_of_it(gs, open_cache):
+    cache = open_cache()
+    for data in (b"old", b"new"):
+        gs.put("d/a", data)
+        cache.get(gs.put("other", b""))
+        assert list(UrlDataset(list_urls(gs.root + "d/", cache=cache), cache=cache)) == [data]

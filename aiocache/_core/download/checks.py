@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from itertools import islice
@@ -37,9 +38,15 @@ def is_doubted(target: Target) -> bool:
     return isinstance(target.since, Rule) and target.since.is_doubted
 
 
+def to_ask_about(target: Target, old: Entry | Summary) -> Version:
+    """Two tenants' objects may well have the same date."""
+    version = Version.decode(old.meta)
+    return version if owns(target, old) else version._replace(modified="")
+
+
 def is_same(version: Version, size: int | None, old: Version, old_size: int) -> bool:
-    """For a server that ignores conditions. Only a strong ETag says that the bytes are the same."""
-    return size == old_size and version.etag == old.etag != "" and not old.etag.startswith("W/")
+    """For a server that ignores conditions, or whose 304 does not say which version it has."""
+    return size == old_size and version.validator == old.validator != ""
 
 
 async def excuse(
@@ -65,32 +72,36 @@ async def excuse(
 
 async def identify(services: Services, target: Target) -> None:
     """Bring the target's rule up to date: its host may have failed since, or the `auth` hook's
-    credentials may not be known yet. The machine asks the hook once in a job, since it may give
-    each worker a token of its own."""
+    credentials may not be known yet. The first that it gives on the machine stand for the whole
+    job, since it may give each worker a token of its own."""
     if not isinstance(target.since, Rule):
         return
     if target.since.is_per_job and services.freshness.is_resting(target.url):
         target.since, target.ticket = services.freshness.since(target.url, target.is_list), None
-    if not (isinstance(target.since, Rule) and target.since.owner == owners.UNKNOWN):
+    freshness, job = services.freshness, services.settings.job
+    if not (isinstance(target.since, Rule) and services.settings.http.auth is not None):
         return
-    freshness, origin, job = services.freshness, urls.origin(target.url), services.settings.job
-
-    async def ask() -> bytes:
+    if freshness.owners.awaits_hook(target.url):
+        origin, of_hook = urls.origin(target.url), b""
         with contextlib.suppress(Refused):  # The request itself will say what is wrong.
-            return owners.digest(await services.hook_headers(target.url)).encode()
-        return b""
+            of_hook = owners.digest(await services.hook_headers(target.url)).encode()
 
-    if freshness.owners.of(target.url) == owners.UNKNOWN:
-        of_hook, _ = await services.once(f"owner {job.name} {origin}", job.began, ask)
+        async def own() -> bytes:
+            return of_hook
+
+        if of_hook:
+            of_hook, _ = await services.once(f"owner {job.name} {origin}", job.began, own)
         freshness.owners.learn(origin, of_hook.decode())
-    target.since, target.ticket = freshness.since(target.url, target.is_list), None
+    if target.since.owner != freshness.owners.of(target.url):
+        target.since, target.ticket = freshness.since(target.url, target.is_list), None
 
 
 async def is_current(services: Services, target: Target, old: Entry | Summary, size: int) -> bool:
-    """Ask with a request for one byte. `old` describes an object of `size` bytes, and will be
+    """Ask, and read no body. `old` describes an object of `size` bytes, and will be
     accepted from now on if this returns True."""
-    known, first = Version.decode(old.meta), FirstRequest()
-    request = Request(target.url, 0, 1, None, known, first, may_excuse(target, old))
+    known, asked = to_ask_about(target, old), time.time()
+    stop = 1 if known.ranges else None
+    request = Request(target.url, 0, stop, None, known, FirstRequest(), may_excuse(target, old))
     try:
         with contextlib.closing(await services.open(request)) as body:
             if not is_same(body.version, body.size, known, size):
@@ -104,11 +115,11 @@ async def is_current(services: Services, target: Target, old: Entry | Summary, s
             return True
         raise
     services.freshness.answered(target.url)
-    await services.io(confirm, services.tiers, [(target.since, old)])
+    await services.io(confirm, services.tiers, [(target.since, old)], asked)
     return True
 
 
-def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) -> bool:
+def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]], asked: float) -> bool:
     """Confirm the copies whose ETag is the one that a listing has just given for their URL. Returns
     whether any of the URLs has a copy. It blocks."""
     remaining, is_any_cached = iter(listed), False
@@ -126,7 +137,7 @@ def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]]) ->
                 confirmed += [] if is_accepted else [(since, found)]
             elif is_accepted and handle_keys.freshness.has_listed():
                 changed.append((found.key, found.checksum))
-        confirm(tiers, confirmed)
+        confirm(tiers, confirmed, asked)
         tiers.confirm(changed, 0.0)  # An earlier listing of this job may have confirmed them.
     return is_any_cached
 
@@ -187,7 +198,8 @@ class Confirmations:
     def _note(self, batch: list[PendingDownload]) -> list[Outcome | bool]:
         tiers = self._services.tiers
         olds = [each.target.old for each in batch if each.target.old is not None]
-        confirm(tiers, [(each.target.since, old) for each, old in zip(batch, olds, strict=True)])
+        confirmed = [(each.target.since, old) for each, old in zip(batch, olds, strict=True)]
+        confirm(tiers, confirmed, min(each.asked for each in batch))
         tiers.promote({each.target.key: ANY_TIME for each in batch if _is_read(each)})
         return [self._entry(each) if each.wants_entry else None for each in batch]
 

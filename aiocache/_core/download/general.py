@@ -17,7 +17,7 @@ from aiocache._core.schedule.pending import BodyStart, PendingDownload, Priority
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
 from aiocache.errors import FetchError, NotFoundError
-from aiocache.fetchers.base import Body, Changed, FirstRequest, NotModified, Request, Version
+from aiocache.fetchers.base import Body, Changed, FirstRequest, NotModified, Request
 from aiocache.fetchers.http.plain import SMALL
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
@@ -162,7 +162,7 @@ class Download:
         services, target = self._services, self._target
         if stale is None or checks.is_doubted(target):
             return await services.open(Request(target.url, first=first, is_check=stale is not None))
-        known, is_check = Version.decode(stale.meta), checks.may_excuse(target, stale)
+        known, is_check = checks.to_ask_about(target, stale), checks.may_excuse(target, stale)
         body = await services.open(Request(target.url, 0, None, None, known, first, is_check))
         services.freshness.answered(target.url)
         if checks.is_same(body.version, body.size, known, stale.size):
@@ -174,7 +174,7 @@ class Download:
         tiers, target = self._tiers, self._target
         tiers.counts[Count.not_modified] += 1
         self._services.freshness.answered(target.url)
-        freshness.confirm(tiers, [(target.since, old)])
+        freshness.confirm(tiers, [(target.since, old)], self._pending.asked)
         found = tiers.peek(target.key, ANY_TIME)
         return found if found is not None and head_of(found).checksum == old.checksum else None
 
@@ -192,7 +192,7 @@ class Download:
             services.note_size(size)
         while size is not None and size > SMALL and not pending.has_room(size):
             await self._pause(body, lambda: pending.has_room(size))
-        if self._replaces and self._target.sha256 is None:
+        if self._replaces and self._target.sha256 is None and not checks.is_doubted(self._target):
             await services.io(self._forget)
         limit = _FOLLOWED_BLOB if pending.is_followed else LARGEST_PACKED
         chunks: list[bytes] = []
@@ -282,7 +282,7 @@ class Download:
                 raise wrong_digest(target, actual)
         if self._replaces:
             await services.io(self._forget)
-        entry = self._tiers.entry(target.key, data, body.version.encode())
+        entry = self._tiers.entry(target.key, data, body.version.encode(), self._pending.asked)
         self._count(len(data))
         if body.confirmed or target.sha256 is not None:
             await services.publisher.store(entry, self._version)

@@ -7,10 +7,10 @@ from typing import cast
 
 from aiocache import _trace
 from aiocache._core import tracing
-from aiocache._core.download.checks import Confirmations
+from aiocache._core.download.checks import Confirmations, to_ask_about
 from aiocache._core.schedule.pending import Outcome, PendingDownload, Priority
 from aiocache._core.services import Services
-from aiocache.fetchers.base import FirstRequest, Version
+from aiocache.fetchers.base import FirstRequest
 from aiocache.fetchers.http.plain import LARGEST, SMALL, PlainRequest
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
@@ -49,7 +49,7 @@ class PlainDownloads:
             return False
         conditions = _NO_CONDITIONS
         if (old := target.old) is not None:
-            if old.size > LARGEST or not (conditions := Version.decode(old.meta).conditions()):
+            if old.size > LARGEST or not (conditions := to_ask_about(target, old).conditions()):
                 return False
         download.request = self._services.send_plain(target.url, host, self, download, conditions)
         return download.request is not None
@@ -82,7 +82,8 @@ class PlainDownloads:
         if download.trace_number:
             _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
             _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
-        entry = tiers.entry(key, cast("bytes", body), version + download.target.since.tag)
+        meta = version + download.target.since.tag
+        entry = tiers.entry(key, cast("bytes", body), meta, download.asked)
         publisher = self._services.publisher
         publisher.add(entry, download.version, self._published, request, _is_read_later(download))
         self._arrived()
@@ -91,7 +92,7 @@ class PlainDownloads:
         if (old := request.subject.target.old) is None:
             return False
         known = old.meta.split(b"\n")
-        return etag in (b"", known[0]) if known[0] else modified in (b"", known[1])
+        return etag in (b"", known[0]) if known[0] else modified == known[1]
 
     def not_modified(self, request: PlainRequest) -> None:
         download: PendingDownload = request.subject

@@ -22,8 +22,10 @@ from aiocache._core.services import Services
 from aiocache._core.settings import Settings
 from aiocache._process import fork
 from aiocache.errors import FetchError
+from aiocache.fetchers.base import Version
 from aiocache.fetchers.urls import Url
 from aiocache.stores.blobs.blob import Blob
+from aiocache.stores.since import Summary
 from aiocache.stores.tiers import Tiers
 
 _NOBODY = Waiter()
@@ -114,18 +116,21 @@ class Engine:
         found: Stored = (await waiter.outcomes())[0]
         return found
 
-    async def refetch(self, target: Target, is_passing: bool) -> None:
-        """Once in a job. If it fails, the copy stays."""
+    async def refetch(self, target: Target, old: Summary) -> bool:
+        """Once in a job. If it fails, the copy stays. Returns whether it brought other bytes, as a
+        process that read the old ones may come after the one that replaced them."""
 
         async def download() -> bytes:
             await checks.identify(self.services, target)
             doubted = Target(target.url, target.key, self.services.freshness.doubting(target.url))
             with contextlib.suppress(FetchError):
                 await self.fetch(doubted, Priority.DEMAND, False)
-            return b""
+            new = await self.io(self.tiers.summary, target.key)
+            return b"" if new and new.checksum == old.checksum else b"changed"
 
-        since = max(self.services.settings.job.began, (time.time() - _PAGE_LASTS) * is_passing)
-        await self.services.once(f"refetched {target.key.hex()}", since, download)
+        lasts = (time.time() - _PAGE_LASTS) * Version.decode(old.meta).is_passing
+        since = max(self.services.settings.job.began, lasts)
+        return bool((await self.services.once(f"refetched {target.key.hex()}", since, download))[0])
 
     def hint(self, urls: list[Url]) -> None:
         is_idle = not self._hints

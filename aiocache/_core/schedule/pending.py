@@ -102,6 +102,8 @@ class PendingDownload:
     task: asyncio.Task[Stored] | None = None
     #: The key's version in the tiers when it started.
     version: int = 0
+    #: When it started. A job that began later may not take its reply as current.
+    asked: float = 0.0
     #: Whether it has the key's claim, and whether it is waiting for another process that has.
     is_claimed: bool = False
     is_elsewhere: bool = False

@@ -270,7 +270,7 @@ class Scheduler:
     def _take(
         self, queue: HostQueue, line: Line, count: int, chosen: list[PendingDownload]
     ) -> None:
-        waiting, before = queue.waiting[line], len(chosen)
+        waiting, before, now = queue.waiting[line], len(chosen), time.time()
         while count and waiting:
             download = waiting.popitem(last=False)[0]
             download.line = None
@@ -278,7 +278,7 @@ class Scheduler:
             if download.priority is _AHEAD and not download.has_room(None):
                 download.is_parked = True
                 continue
-            download.has_started = True
+            download.has_started, download.asked = True, now
             download.version = self._tiers.version(download.target.key)
             chosen.append(download)
             count -= 1

@@ -115,8 +115,22 @@ def test_a_bad_sample_is_fetched_once_more_in_each_job(origin, make):
     assert [seen.status for seen in origin.requests("/a.jpg")] == [200, 200, 304, 200]
 
 
-def test_a_second_fetch_that_fails_leaves_the_copy_and_the_error(origin, make, cache):
-    url = origin.add("/a.jpg", b"garbage", Reply(), Reply(status=403))
+def test_a_sample_that_another_reader_has_mended_meanwhile_is_read_again(origin, cache):
+    url, other = origin.add("/a.jpg", b"pixels", PAGE), []
+
+    def decode(data):
+        if not other:
+            other.append(None)
+            assert dataset[0] == b"pixels"
+        return _decode(data)
+
+    dataset = UrlDataset([url], cache=cache, transform=decode)
+    assert dataset[0] == b"pixels"
+
+
+@pytest.mark.parametrize("faults", [[], [Reply(cut=3)]])
+def test_a_second_fetch_that_fails_leaves_the_copy_and_the_error(origin, make, cache, faults):
+    url = origin.add("/a.jpg", b"garbage", Reply(), *faults, Reply(status=403))
     with pytest.raises(ValueError, match="not an image"):
         make()[0]
     assert cache.contains(url)
