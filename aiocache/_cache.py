@@ -9,9 +9,9 @@ from aiocache._core import keys, references, values
 from aiocache._core.base import CacheBase
 from aiocache._core.files import AsyncFile
 from aiocache._core.prefetching import Prefetch, PrefetchReport
-from aiocache._core.reading import Reader
 from aiocache._core.references import Ref
 from aiocache._core.runners import LoopRunner
+from aiocache._core.seeking import SeekingReader
 from aiocache._core.streaming import Stream
 from aiocache._formats.buffers import flatten
 from aiocache._process.tasks import clean_up
@@ -79,7 +79,7 @@ class Cache(CacheBase):
     async def open(self, url: Url) -> AsyncIterator[AsyncFile]:
         """A seekable binary file, readable while it downloads. Its reads are awaited."""
         target = self._operations.target(url)
-        reader = Reader(self._operations, target)
+        reader = SeekingReader(self._operations, target)
         with contextlib.closing(AsyncFile(reader, redact(target.url))) as file:
             await reader.open()
             yield file

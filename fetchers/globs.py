@@ -29,12 +29,20 @@ def is_pattern(url: str) -> bool:
     """Whether it stands for a listing, where patterns are taken."""
     if not urls.is_literal(url):
         return False
+    if urls.is_member(url):
+        name, archive = urls.split_member(url)
+        return is_glob(name) or (not urls.is_member(archive) and is_pattern(archive))
     if url.endswith("/") or _WILDCARD.search(url):
         return True
     # A bucket or a repository alone stands for all that it holds.
     if (scheme := urls.scheme(url)) == "hf":
         return is_repository(url)
     return scheme in urls.BUCKETS and not urls.split(url)[1]
+
+
+def is_glob(name: str) -> bool:
+    """Whether a name in an archive stands for many."""
+    return not name or name.endswith("/") or bool(_WILDCARD.search(name))
 
 
 class Glob:

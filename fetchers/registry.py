@@ -47,7 +47,7 @@ def register(
     """
     if not isinstance(scheme, str) or not re.fullmatch(r"[a-z][a-z0-9+.-]*", scheme):
         raise ValueError(f"{scheme!r} is not a scheme. Give a lower-case name, without '://'.")
-    if scheme in (*urls.PLAIN, *urls.BUCKETS):
+    if scheme in (*urls.PLAIN, *urls.BUCKETS, "zip"):
         raise ValueError(f"{scheme} is built in and cannot be replaced. Choose another name.")
     if (read is None) == (locate is None):
         raise TypeError("Give either read or locate.")
@@ -80,6 +80,8 @@ class Schemes:
         if (service := self.services.get(scheme)) is not None:
             if service.problem:
                 raise Refused(service.problem)
+        elif scheme == "zip":
+            raise Refused("This names no archive. Write zip://MEMBER::URL")
         elif scheme not in urls.PLAIN and scheme not in registered:
             raise Refused(
                 f"{scheme}:// is not supported. Use http(s)://, s3://, gs://, az://, hf://, file://,"
@@ -109,6 +111,8 @@ class Schemes:
                 return ""
         if (service := self.services.get(scheme)) is not None:
             return service.host(url)
+        if urls.is_member(url):
+            return self.host(urls.outermost(url))
         return "" if scheme in urls.PLAIN else f"{scheme}://"
 
 

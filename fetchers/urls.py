@@ -18,6 +18,7 @@ Url = str | os.PathLike[str]
 
 HTTP = ("http://", "https://")
 PIPE = "pipe:"
+ZIP = "zip://"
 LONGEST = 65536
 PLAIN = ("http", "https", "file", "pipe")
 BUCKETS = ("s3", "gs", "az", "hf")
@@ -48,6 +49,7 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 _FILE_NAME = re.compile(r"[\w./+-]*/[\w.+-]+\.\w{1,7}")
+_MEMBERS = re.compile(r"(?:zip://.*?::)+", re.I | re.S)
 _PORT = re.compile(r"[^:]*(:\d*)?|\[.*\](:\d*)?")
 
 
@@ -64,8 +66,48 @@ def is_http(url: str) -> bool:
 
 
 def is_remote(url: str) -> bool:
-    """Whether it is neither a file nor a command."""
-    return url.startswith(HTTP) or scheme(url) not in ("file", "pipe")
+    """Whether it is neither a file nor a command, nor in an archive that is one."""
+    return url.startswith(HTTP) or scheme(outermost(url)) not in ("file", "pipe")
+
+
+def is_local(url: str) -> bool:
+    """Whether it is a file, or in an archive that is one."""
+    return scheme(outermost(url)) == "file"
+
+
+def is_member(url: str) -> bool:
+    return "::" in url and url[: len(ZIP)].lower() == ZIP
+
+
+def split_member(url: str) -> tuple[str, str]:
+    """The member's name and its archive's URL."""
+    name, _, archive = url[len(ZIP) :].partition("::")
+    return name, archive
+
+
+def member_name(name: str) -> str:
+    """A member's name as a URL has it. No colon is left that could pass for the start of `::`, or
+    whoever chose the name would choose the archive too."""
+    if ":" in name:
+        name = re.sub(r":(?=:|\Z)", "%3A", name)
+    name = name.replace("\\", "/")
+    return re.sub(r"^(?:\.?/)+", "", name) if name.startswith(("/", "./")) else name
+
+
+def member_url(name: str, archive: str) -> str:
+    return f"{ZIP}{member_name(name)}::{archive}"
+
+
+def outermost(url: str) -> str:
+    """The URL that its bytes come from: for a member, that of the archive around all others."""
+    return url[members.end() :] if (members := _MEMBERS.match(url)) else url
+
+
+def named_part(url: str) -> str:
+    """The part of a URL that ends with the object's own name."""
+    if is_member(url):
+        return ZIP + split_member(url)[0]
+    return url if is_literal(url) else re.split(r"[?#]", url)[0]
 
 
 def may_expire(url: str) -> bool:
@@ -74,12 +116,16 @@ def may_expire(url: str) -> bool:
 
 
 def is_literal(url: str) -> bool:
-    """Whether it is of a bucket or a registered source, where % ? # are letters of the name."""
+    """Whether it is of a bucket, a zip or a registered source, where % ? # are plain letters."""
     return scheme(url) not in PLAIN
 
 
 def join(base: str, name: str) -> str:
-    """`urljoin`, which also knows literal URLs. For those, `name` stays within the bucket."""
+    """`urljoin`, which also knows literal URLs. For those, `name` stays within the bucket or
+    the archive."""
+    if is_member(base):
+        inner, archive = split_member(base)
+        return member_url(join(f"{ZIP}/{inner}", name)[len(ZIP) :], archive)
     if not is_literal(base):
         return urljoin(base, name)
     start, path = split(base)
@@ -108,6 +154,8 @@ def identity(url: str) -> str:
         return url
     if kind == "pipe":
         return url
+    if kind == "zip" and (archive := outermost(url)) != url:
+        return url[: len(url) - len(archive)] + identity(archive)
     if kind not in PLAIN:
         return kind + url[len(kind) :]
     url = url.partition("#")[0]
@@ -159,7 +207,9 @@ def wire_target(url: str) -> str:
 def redact(url: str) -> str:
     """For messages: no password, no parameter that looks like a secret, no command line."""
     url = url[:LONGEST]  # A longer one is being refused, which must not take time or memory.
+    whole, url = url, outermost(url)
     text = _redact_command(url[len(PIPE) :]) if url.startswith(PIPE) else _redact_url(url)
+    text = whole[: len(whole) - len(url)] + text
     shown = re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
     return shown if len(shown) <= 2000 else f"{shown[:2000]}..."
 

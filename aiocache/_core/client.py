@@ -16,7 +16,7 @@ from aiocache._core.base import CacheBase
 from aiocache._core.download import ranges
 from aiocache._core.download.digests import digest_of, is_wanted
 from aiocache._core.download.large import NotKept
-from aiocache._core.files import BUFFER, RawFile
+from aiocache._core.files import BUFFER, File
 from aiocache._core.keys import Keys, Target
 from aiocache._core.operations import MENDS, Operations, unmendable
 from aiocache._core.prefetching import Prefetch, PrefetchReport
@@ -24,9 +24,11 @@ from aiocache._core.reading import Reader
 from aiocache._core.runners import LoopRunner, ThreadRunner, drive, for_caller
 from aiocache._core.schedule import lookup
 from aiocache._core.schedule.pending import Priority
+from aiocache._core.seeking import SeekingReader
 from aiocache._core.settings import check as check_settings
 from aiocache._core.window import Slot, Window
-from aiocache.fetchers.urls import Url
+from aiocache.fetchers.base import Refused, refusal_of
+from aiocache.fetchers.urls import Url, scheme
 from aiocache.stores.tiers import Tiers
 
 __all__ = [
@@ -34,11 +36,11 @@ __all__ = [
     "MENDS",
     "CacheBase",
     "Client",
+    "File",
     "Keys",
     "NotKept",
     "Prefetch",
     "PrefetchReport",
-    "RawFile",
     "Reader",
     "Slot",
     "Target",
@@ -110,6 +112,10 @@ class Client:
         """A file to read at any offset, once its own `open` has been awaited."""
         return Reader(self._operations, target)
 
+    def open_lazily(self, target: Target) -> SeekingReader:
+        """`open` for a user's `File`, which may read only parts of the object."""
+        return SeekingReader(self._operations, target)
+
     @contextlib.contextmanager
     def read_list(self, url: Url) -> Iterator[BinaryIO]:
         """`SyncCache.open` for a list, a label file or a manifest, which each job fetches again if
@@ -145,6 +151,15 @@ class Client:
 
     async def matches(self, pattern: str) -> list[str]:
         return await listings.matches(self._operations, pattern)
+
+    def split(self, url: str) -> tuple[str, str]:
+        """The part of a bucket's URL that cannot be listed, and the rest."""
+        schemes = self.settings.schemes
+        try:
+            schemes.check(scheme(url))
+            return schemes.split(url)
+        except Refused as refusal:
+            raise refusal_of(url, refusal) from refusal.__cause__
 
     async def folder(self, root: str, prefix: str, *, any_one: bool) -> list[str]:
         return await listings.folder(self._operations, root, prefix, any_one=any_one)

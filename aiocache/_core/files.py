@@ -10,14 +10,15 @@ from typing import Any, BinaryIO
 
 from aiocache._core.keys import Target
 from aiocache._core.operations import Operations
-from aiocache._core.reading import Reader
 from aiocache._core.runners import drive
+from aiocache._core.seeking import SeekingReader
 from aiocache._sizes import KIB, MIB
 from aiocache.fetchers import local
 from aiocache.fetchers.urls import redact
 
 BUFFER = 128 * KIB
 _LARGEST_READ = 64 * MIB
+_ALL = 1 << 62
 
 
 def _sought(offset: int, whence: int, position: int, size: int | None) -> int:
@@ -32,9 +33,11 @@ def _sought(offset: int, whence: int, position: int, size: int | None) -> int:
 
 
 class RawFile(io.RawIOBase):
-    def __init__(self, reader: Reader, name: str) -> None:
+    def __init__(self, reader: SeekingReader, name: str) -> None:
         self.name = name
         self.mode = "rb"
+        #: The offset at which the user's latest read of a known size ends.
+        self.wanted = 0
         self._reader = reader
         self._position = 0
 
@@ -51,10 +54,14 @@ class RawFile(io.RawIOBase):
         return len(data)
 
     def readall(self) -> bytes:
-        return b"".join(iter(lambda: self._read(_LARGEST_READ), b""))
+        self.wanted = _ALL
+        try:
+            return b"".join(iter(lambda: self._read(_LARGEST_READ), b""))
+        finally:
+            self.wanted = 0
 
     def _read(self, count: int) -> bytes:
-        data = drive(self._reader.read(self._position, count))
+        data = drive(self._reader.read(self._position, count, self.wanted))
         self._position += len(data)
         return data
 
@@ -63,16 +70,45 @@ class RawFile(io.RawIOBase):
         self._position = _sought(offset, whence, self._position, size)
         return self._position
 
+    def tell(self) -> int:
+        return self._position
+
     def close(self) -> None:
         if not self.closed:
             self._reader.close()
         super().close()
 
 
+class File(io.BufferedReader):
+    """The buffer would hide how much the user asks for, which is all that should be fetched."""
+
+    def __init__(self, reader: SeekingReader) -> None:
+        self._reader = reader
+        self._raw = RawFile(reader, redact(reader.url))
+        super().__init__(self._raw, BUFFER)
+        try:
+            drive(self._reader.open())
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if not self._reader.is_settled:
+            self._raw.wanted = self.tell() + (size or 0)
+        return _read(self, size)
+
+    def readinto(self, buffer: Any, /) -> int:
+        self._raw.wanted = self.tell() + memoryview(buffer).nbytes
+        return super().readinto(buffer)
+
+
+_read = io.BufferedReader.read
+
+
 class AsyncFile:
     """A binary file whose reads are awaited. `seek` and `tell` are plain calls."""
 
-    def __init__(self, reader: Reader, name: str) -> None:
+    def __init__(self, reader: SeekingReader, name: str) -> None:
         self.name = name
         self.closed = False
         self._reader = reader
@@ -89,12 +125,12 @@ class AsyncFile:
         if self.closed:
             raise ValueError("I/O operation on closed file.")
         parts, position = [], self._position
-        left = 1 << 62 if size is None or size < 0 else size
+        left = _ALL if size is None or size < 0 else size
         while left:
             at = position - self._buffer_at
             if not 0 <= at < len(self._buffer):
                 count = BUFFER if line else max(BUFFER, min(left, _LARGEST_READ))
-                data = await self._reader.read(position, count)
+                data = await self._reader.read(position, count, 0 if line else position + left)
                 self._buffer, self._buffer_at, at = data, position, 0
                 if not data:
                     break
@@ -129,8 +165,5 @@ def opened(operations: Operations, target: Target) -> Iterator[BinaryIO]:
         with local.open_file(target.url) as file:
             yield file
         return
-    reader = Reader(operations, target)
-    with RawFile(reader, redact(target.url)) as raw:
-        drive(reader.open())
-        with io.BufferedReader(raw, BUFFER) as file:
-            yield file
+    with File(SeekingReader(operations, target)) as file:
+        yield file

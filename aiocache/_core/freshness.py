@@ -14,11 +14,12 @@ import time
 from collections.abc import Sequence
 from hashlib import sha256
 
+from aiocache._core.archives.editions import MemberRule
 from aiocache._core.settings import Settings
 from aiocache.errors import FetchError
 from aiocache.fetchers.base import Version
 from aiocache.fetchers.owners import Owners
-from aiocache.fetchers.urls import HTTP, Url, as_text
+from aiocache.fetchers.urls import HTTP, Url, as_text, is_member, split_member
 from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
 from aiocache.stores.since import ANY_TIME, Since, Summary
@@ -36,7 +37,7 @@ _NO_OWNER = b"\n", b"r", b"p"
 _REFUSALS = 8
 #: Seconds for which such a host is left alone. They double while it goes on failing.
 _FIRST_REST, _LONGEST_REST = 5.0, 600.0
-_MOST_EXCUSED = 1 << 16
+_MOST_EXCUSED = _MOST_ARCHIVES = 1 << 16
 #: Seconds after a listing in which another dataset may join its job.
 _MADE_TOGETHER = 60.0
 
@@ -116,6 +117,7 @@ class Freshness:
         self._excused: dict[bytes, None] = {}
         self._rules: dict[tuple[str, bool, bool], Rule] = {}
         self._usual: Since | None = None
+        self._archives: dict[str, MemberRule] = {}
         self._listed: tuple[float, list[int]] | None = None
         self._reset()
 
@@ -135,7 +137,7 @@ class Freshness:
         self._settings.job.begin()
         self.owners.forget()
         self._refusals.clear()
-        self._rests, self._excused, self._rules = {}, {}, {}
+        self._rests, self._excused, self._rules, self._archives = {}, {}, {}, {}
         self._reset()
 
     def _reset(self) -> None:
@@ -154,9 +156,18 @@ class Freshness:
                 return ANY_TIME
         elif self._usual is not None and url.startswith(HTTP) and not is_list:
             return self._usual
+        if is_member(url):
+            return self.of_members(split_member(url)[1])
         if self._settings.offline:
             return ANY_TIME
         return self._rule(self.owners.of(url), is_list, self.is_resting(url))
+
+    def of_members(self, archive: str) -> MemberRule:
+        if (rule := self._archives.get(archive)) is None:
+            if len(self._archives) >= _MOST_ARCHIVES:
+                self._archives = {}
+            rule = self._archives[archive] = MemberRule(math.inf)
+        return rule
 
     def is_resting(self, url: str) -> bool:
         rest = self._rests.get(self._settings.schemes.host(url)) if self._rests else None

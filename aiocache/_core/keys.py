@@ -2,7 +2,8 @@
 
 A key is 15 bytes of SHA-256, so that no list of URLs can be made to collide, and one byte for its
 namespace. What is hashed for an object in a bucket is `\\0bucket\\0ENDPOINT\\0URL`, so it depends
-on neither region nor credentials. These rules are part of the stored format.
+on neither region nor credentials. For a member of a zip it is `\\0member\\0`, the archive's key and
+the member's name. These rules are part of the stored format.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from aiocache.fetchers.base import Refused, refusal_of
 from aiocache.fetchers.urls import HTTP, LONGEST, Url, as_text
 from aiocache.stores.since import ANY_TIME, Since, Summary
 
+#: Archives within archives.
+_DEEPEST = 4
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
@@ -72,9 +75,24 @@ class Keys:
             )
         if kind == "pipe" and not settings.allow_pipe:
             raise Refused("A pipe: URL runs a shell command. If you trust it, pass allow_pipe=True")
+        if kind == "zip" and urls.is_member(url):
+            return self._of_member(url)
         settings.schemes.check(kind)
-        if kind == "file" and not settings.cache_local:
-            return b""
+        return b"" if kind == "file" and not settings.cache_local else self._hash(url)
+
+    def _of_member(self, url: str) -> bytes:
+        name, archive = urls.split_member(url)
+        if urls.is_member(archive) and url.count("::", 0, -len(urls.outermost(url))) > _DEEPEST:
+            raise Refused(f"Archives may be nested {_DEEPEST} deep. Unpack the outer ones")
+        spelled = _encode(urls.member_name(name), "A name")
+        return sha256(b"\0member\0" + self.of_archive(archive) + spelled).digest()[:15] + b"\0"
+
+    def of_archive(self, url: str) -> bytes:
+        """A local one has a key too, since its members are cached."""
+        return self.of_url(url) or self._hash(url)
+
+    def _hash(self, url: str) -> bytes:
+        settings = self._settings
         name = self.name(url) if settings.key is None else self._with_endpoint(settings.key(url))
         return sha256(_encode(name, "The key function's result")).digest()[:15] + b"\0"
 

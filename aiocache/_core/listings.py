@@ -24,15 +24,20 @@ from aiocache._core import keys, values
 from aiocache._core.download.checks import vouch
 from aiocache._core.operations import Operations
 from aiocache._core.schedule.engine import Engine
+from aiocache._formats.zip import Directory
+from aiocache._process.tasks import each_of
 from aiocache.errors import CacheWarning, FetchError, FormatError, NotFoundError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused, refusal_of
 from aiocache.fetchers.buckets.base import Page
-from aiocache.fetchers.globs import Glob
+from aiocache.fetchers.globs import Glob, is_pattern
 from aiocache.stores.log.transaction import guarded
 from aiocache.stores.tiers import Tiers
 
 FORMAT = 1
+#: Where macOS puts the attributes of the files that it zips.
+_MAC_EXTRAS = "__MACOSX/"
+_ARCHIVES_AT_ONCE = 16
 
 
 class _Kept(NamedTuple):
@@ -44,6 +49,8 @@ class _Kept(NamedTuple):
 
 async def matches(operations: Operations, pattern: str) -> list[str]:
     """The URLs of the objects that match, in order of code points. There is at least one."""
+    if urls.is_member(pattern):
+        return await _members(operations, pattern)
     handle = operations.handle
     try:
         handle.settings.schemes.check(urls.scheme(pattern))
@@ -54,9 +61,40 @@ async def matches(operations: Operations, pattern: str) -> list[str]:
         raise refusal_of(pattern, refusal) from refusal.__cause__
     handle.keys.freshness.note_listing(handle.attach())
     if not found:
-        message = "No object matches this pattern. Check it; a * does not cross a /, and ** does"
-        raise NotFoundError(message, url=urls.redact(pattern))
+        raise _no_match(pattern)
     return [root + key for key in found]
+
+
+def _no_match(pattern: str, more: str = "") -> NotFoundError:
+    message = "No object matches this pattern. Check it; a * does not cross a /, and ** does"
+    return NotFoundError(message + more, url=urls.redact(pattern))
+
+
+async def _members(operations: Operations, pattern: str) -> list[str]:
+    """Archive by archive, if those are a pattern too."""
+    operations.target(pattern)  # It refuses what is not allowed, such as a command.
+    name, source = urls.split_member(pattern)
+    name = urls.member_name(name)
+    glob, is_many = Glob(name), is_pattern(source) and not urls.is_member(source)
+
+    def select(directory: Directory, archive: str) -> list[str]:
+        names = directory.names(glob.prefixes()[-1])
+        if _MAC_EXTRAS not in name:
+            names = (each for each in names if not each.startswith(_MAC_EXTRAS))
+        return [f"{urls.ZIP}{each}::{archive}" for each in glob.select(names)]
+
+    async def in_all(engine: Engine) -> list[tuple[list[str], str]]:
+        async def in_one(archive: str) -> tuple[list[str], str]:
+            directory = await engine.services.members.directory(archive)
+            return await engine.io(select, directory, archive), next(directory.names(), "")
+
+        return await each_of(in_one, archives, _ARCHIVES_AT_ONCE)
+
+    archives = await matches(operations, source) if is_many else [source]
+    listed = await operations.runner.on_loop(in_all)
+    if found := [url for some, _ in listed for url in some]:
+        return found
+    raise _no_match(pattern, f". The first member is {listed[0][1][:200]!r}")
 
 
 class _Listing:

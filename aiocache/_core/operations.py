@@ -223,9 +223,7 @@ class Operations:
         if not target.key:
             await self.runner.blocking(local.size, target.url)
             return urls.local_path(target.url)
-        name = target.url
-        if not urls.is_literal(name):
-            name = name.partition("?")[0].partition("#")[0]
+        name = urls.named_part(target.url)
         return await self.use(target, lambda content: Lease(tiers, content, name), to_disk=True)
 
     async def contains(self, url: Url) -> bool:
@@ -257,6 +255,8 @@ class Operations:
         if target.key:
             for key in (ranges.outline_key(target), target.key):
                 await self.runner.blocking(tiers.forget, key)
+        else:  # A local archive is then looked at again.
+            await self.runner.blocking(tiers.forget, self.handle.keys.of_archive(target.url))
 
 
 def cut(content: Blob | bytes, start: int = 0, stop: int | None = None) -> bytes:

@@ -1,4 +1,4 @@
-"""`open`: reading an object at any offset, while it may still be arriving."""
+"""Reading a whole object at any offset, while it may still be arriving."""
 
 from __future__ import annotations
 
@@ -77,6 +77,17 @@ class Reader(Waiter):
         if self._local is not None:
             return os.fstat(self._local.fileno()).st_size
         return None if self._content is None else _size_of(self._content)
+
+    @property
+    def version(self) -> Version:
+        return Version() if self._content is None else _version_of(self._content)
+
+    def is_arriving(self) -> bool:
+        """It blocks."""
+        source = self._content
+        if self._pending is not None and self._pending.is_done:
+            return False
+        return not source.is_complete() if isinstance(source, Blob) else type(source) is BodyStart
 
     async def size(self) -> int:
         while (size := self.known_size) is None:
@@ -193,7 +204,7 @@ class Reader(Waiter):
         validator = self._version.validator
         if resized or version.differs(self._version) or validator not in ("", version.validator):
             self._content = None
-            raise self._changed()
+            raise changed_meanwhile(self._target)
         self._unproven = not validator
 
     async def _prove(self) -> None:
@@ -210,7 +221,7 @@ class Reader(Waiter):
                         start += len(data)
                     same &= again.digest() == digest.digest()
                 if not same:
-                    raise self._changed()
+                    raise changed_meanwhile(self._target)
             except BaseException:
                 self._unproven = True
                 raise
@@ -227,11 +238,6 @@ class Reader(Waiter):
             digest.update(data)
             self._spans.append((first, start + len(data), digest))
 
-    def _changed(self) -> CorruptDataError:
-        return CorruptDataError(
-            f"{urls.redact(self._target.url)} changed while it was being read. Open it again."
-        )
-
     def _leave(self, engine: Engine) -> None:
         if self._pending is not None:
             pending, self._pending = self._pending, None
@@ -245,6 +251,12 @@ class Reader(Waiter):
             self._local.close()
         elif self._pending is not None or source is None:
             self._runner.post(self._leave)
+
+
+def changed_meanwhile(target: Target) -> CorruptDataError:
+    return CorruptDataError(
+        f"{urls.redact(target.url)} changed while it was being read. Open it again."
+    )
 
 
 def _size_of(source: Content) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiocache import _trace
 from aiocache._core import tracing
@@ -33,6 +33,9 @@ from aiocache.stores.log.records import Entry
 from aiocache.stores.since import Since
 from aiocache.stores.tiers import Tiers
 
+if TYPE_CHECKING:
+    from aiocache._core.archives.source import ZipSource
+
 T = TypeVar("T")
 
 _DISK_THREADS = 8
@@ -41,6 +44,9 @@ _PLAIN_SOURCES = HttpSource, BucketSource
 
 
 class Services:
+    #: Set by the engine, through which it reads its archives.
+    members: ZipSource
+
     def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
         self._keys = keys
         self.freshness = keys.freshness
@@ -120,6 +126,8 @@ class Services:
         return None
 
     async def open(self, request: Request) -> Body:
+        if urls.is_member(request.url):
+            return await self.members.open(request)
         if not self.tiers.trace_id:
             return await self._open(request)
         if not (number := request.first and request.first.number):
@@ -186,6 +194,7 @@ class Services:
     async def close(self) -> None:
         for close in self.closers:
             await close()
+        self.members.close()
         self.limits.close()
         self.claims.close()
         for source in self._sources.values():

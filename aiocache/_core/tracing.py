@@ -56,7 +56,9 @@ def describe(settings: Settings, tiers: Tiers) -> None:
 
 def shown(url: str) -> str:
     """Traces get passed around, so they keep less than an error does: no query at all."""
-    if url.startswith(urls.PIPE):
+    if (archive := urls.outermost(url)) != url:
+        text = url[: len(url) - len(archive)] + shown(archive)
+    elif url.startswith(urls.PIPE):
         text = " ".join(word.partition("?")[0] for word in urls.redact(url).split(" "))
     else:
         text = (urls.redact(url) if "@" in url else url).partition("?")[0].partition("#")[0]

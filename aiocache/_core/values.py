@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiocache._core import keys
-from aiocache._core.operations import Operations
-from aiocache._core.schedule.engine import Engine
 from aiocache._formats.buffers import flatten
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
@@ -16,6 +14,10 @@ from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import LARGEST_PACKED
 from aiocache.stores.since import ANY_TIME
 from aiocache.stores.tiers import Tiers
+
+if TYPE_CHECKING:
+    from aiocache._core.operations import Operations
+    from aiocache._core.schedule.engine import Engine
 
 
 def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:

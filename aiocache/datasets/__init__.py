@@ -2,6 +2,7 @@
 
 from aiocache.datasets._cached.dataset import Cached
 from aiocache.datasets._elastic import ElasticSampler
+from aiocache.datasets._folders import FolderDataset
 from aiocache.datasets._labels.dataset import LabelFileDataset
 from aiocache.datasets._lookahead.sampler import Lookahead
 from aiocache.datasets._mix import Mix
@@ -15,6 +16,7 @@ from aiocache.fetchers.http.pool import preload
 __all__ = [
     "Cached",
     "ElasticSampler",
+    "FolderDataset",
     "IndexedShardDataset",
     "LabelFileDataset",
     "Lookahead",

@@ -19,8 +19,8 @@ def test_the_public_names():
         " VerifyReport"
     )
     assert " ".join(aiocache.datasets.__all__) == (
-        "Cached ElasticSampler IndexedShardDataset LabelFileDataset Lookahead Mix RemoteDataset"
-        " ShardDataset UrlDataset aiter_samples iter_samples list_urls"
+        "Cached ElasticSampler FolderDataset IndexedShardDataset LabelFileDataset Lookahead Mix"
+        " RemoteDataset ShardDataset UrlDataset aiter_samples iter_samples list_urls"
     )
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 
 from aiocache._core import keys
+from aiocache._core.archives.editions import MemberRule
 from aiocache._core.freshness import Rule, confirm
 from aiocache._core.keys import Keys, Target
 from aiocache._core.schedule.pending import Outcome, PendingDownload, Stored
@@ -73,7 +74,13 @@ async def excuse(
 async def identify(services: Services, target: Target) -> None:
     """Bring the target's rule up to date: its host may have failed since, or the `auth` hook's
     credentials may not be known yet. The first that it gives on the machine stand for the whole
-    job, since it may give each worker a token of its own."""
+    job, since it may give each worker a token of its own. A member's rule must know the version of
+    its archive."""
+    if isinstance(target.since, MemberRule):
+        await services.members.identify(target.url)
+        target.since = services.freshness.since(target.url)
+        if target.old is not None:
+            target.ticket = None  # That copy may do after all.
     if not isinstance(target.since, Rule):
         return
     if target.since.is_per_job and services.freshness.is_resting(target.url):

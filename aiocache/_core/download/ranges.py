@@ -128,6 +128,23 @@ def _forget(tiers: Tiers, target: Target) -> int:
     return tiers.forget(outline_key(target))
 
 
+def _begin_outline(tiers: Tiers, target: Target, word: int, size: int, version: Version) -> Outline:
+    meta = version.encode()
+    token = hashlib.sha256(b"%d %d %b" % (word, size, meta)).digest()[:16]
+    entry = tiers.entry(outline_key(target), _OUTLINE.pack(token, size), meta)
+    tiers.store(entry, word)
+    return Outline(token, size, entry)
+
+
+def adopt(tiers: Tiers, target: Target, size: int, version: Version) -> Outline:
+    """The outline for a version that the source has just sent the start of. It blocks."""
+    if outline := find_outline(tiers, target, ANY_TIME):
+        if outline.size == size and outline.version.validator == version.validator:
+            return outline
+        tiers.forget(outline_key(target))
+    return _begin_outline(tiers, target, tiers.version(target.key), size, version)
+
+
 class RangeDownload:
     """Raises `NoRanges` if the source will only give the whole object."""
 
@@ -197,8 +214,4 @@ class RangeDownload:
             if outline.size != size or outline.version.differs(version):
                 raise Changed
             return outline
-        meta = version.encode()
-        token = hashlib.sha256(b"%d %d %b" % (self._version, size, meta)).digest()[:16]
-        entry = tiers.entry(outline_key(self._target), _OUTLINE.pack(token, size), meta)
-        tiers.store(entry, self._version)
-        return Outline(token, size, entry)
+        return _begin_outline(tiers, self._target, self._version, size, version)

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from aiocache import _trace
+from aiocache._core.archives.source import ZipSource
 from aiocache._core.download import checks
 from aiocache._core.download.large import NotKept
 from aiocache._core.download.ranges import RangeDownload, claim_key
@@ -40,6 +41,7 @@ class Engine:
         self.tiers, self.io, self.claims = tiers, services.io, services.claims
         self.closed = False
         self._keys = keys
+        services.members = ZipSource(self, keys)
         self._loop = asyncio.get_running_loop()
         #: Hints that have yet to be looked up.
         self._hints: list[Url] = []
@@ -47,11 +49,12 @@ class Engine:
         self._stop = asyncio.Event()
         self._lifetime = asyncio.create_task(self._live(), name="aiocache")
 
-    def spawn(self, work: Coroutine[Any, Any, Any]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run work that nobody waits for. It ends with the engine."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def fetch(self, target: Target, priority: Priority, to_disk: bool) -> Stored:
         while True:

@@ -24,13 +24,12 @@ from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 from aiocache.fetchers.urls import Url, as_text, redact, scrub
 
-_LOCAL = ("file", "pipe")
 #: In a file's name these are plain characters. In a URL they would mean something.
 _QUOTED = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
 
 # The starts of lines that a remote file may not be allowed. They only narrow the search.
 _NOT_HTTP = re.compile(rb"\n(?!https?://)")
-_NOT_RELATIVE = re.compile(rb"\n(?:[/\[]|(?i:file:|pipe:))")
+_NOT_RELATIVE = re.compile(rb"\n(?:[/\[]|(?i:file:|pipe:|zip:))")
 
 #: This many lines at the top show what a file is like.
 _TYPICAL = 20
@@ -56,39 +55,43 @@ class PathResolver:
     """A label file that is not on this machine is another party's word, so it reaches URLs only."""
 
     def __init__(self, label_file: str, data_dir: Url | None) -> None:
-        self._trusted = urls.scheme(label_file) == "file"
+        self._trusted = urls.is_local(label_file)
         folder = "" if data_dir is None else as_text(data_dir)
         kind = urls.scheme(folder)
         if kind == "pipe":
             raise ValueError("data_dir cannot be a command. Use a folder or a URL.")
         self._is_url, self._query = kind != "file", ""
-        if urls.is_literal(folder):
+        if urls.is_member(folder):
+            inner, archive = urls.split_member(folder)
+            self._folder = urls.member_url(inner.removesuffix("/") + "/", archive)
+        elif urls.is_literal(folder):
             self._folder = folder.removesuffix("/") + "/"
         elif data_dir is None and urls.is_literal(label_file):
             self._folder, self._is_url = urls.join(label_file, ""), True
         elif self._is_url:
             folder, mark, query = folder.partition("#")[0].partition("?")
             self._folder, self._query = folder.removesuffix("/") + "/", mark + query
-        elif data_dir is None and urls.scheme(label_file) not in _LOCAL:
+        elif data_dir is None and urls.is_remote(label_file):
             start, rest = urls.split(label_file)
             self._folder = start + re.split("[?#]", rest)[0].rpartition("/")[0] + "/"
             self._is_url = True
         else:
             self._folder = os.path.join(urls.local_path(folder), "")
         self._is_literal = urls.is_literal(self._folder)
+        self._archive = urls.split_member(self._folder) if urls.is_member(self._folder) else None
 
     def suspect_lines(self) -> re.Pattern[bytes] | None:
         """Matches the line end before every line that `resolve` might refuse."""
         if self._trusted:
             return None
-        return _NOT_RELATIVE if self._is_url else _NOT_HTTP
+        return _NOT_RELATIVE if self._is_url and urls.is_remote(self._folder) else _NOT_HTTP
 
     def resolve(self, path: str) -> str:
         if path.startswith(urls.HTTP):
             return path
         if not path.startswith(("/", urls.PIPE)) and not urls.split(path)[0]:
             path = self._under_folder(path.replace("\\", "/"))
-        if not self._trusted and urls.scheme(path) in _LOCAL:
+        if not self._trusted and not urls.is_remote(path):
             raise BadLine(
                 "A remote label file cannot name a local file or a command, and this line names"
                 f" {urls.redact(path)[:200]}. Make data_dir a URL or, if you trust the label file,"
@@ -99,6 +102,10 @@ class PathResolver:
     def _under_folder(self, path: str) -> str:
         if not self._is_url:
             return self._folder + path
+        if self._archive is not None:
+            if "./" in path:
+                return urls.join(self._folder, path)
+            return urls.member_url(self._archive[0] + path, self._archive[1])
         if self._is_literal:
             return urls.join(self._folder, path) if "./" in path else self._folder + path
         if "%" in path or "?" in path or "#" in path:

@@ -54,7 +54,7 @@ class ShardInfo(NamedTuple):
 
 
 def is_manifest(url: str) -> bool:
-    path = re.split(r"[?#]", url)[0] if urls.is_http(url) else url
+    path = url if urls.scheme(url) == "file" else urls.named_part(url)
     return urls.scheme(url) != "pipe" and path.lower().endswith(".json")
 
 
@@ -97,7 +97,7 @@ async def _read(client: Client, target: Target) -> bytes:
 class _Manifest:
     def __init__(self, url: str, raw: bytes) -> None:
         self._shown = urls.redact(url)
-        self._is_local = urls.scheme(url) == "file"
+        self._is_local = urls.is_local(url)
         self.home = _folder(url)
         try:
             self.top = json.loads(raw)
@@ -195,7 +195,7 @@ def portable_names(shards: Sequence[str], folder: str) -> tuple[list[str], str |
     if kinds == {"file"}:
         made_from = None if common == os.path.join(folder, "") else os.path.relpath(common, folder)
     elif (
-        "pipe" in kinds
+        kinds & {"pipe", "zip"}
         or common.count("/") < 3
         or (not urls.is_literal(common) and re.search("[%?]", "".join(names)))
     ):
@@ -205,6 +205,9 @@ def portable_names(shards: Sequence[str], folder: str) -> tuple[list[str], str |
 
 
 def _without_secrets(url: str) -> str:
+    if urls.is_member(url):
+        member, archive = urls.split_member(url)
+        return urls.member_url(member, _without_secrets(archive))
     name = urls.identity(url)
     if urls.scheme(name) in ("http", "https"):
         if urls.credentials(name) is not None:

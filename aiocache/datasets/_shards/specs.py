@@ -39,14 +39,27 @@ def expand(given: Shards) -> Iterator[str]:
         if _is_file(text):
             yield text
             continue
-        for part in _SEPARATOR.split(_substitute(text)):
-            for name in braces.expand(part.strip(), MOST_SHARDS):
+        for part in _parts(_substitute(text)):
+            for name in braces.expand(part, MOST_SHARDS):
                 yield from _matches(name)
+
+
+def _parts(spec: str) -> Iterator[str]:
+    """The "::" after a zip's member leads to its archive, and separates nothing."""
+    members = ""
+    for part in _SEPARATOR.split(spec):
+        if urls.scheme(part.strip()) == "zip":
+            members += f"{part.strip()}::"
+        else:
+            yield members + part.strip()
+            members = ""
+    if members:
+        yield members.removesuffix("::")
 
 
 def last_name(url: str) -> str:
     """Shards may move, and be signed anew, between a checkpoint and its use."""
-    return (url if urls.is_literal(url) else re.split(r"[?#]", url)[0]).rpartition("/")[2]
+    return urls.named_part(url).rpartition("/")[2]
 
 
 def _is_file(name: str) -> bool:
@@ -81,9 +94,9 @@ def _matches(name: str) -> list[str]:
 
 def _shards_among(found: list[str], pattern: str) -> list[str]:
     """Beside its shards, a prefix tends to hold an index, a README and the like."""
-    if not pattern.endswith("/") and re.search(r"[*?[]", pattern):
+    if not (named := urls.named_part(pattern)).endswith("/") and re.search(r"[*?[]", named):
         return found
-    if shards := [url for url in found if _SHARD_NAME.search(url) and "/._" not in url]:
+    if shards := [u for u in found if _SHARD_NAME.search(urls.named_part(u)) and "/._" not in u]:
         return shards
     raise NotFoundError(
         "Nothing under this prefix is named like a tar file. Check it, or end it with a glob",
