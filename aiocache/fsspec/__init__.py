@@ -9,14 +9,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import importlib.util
-import io
 import os
 import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from aiocache._core.client import BUFFER, Client, RawFile, drive
+from aiocache._core.client import BUFFER, Client, File, drive
 
 try:
     import fsspec
@@ -37,9 +36,13 @@ from aiocache.stores import folder
 
 __all__ = ["AiocacheFileSystem"]
 
+_OURS = "aiocache://"
 _ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "local": "file"}
+_UNLISTED = *urls.PLAIN, "zip"
 #: What fsspec and its users pass to any file system, and what means nothing to this one.
 _GENERIC = {"fo", "asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"}
+#: What Hugging Face asks of aiohttp for each compressed file.
+_AS_WE_DO = {"requote_redirect_url", "trust_env"}
 _RENAMED = {
     "cache_storage": "directory",
     "check_files": "revalidate_after",
@@ -87,6 +90,8 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 " URL, and pass aiocache={'http': {...}}. Buckets are set up in the environment."
             )
         options = {name: value for name, value in options.items() if name not in _GENERIC}
+        if unknown := set(options.pop("client_kwargs", ())) - _AS_WE_DO:
+            raise TypeError(f"client_kwargs has {min(unknown)}, which would have no effect. Use http.")
         if cache is not None and (options or not isinstance(cache, SyncCache)):
             raise TypeError("cache must be a SyncCache, and then no other option can be given.")
         self.cache = _cache_for(options) if cache is None else cache
@@ -97,14 +102,17 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
-        path = os.fspath(path).removeprefix("aiocache::").removeprefix("aiocache://")
-        return path if urls.is_http(path) else path.rstrip("/") or path
+        path = os.fspath(path).removeprefix("aiocache::")
+        # Hugging Face opens any listed name that has a scheme as it is, which would pass us by.
+        if not urls.split(url := path.removeprefix(_OURS))[0]:
+            path = url
+        return path if urls.is_http(url) else path.rstrip("/") or path
 
     def unstrip_protocol(self, name: str) -> str:
-        return f"aiocache://{self._url(name)}"
+        return _OURS + self._url(name)
 
     def _url(self, path: Any) -> str:
-        name: str = self._strip_protocol(path)
+        name: str = self._strip_protocol(path).removeprefix(_OURS)
         if not urls.split(name)[0]:
             return name if self._scheme == "file" else f"{self._scheme}://{name}"
         scheme, _, rest = name.partition("://")
@@ -113,7 +121,7 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
     def _kind(self, path: Any) -> str:
         """ "file", "bucket" for all that can be listed, or "single" for what cannot."""
         scheme = urls.scheme(self._url(path))
-        return "file" if scheme == "file" else "single" if scheme in urls.PLAIN else "bucket"
+        return "file" if scheme == "file" else "single" if scheme in _UNLISTED else "bucket"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise OSError(errno.EROFS, "aiocache only reads. Write to the URL without `aiocache::`")
@@ -270,7 +278,8 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         if maxdepth is not None or slash or not fsspec.core.has_magic(name):
             return super().glob(path, maxdepth, **more)
         # The pattern and its matches begin alike, with the part of the URL that `name` may lack.
-        start, skipped = "".join(name.partition("://")[:2]) * ("://" in name), url.index("://") + 3
+        skipped = url.index("://") + 3
+        start = name.removesuffix(url[skipped:])
         found = [start + each[skipped:] for each in _browsing.matching(self._client, url)]
         return self._listed(found, more.get("detail", False))
 
@@ -293,19 +302,12 @@ def _entry(name: str, size: int | None) -> dict[str, Any]:
     return {"name": name, "size": size or 0, "type": "directory" if size is None else "file"}
 
 
-class _File(io.BufferedReader):
+class _File(File):
     """Readable while it downloads. It pickles as its path and position."""
 
     def __init__(self, fs: AiocacheFileSystem, path: str, position: int = 0) -> None:
         self.fs, self.path, self.blocksize = fs, path, BUFFER
-        target = fs._client.target(fs._url(path))
-        self._reader = fs._client.open(target)
-        super().__init__(RawFile(self._reader, urls.redact(target.url)), BUFFER)
-        try:
-            drive(self._reader.open())
-        except BaseException:
-            self.close()
-            raise
+        super().__init__(fs._client.open_lazily(fs._client.target(fs._url(path))))
         self.seek(position)
 
     @property

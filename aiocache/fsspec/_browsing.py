@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from aiocache._core.client import Client, drive
 from aiocache._process.tasks import each_of
 from aiocache.errors import FetchError, NotFoundError
-from aiocache.fetchers import urls
-from aiocache.fetchers.base import Refused, refusal_of
+from aiocache.fetchers.base import Refused
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ def matching(client: Client, pattern: str) -> list[str]:
 
 def below(client: Client, folder: str) -> list[str]:
     """Every object under `folder`, by its name from there."""
-    root, prefix = _split(client, folder)
+    root, prefix = client.split(folder + "/")
     start = root + prefix
     found = matching(client, root + glob.escape(prefix))
     return [url[len(start) :] for url in found if url.startswith(start)]
@@ -70,7 +69,7 @@ def _names(client: Client, folder: str, *, any_one: bool) -> list[str]:
 
     Such a listing is not kept. If it cannot be had, a kept one of everything below stands in.
     """
-    root, prefix = _split(client, folder)
+    root, prefix = client.split(folder + "/")
     names = None
     try:
         if not client.settings.offline:
@@ -83,13 +82,4 @@ def _names(client: Client, folder: str, *, any_one: bool) -> list[str]:
 
 
 def is_root(client: Client, url: str) -> bool:
-    return not _split(client, url)[1]
-
-
-def _split(client: Client, folder: str) -> tuple[str, str]:
-    schemes = client.settings.schemes
-    try:
-        schemes.check(urls.scheme(folder))
-        return schemes.split(folder + "/")
-    except Refused as refusal:
-        raise refusal_of(folder, refusal) from refusal.__cause__
+    return not client.split(url + "/")[1]
