@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from aiocache._formats import text
+from aiocache._formats.text import check_encoding
 from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
 
@@ -141,3 +143,29 @@ def _headers(given: list[tuple[str, str]]) -> dict[str, dict[str, str]]:
                 )
             headers.setdefault(origin, {})[name.strip()] = value.strip()
     return headers
+
+
+_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+
+
+def _delimiter(value: str) -> str:
+    value = _DELIMITERS.get(value.lower(), value)
+    if len(value) != 1 or value in '"\r\n':
+        raise ValueError("it must be one character, or tab, space, comma or semicolon.")
+    return value
+
+
+def column_names(value: str) -> list[str]:
+    names = next(csv.reader([value], skipinitialspace=True), [])
+    if not names or len(set(names)) < len(names):
+        raise ValueError("it must be different names with commas between them.")
+    return names
+
+
+text_files = together(
+    click.option("--delimiter", type=_delimiter, metavar="CHAR", help="What separates columns."),
+    click.option(
+        "--names", type=column_names, metavar="A,B", help="The columns of a CSV with no header."
+    ),
+    click.option("--encoding", type=check_encoding, metavar="NAME", help="Such as gbk or cp1252."),
+)

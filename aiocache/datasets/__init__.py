@@ -10,6 +10,7 @@ from aiocache.datasets._remote import RemoteDataset
 from aiocache.datasets._shards.indexed import IndexedShardDataset
 from aiocache.datasets._shards.samples import aiter_samples, iter_samples
 from aiocache.datasets._shards.streaming import ShardDataset
+from aiocache.datasets._tables.dataset import TableDataset
 from aiocache.datasets._urls import UrlDataset, list_urls
 from aiocache.fetchers.http.pool import preload
 
@@ -23,6 +24,7 @@ __all__ = [
     "Mix",
     "RemoteDataset",
     "ShardDataset",
+    "TableDataset",
     "UrlDataset",
     "aiter_samples",
     "iter_samples",

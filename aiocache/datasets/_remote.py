@@ -207,6 +207,10 @@ class RemoteDataset:
     def _expect_blocks(self, indices: list[Any]) -> None:
         """These samples' neighbours will be read soon too, so their whole blocks are wanted."""
 
+    def _blocks_to_plan(self) -> Callable[[list[Any]], list[int]] | None:
+        """A function that gives each sample's block, if a sample needs nothing but that."""
+        return None
+
     def _follow_epoch(self, counter: EpochCounter, moves: Moves) -> None:
         """A pass of the counter's epoch is about to begin. It may be told more than once."""
 

@@ -91,7 +91,9 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
             )
         options = {name: value for name, value in options.items() if name not in _GENERIC}
         if unknown := set(options.pop("client_kwargs", ())) - _AS_WE_DO:
-            raise TypeError(f"client_kwargs has {min(unknown)}, which would have no effect. Use http.")
+            raise TypeError(
+                f"client_kwargs has {min(unknown)}, which would have no effect. Use http."
+            )
         if cache is not None and (options or not isinstance(cache, SyncCache)):
             raise TypeError("cache must be a SyncCache, and then no other option can be given.")
         self.cache = _cache_for(options) if cache is None else cache

@@ -20,7 +20,7 @@ def test_the_public_names():
     )
     assert " ".join(aiocache.datasets.__all__) == (
         "Cached ElasticSampler FolderDataset IndexedShardDataset LabelFileDataset Lookahead Mix"
-        " RemoteDataset ShardDataset UrlDataset aiter_samples iter_samples list_urls"
+        " RemoteDataset ShardDataset TableDataset UrlDataset aiter_samples iter_samples list_urls"
     )
 
 

@@ -50,6 +50,8 @@ class Backend(Protocol):
 
     #: The smallest, if there are several caches.
     room: Capacity
+    #: Whether each of its objects is an entry of the input.
+    counts_entries: bool
 
     def counts(self) -> Counts: ...
     def is_overfull(self) -> bool: ...
@@ -59,6 +61,8 @@ class Backend(Protocol):
 
 
 class LocalBackend:
+    counts_entries = True
+
     def __init__(
         self, cache: SyncCache, processes: int, check: Check | None, on_failure: OnFailure
     ) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from aiocache._formats import braces, text
+from aiocache._formats import braces
 from aiocache._sizes import format_size
 from aiocache._sync import SyncCache
 from aiocache.cli import _options, _output, _progress, _signals
@@ -25,21 +25,6 @@ from aiocache.cli._prefetch.inputs import InputReader
 from aiocache.cli._progress import Counts
 from aiocache.cli._url_lists.base import FORMATS, ListOptions, shown
 from aiocache.errors import CacheError
-
-_DELIMITERS = {"\\t": "\t", "tab": "\t", "space": " ", "comma": ",", "semicolon": ";"}
-
-
-def _delimiter(value: str) -> str:
-    value = _DELIMITERS.get(value.lower(), value)
-    if len(value) != 1 or value in '"\r\n':
-        raise ValueError("it must be one character, or tab, space, comma or semicolon.")
-    return value
-
-
-def _encoding(value: str) -> str:
-    text.check_encoding(value)
-    return value
-
 
 _lists = _options.together(
     click.option(
@@ -70,13 +55,18 @@ _lists = _options.together(
         default="auto",
         help="The format of the lists, where their content leaves a doubt.",
     ),
-    click.option("--delimiter", type=_delimiter, metavar="CHAR", help="What separates columns."),
-    click.option("--encoding", type=_encoding, metavar="NAME", help="Such as gbk or cp1252."),
+    _options.text_files,
 )
 
 _running = _options.together(
     click.option(
         "--tar", is_flag=True, help="The objects are tar shards: validate and index each."
+    ),
+    click.option(
+        "--columns",
+        type=_options.column_names,
+        metavar="A,B",
+        help="The objects are tables: fetch only these columns, as a TableDataset of them will.",
     ),
     click.option(
         "--failures",
@@ -134,12 +124,11 @@ def prefetch(**flags: Any) -> int:
     options = ListOptions(
         **{field.name: flags[field.name] for field in dataclasses.fields(ListOptions)}
     )
+    of_source = inputs.of_shards if flags["tar"] else inputs.of_pattern
+    of_source = inputs.of_tables if flags["columns"] else of_source
     with _prepared(flags, arguments) as (cache, start):
         sources = [
-            *(
-                (inputs.of_shards if flags["tar"] else inputs.of_pattern)(p, cache)
-                for p in patterns
-            ),
+            *(of_source(pattern, cache) for pattern in patterns),
             *(
                 inputs.of_list(name, options, _uncached(cache, arguments), _output.remark)
                 for name in lists
@@ -158,7 +147,14 @@ def _prepared(
     flags: dict[str, Any], arguments: dict[str, Any]
 ) -> Iterator[tuple[SyncCache, Callable[[OnFailure], Backend]]]:
     """The cache through which label files and manifests are read, and what starts the backend."""
-    if flags["ray"] is None:
+    if flags["columns"]:
+        from aiocache.cli._prefetch.columns import ColumnsBackend
+        from aiocache.datasets._tables.layout import TextOptions
+
+        options = TextOptions(flags["delimiter"], flags["names"], flags["encoding"])
+        with SyncCache(**arguments) as cache:
+            yield cache, functools.partial(ColumnsBackend, cache, flags["columns"], options)
+    elif flags["ray"] is None:
         check = _shard_check() if flags["tar"] else None
         with SyncCache(**arguments) as cache:
             yield cache, functools.partial(LocalBackend, cache, flags["processes"], check)
@@ -187,6 +183,8 @@ def _refuse_mixed_flags(flags: dict[str, Any]) -> None:
     for name in ("placement", "resource"):
         if flags[name] is not None and flags["ray"] is None:
             raise click.UsageError(f"--{name} goes with --ray.")
+    if flags["columns"] and (flags["tar"] or flags["ray"] or flags["processes"] > 1):
+        raise click.UsageError("--columns cannot go with --tar, --ray or --processes.")
     if flags["ray"] is not None and flags["processes"] > 1:
         raise click.UsageError("With --ray each node fetches in one process. Drop --processes.")
 
@@ -201,7 +199,7 @@ def _refuse_bad_sources(flags: dict[str, Any], patterns: list[str], lists: list[
         raise click.UsageError("--data-dir goes with --labels.")
     for name in (*lists, *flags["labels"]):
         inputs.check_readable(name)
-    for pattern in [] if flags["tar"] else patterns:
+    for pattern in [] if flags["tar"] or flags["columns"] else patterns:
         braces.count(pattern)
         # `aiocache prefetch urls.txt` would find the file in place, fetch nothing and succeed.
         if not flags["cache_local"] and not inputs.is_remote(next(braces.expand(pattern))):
@@ -254,7 +252,7 @@ def _showing_progress(
                 f"warning: more has been downloaded than the {tier} budget of"
                 f" {budget} holds. To keep it all, start again with a larger --{tier}."
             )
-        return counts, reader.total()
+        return counts, reader.total() if backend.counts_entries else None
 
     return _progress.showing(look, interval)
 

@@ -67,6 +67,12 @@ def of_shards(spec: str, cache: SyncCache) -> Input:
     return Input(lambda: ((url, None) for url in shard_urls(cache, spec)), estimate)
 
 
+def of_tables(pattern: str, cache: SyncCache) -> Input:
+    from aiocache.datasets._tables.listing import names  # It loads numpy.
+
+    return Input(lambda: ((url, None) for url in names(cache, pattern)), lambda: None)
+
+
 def of_list(name: str, options: ListOptions, remote: Callable[[], SyncCache], note: Note) -> Input:
     shown = "standard input" if name == "-" else urls.redact(name)
 

@@ -32,6 +32,8 @@ _CONNECT_TIMEOUT, _MAX_NAMED = 10.0, 10
 
 
 class RayBackend:
+    counts_entries = True
+
     def __init__(self, flags: dict[str, Any], spec: CacheSpec, on_failure: OnFailure) -> None:
         self._placement = flags["placement"] or "replicate"
         resource = flags["resource"] or "CPU"

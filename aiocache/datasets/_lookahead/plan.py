@@ -34,6 +34,8 @@ _ENTRY = struct.Struct("<QIIQ")
 MOST_BATCHES = 4096
 #: Samples ahead over all workers, unless told otherwise. It covers 200 ms at 5,000 a second.
 SAMPLES_AHEAD = 1024
+#: The room of a dataset that only the plan limits.
+ANY_NUMBER = 1 << 30
 #: Fetched with a worker's first batch. More would take CPU from the batch that the job waits for.
 _WITH_FIRST = 64
 _MARKS_AT = 64
@@ -154,6 +156,8 @@ class Follower:
         self._batches: dict[int, list[Sample]] = {}
         self._starting_with: dict[Sample, list[int]] = {}
         self._hinted: set[int] = set()
+        #: With no limit on room: the first batch of this process's turn that it has not looked at.
+        self._frontier = 0
         #: The samples of those batches whose whole blocks are wanted.
         self.by_blocks: set[Sample] = set()
         self._current: int | None = None
@@ -220,9 +224,13 @@ class Follower:
             if last is None:  # One that was given a later batch of our turn may have come first.
                 out_of_turn |= any(map(self._plan.is_marked, range(number, self._read, stride)))
             step = 1 if out_of_turn else stride
-            room = self._room(sample[0])
+            room = min(map(self._room, {owner for owner, _ in batch}))
             room = (min(room, _WITH_FIRST) if last is None else room) - len(batch)
-            samples += self._take(number + step, step, room)
+            first = number + step
+            if room > ANY_NUMBER // 2 and not out_of_turn:
+                first = max(first, self._frontier - (self._frontier - first) % step)
+                self._frontier = first + step * len(range(first, self._read, step))
+            samples += self._take(first, step, room)
         self._rest = collections.deque(batch[1:])
         if samples:
             self._hint(samples)

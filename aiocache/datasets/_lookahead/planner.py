@@ -14,13 +14,16 @@ from aiocache._core.client import Client
 from aiocache._sizes import format_size
 from aiocache.datasets._elastic import BlockReads
 from aiocache.datasets._lookahead.plan import MOST_BATCHES, SAMPLES_AHEAD, Plan, Sample
-from aiocache.datasets._nesting import Node, nesting_of
+from aiocache.datasets._lookahead.scatter import is_first_warning
+from aiocache.datasets._nesting import Mixed, Node, nesting_of
 from aiocache.datasets._remote import PlanFeed, RemoteDataset
 from aiocache.errors import CacheWarning
 
 _LEAST_BATCHES = 8
 #: Steps between the slowest worker and the look-ahead, which the cache allows for if it can.
 _SPREAD = 24
+#: Samples. All must be drawn before the first batch.
+_MOST_AHEAD = 1 << 15
 
 
 class Planner:
@@ -74,6 +77,8 @@ class Planner:
         wanted = SAMPLES_AHEAD
         if reads:
             wanted = sum(order.ahead // order.sample_size for _, order in reads.orders)
+            wanted = min(wanted, _MOST_AHEAD)
+        leaders = _Leaders.of(self._node) if reads else None
         waiting: collections.deque[tuple[Any, Any, int]] = collections.deque()
         first, count, failure = plan.begin(), 0, None
         while True:
@@ -84,7 +89,7 @@ class Planner:
                     failure = error
                     break
                 batch, indices = _kept(batch)
-                samples, flags = self._samples(indices), []
+                samples, flags = leaders.among(indices) if leaders else self._samples(indices), []
                 if reads:
                     strays = self._samples(reads.strays)
                     flags = [each[0] in by_blocks and each not in strays for each in samples]
@@ -119,6 +124,33 @@ class Planner:
         return samples
 
 
+class _Leaders:
+    """For a dataset that needs to hear only of blocks: of each batch the first sample, by which a
+    worker finds its place, and those that are the first of their block in this pass."""
+
+    def __init__(self, node: Node, blocks_of: Callable[[list[Any]], list[int]]) -> None:
+        self._node, self._blocks_of = node, blocks_of
+        self._seen: set[int] = set()
+
+    @classmethod
+    def of(cls, node: Node) -> _Leaders | None:
+        leaf, *others = node.leaves()
+        blocks_of = None if others or isinstance(node, Mixed) else leaf._blocks_to_plan()
+        return blocks_of and cls(node, blocks_of)
+
+    def among(self, indices: list[Any]) -> list[Sample]:
+        if self._node.children:
+            indices = [found[1] for found in map(self._node.find, indices) if found]
+        if len(self._seen) > _MOST_AHEAD:
+            self._seen.clear()
+        leaders = indices[:1]
+        if not self._seen.issuperset(blocks := self._blocks_of(indices)):
+            by_block = dict(zip(blocks[::-1], indices[::-1], strict=True))
+            leaders += [by_block[each] for each in dict.fromkeys(blocks) if each not in self._seen]
+            self._seen.update(blocks)
+        return [(0, index) for index in leaders]
+
+
 def _read_by_blocks(reads: BlockReads) -> list[RemoteDataset]:
     """The datasets that download whole blocks, and whose cache has made room for the window."""
     datasets: dict[Path, list[RemoteDataset]] = collections.defaultdict(list)
@@ -138,10 +170,11 @@ def _read_by_blocks(reads: BlockReads) -> list[RemoteDataset]:
         ):
             found += users
             continue
+        is_first_warning(users[0].cache)  # The workers need not say it again.
         warnings.warn(
             f"The shuffle window takes {format_size(held[directory])} for each partition on this"
             " machine, which no tier of the cache can hold. So each sample will cost a request, or"
-            " of a compressed shard a whole download. Lower shuffle_window=, or raise the cache's"
+            " a whole row group or compressed file. Lower shuffle_window=, or raise the cache's"
             " disk=.",
             CacheWarning,
             stacklevel=1,

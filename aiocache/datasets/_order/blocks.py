@@ -54,6 +54,7 @@ class BlockOrder(Order):
         self._storage, self._seed, self._window, self._shuffle = storage, seed, window, shuffle
         #: Bytes to fetch ahead of the window.
         self.ahead = min(window // 8, _MOST_AHEAD)
+        self.has_only_blocks = storage.has_only_blocks
         self._file_firsts = firsts = running_total(storage.counts)
         self._by_place = self._picks = None
         if storage.picks is not None:
@@ -87,7 +88,7 @@ class BlockOrder(Order):
 
     @functools.cached_property
     def _touched(self) -> tuple[int, int]:
-        counts, sizes, blocks, _ = self._storage
+        counts, sizes, blocks = self._storage[:3]
         if self._picks is None:
             return int(blocks[counts > 0].sum()), int(sizes[counts > 0].sum())
         touched, block_sizes = self._blocks(self._dealt)
@@ -95,6 +96,8 @@ class BlockOrder(Order):
 
     def pays(self) -> bool:
         """Whether reading whole blocks is cheaper than a request for each sample."""
+        if self.has_only_blocks:
+            return True
         stored = int(self._storage.sizes.sum()) // max(1, int(self._file_firsts[-1]))
         return self.sample_size <= max(_REQUEST_COST, 2 * stored)
 
@@ -146,7 +149,7 @@ class BlockOrder(Order):
 
     def _blocks(self, spans: _Spans) -> tuple[_Spans, Ints]:
         """The spans cut at their blocks' ends, and the bytes of those blocks."""
-        counts, sizes, blocks, _ = self._storage
+        counts, sizes, blocks = self._storage[:3]
         owners = np.repeat(np.arange(len(spans.files)), blocks[spans.files])
         numbers = np.arange(len(owners)) - running_total(blocks[spans.files])[owners]
         files, starts, stops = spans.take(owners)

@@ -5,6 +5,9 @@ samples of each. How many is decided as in systematic sampling: the weights lie 
 batch's samples are evenly spaced over them, and an offset moves by the golden ratio at each step.
 So every count is its weight's share rounded up or down, and the sum over any run of steps has a
 closed form.
+
+That leaves a machine a few samples of other partitions. Where one would cost a whole block, the
+counts are decided for one partition's part of the batch, and all partitions take the same.
 """
 
 from __future__ import annotations
@@ -38,14 +41,17 @@ class MixOrder:
         self.sources, self.partitions, self._seed = sources, partitions, seed
         self._lengths = np.array([max(1, source.length) for source in sources])
         self._source_partitions = np.array([source.partitions for source in sources])
+        self._parts_alike = partitions if any(each.has_only_blocks for each in sources) else 1
         sums = list(itertools.accumulate(map(Fraction, weights), initial=Fraction()))
         self._bounds = [round(each / sums[-1] * _ONE) for each in sums]
 
     def counts(self, first: int, steps: int, size: int) -> Ints:
         """What each source gives in all to a run of global batches of one size."""
         offset = _GOLDEN * first + draw(self._seed, "mix")
+        parts = 1 if size % self._parts_alike else self._parts_alike
+        size //= parts
         sums = [_floor_sum(steps, _ONE, _GOLDEN, bound * size + offset) for bound in self._bounds]
-        return np.array([high - low for low, high in itertools.pairwise(sums)])
+        return np.array([parts * (high - low) for low, high in itertools.pairwise(sums)])
 
     def _numbered(self, epoch: int, steps: Steps, whole: Steps) -> Iterator[tuple[int, int, int]]:
         """An epoch's steps as arguments of `counts`. `whole` are those of a whole epoch."""

@@ -10,6 +10,9 @@ from aiocache.datasets._order.permutation import Ints, draw, permute, scramble
 class Order:
     """The dataset's own order. Subclasses deal and shuffle."""
 
+    #: Whether any sample costs its whole block.
+    has_only_blocks = False
+
     def __init__(self, length: int, partitions: int = 1) -> None:
         self.length = length
         #: No partition is empty.

@@ -35,6 +35,8 @@ class Storage(NamedTuple):
     blocks: Ints
     #: The number of the sample at each of the dataset's indices. None if that is the index itself.
     picks: Ints | None = None
+    #: Whether any sample costs its whole block, as in a table.
+    has_only_blocks: bool = False
 
     @classmethod
     def of_files(cls, counts: Ints, sizes: Ints, can_cut: Ints) -> Self:
@@ -52,14 +54,15 @@ class Storage(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
         counts, sizes, blocks = (np.concatenate([part[n] for part in parts]) for n in range(3))
+        has_only_blocks = any(part.has_only_blocks for part in parts)
         if all(part.picks is None for part in parts):
-            return cls(counts, sizes, blocks)
+            return cls(counts, sizes, blocks, None, has_only_blocks)
         firsts = running_total(np.array([part.counts.sum() for part in parts]))
         picks = [
             (np.arange(part.counts.sum()) if part.picks is None else part.picks) + first
             for part, first in zip(parts, firsts, strict=False)
         ]
-        return cls(counts, sizes, blocks, np.concatenate(picks))
+        return cls(counts, sizes, blocks, np.concatenate(picks), has_only_blocks)
 
     def subset(self, indices: Ints) -> Self:
         picks = indices % max(1, self.counts.sum()) if self.picks is None else self.picks[indices]

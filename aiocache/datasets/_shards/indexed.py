@@ -15,6 +15,7 @@ from aiocache._formats.tar_samples import NamingRules, Sample, checked_transform
 from aiocache._process import fork
 from aiocache._process.shareable import position
 from aiocache._sync import SyncCache
+from aiocache.datasets._lookahead.scatter import ScatterWatch
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.storage import USUAL_SAMPLE, Storage
 from aiocache.datasets._remote import RemoteDataset
@@ -71,6 +72,11 @@ class IndexedShardDataset(RemoteDataset):
         self._firsts = array("q", itertools.accumulate(counts, initial=0))
         self._length = self._firsts[-1]
         self._files = _storage_of(self._shards)
+        packed = np.flatnonzero(list(map(_is_compressed, self._shards)))
+        size, samples = (
+            int(each[packed].sum()) for each in (self._files.sizes, self._files.counts)
+        )
+        self._scatter = ScatterWatch(self.cache, size, samples, len(packed), "compressed shard")
         self._opened: RandomAccess | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,7 +125,7 @@ class IndexedShardDataset(RemoteDataset):
     @contextlib.contextmanager
     def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
         access, places = self._access(), self._elsewhere(indices)
-        self._read_state().has_missed |= bool(places)
+        self._read_state().has_missed |= bool(places) or self._scatter.is_on
         with super()._batch(indices):
             if places:
                 access.batch = self._indexer.run(
@@ -133,6 +139,8 @@ class IndexedShardDataset(RemoteDataset):
     def _look_ahead_from(self, indices: Sequence[Any]) -> None:
         if self._subscriptions or (self._opened is not None and self._opened.has_missed):
             super()._look_ahead_from(indices)
+        if self._scatter.is_on and not self._access().reads_blocks:
+            self._scatter.saw(number for number, _ in self._places(indices))
 
     def _hint(self, indices: list[Any]) -> None:
         access = self._access()
@@ -148,7 +156,7 @@ class IndexedShardDataset(RemoteDataset):
         return None
 
     def _downloads_blocks(self) -> bool:
-        return any(is_remote(shard.url) for shard in self._shards)
+        return any(is_remote(shard.url) or _is_compressed(shard) for shard in self._shards)
 
     def _recipe(self) -> object:
         naming = self._indexer.naming
@@ -172,6 +180,12 @@ class IndexedShardDataset(RemoteDataset):
             for each in self._shards
         ]
         return names, [column.tolist() for column in self._files[:3]]
+
+
+def _is_compressed(shard: ShardInfo) -> bool:
+    if shard.whole and shard.size:
+        return shard.whole > shard.size
+    return bool(_COMPRESSED.search(last_name(shard.url)))
 
 
 def _storage_of(shards: list[ShardInfo]) -> Storage:
