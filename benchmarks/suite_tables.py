@@ -207,7 +207,7 @@ def _compare(scratch: Path, data: Data, peers: list[str]) -> harness.Timings:
     with Nginx(scratch / "served", scratch / "nginx") as nginx:
         base = nginx.base(latency=LATENCY)
         with _environment(scratch, f"http://{urlsplit(base).netloc}"):
-            os.environ.update(HF_HOME=str(scratch / "hf"), HF_ENDPOINT=base)
+            os.environ.update(HF_HOME=str(scratch / "hf"), HF_ENDPOINT=f"{base}/no-hub")
             os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_DISABLE_TELEMETRY="1")
             for peer in peers:
                 __import__(peer)  # Here, so that no run pays for it.

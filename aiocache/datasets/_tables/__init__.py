@@ -5,5 +5,5 @@ batches, a few megabytes of plain text, or all of a compressed file. To the orde
 process of the machine *unpacks* it into the cache, as *pieces* in which each row is a *record* that
 any worker can read by itself.
 
-Only `parquet`, `arrow` and `arrow_rows` import pyarrow.
+Only `parquet`, `arrow`, `arrow_rows` and `arrow_packing` import pyarrow.
 """

@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from aiocache._core.client import Client
 from aiocache.datasets._order.storage import BLOCK
-from aiocache.datasets._tables import arrow_rows
+from aiocache.datasets._tables import arrow_packing, arrow_rows
 from aiocache.datasets._tables.arrow_rows import explained
 from aiocache.datasets._tables.layout import (
     LARGEST_ROW_GROUP,
     ROW_COST,
     GroupReader,
     Layout,
+    Records,
     Row,
     runs_of,
     too_large,
@@ -65,7 +66,7 @@ def _of_stream(file: BinaryIO) -> tuple[Any, int, Iterator[Any]]:
 
 
 class ArrowReader(GroupReader):
-    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[list[bytes]]:
+    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[Records]:
         marks, source = self.layout.marks, self.source
         with explained("the Arrow data", source.shown, marks[group][0] if marks else None):
             batches = self._batches(client, file, group)
@@ -86,4 +87,4 @@ class ArrowReader(GroupReader):
             yield from _of_stream(io.BytesIO(b"".join([schema, file.read(stop - start)])))[2]
 
     def decoder(self) -> Callable[[bytes], Row]:
-        return arrow_rows.decoder(self.names)
+        return arrow_packing.decoder(self.names)

@@ -1,25 +1,21 @@
-"""Arrow's batches as records: each row is a MessagePack array of its values."""
+"""Arrow's batches as records, and its types as kinds."""
 
 from __future__ import annotations
 
 import contextlib
-import datetime
-import decimal
-import uuid
-import zoneinfo
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgpack
 import pyarrow as pa
 
 from aiocache._formats.compression import ALWAYS_ALLOWED, LARGEST_RATIO
-from aiocache._sizes import KIB
-from aiocache.datasets._tables.layout import LARGEST_ROW_GROUP, Kind, Row, too_large
+from aiocache._sizes import MIB
+from aiocache.datasets._tables import arrow_packing
+from aiocache.datasets._tables.layout import LARGEST_ROW_GROUP, Kind, Records, too_large
 from aiocache.errors import CacheError, FormatError
 
-#: Rows become Python objects about so many bytes at a time, which stay in the processor's cache.
-_AT_ONCE, _MOST_ROWS = 512 * KIB, 4096
+#: Rows are packed about so many bytes at a time, which stay in the processor's cache.
+_AT_ONCE, _MOST_ROWS = MIB, 16_384
 
 _KINDS = {
     "integers": pa.types.is_integer,
@@ -84,27 +80,21 @@ def rows_at_once(rows: int, size: int) -> int:
 
 def records(
     batches: Iterable[Any], names: list[str], packed: int, group: int, shown: str
-) -> Iterator[list[bytes]]:
+) -> Iterator[Records]:
     """`packed` is the bytes that they came from."""
-    pack, size = msgpack.Packer(default=_extension, strict_types=True).pack, 0
+    size = 0
     for batch in batches:
         columns = [_plain(batch.column(name)) for name in names]
         step = rows_at_once(len(batch), sum(column.nbytes for column in columns))
         for start in range(0, len(batch), step):
-            values = [column.slice(start, step).to_pylist() for column in columns]
-            found = list(map(pack, map(list, zip(*values, strict=True))))
-            if (size := size + sum(map(len, found))) > limit_for(packed):
+            found = arrow_packing.packed([column.slice(start, step) for column in columns])
+            if (size := size + found.size) > limit_for(packed):
                 raise too_large(size, group, shown)
             yield found
 
 
 def limit_for(packed: int) -> int:
     return max(ALWAYS_ALLOWED, min(LARGEST_RATIO * packed, LARGEST_ROW_GROUP))
-
-
-def decoder(names: list[str]) -> Callable[[bytes], Row]:
-    unpack = msgpack.unpackb
-    return lambda record: dict(zip(names, unpack(record, ext_hook=_restored), strict=False))
 
 
 def _plain(column: Any) -> Any:
@@ -129,35 +119,3 @@ def _plain_type(type_: Any) -> Any:
     if pa.types.is_timestamp(type_):
         return pa.timestamp("us", type_.tz)
     return pa.time64("us") if pa.types.is_time(type_) else pa.duration("us")
-
-
-def _datetime(text: str, zone: str | None) -> datetime.datetime:
-    moment = datetime.datetime.fromisoformat(text)
-    return moment if zone is None else moment.astimezone(zoneinfo.ZoneInfo(zone))
-
-
-#: The types that MessagePack lacks, each with a way to plain values and the way back. A type's
-#: place here is its code in a record.
-_EXTENSIONS: list[tuple[type, Callable[[Any], list[Any]], Callable[..., Any]]] = [
-    (tuple, list, lambda *items: items),
-    (datetime.datetime, lambda at: [at.isoformat(), getattr(at.tzinfo, "key", None)], _datetime),
-    (datetime.date, lambda day: [day.toordinal()], datetime.date.fromordinal),
-    (datetime.time, lambda time: [time.isoformat()], datetime.time.fromisoformat),
-    (datetime.timedelta, lambda d: [d.days, d.seconds, d.microseconds], datetime.timedelta),
-    (decimal.Decimal, lambda number: [str(number)], decimal.Decimal),
-    (uuid.UUID, lambda name: [name.hex], uuid.UUID),
-]
-
-
-def _extension(value: Any) -> Any:
-    for code, (kind, parts, _) in enumerate(_EXTENSIONS):
-        if isinstance(value, kind):
-            packed = msgpack.packb(parts(value), default=_extension, strict_types=True, buf_size=64)
-            return msgpack.ExtType(code, packed)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise ValueError(f"a {type(value).__name__} is no plain value")
-
-
-def _restored(code: int, data: bytes) -> Any:
-    return _EXTENSIONS[code][2](*msgpack.unpackb(data, ext_hook=_restored))

@@ -125,7 +125,7 @@ class TableDataset(RemoteDataset):
                     every = (record for run in records() for record in run)
                     for row, record in enumerate(every, group.first_row):
                         try:
-                            if keep(decode(record)):
+                            if keep(decode(bytes(record))):
                                 picks.append(row)
                         except FormatError as error:
                             if not self._errors.passes_over(error, self.cache):

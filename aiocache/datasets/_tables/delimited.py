@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from aiocache._core.client import Client
 from aiocache._formats.text import LONGEST_LINE
 from aiocache._sizes import MIB
-from aiocache.datasets._tables.layout import MOST_COLUMNS, Layout, Row, TextOptions
+from aiocache.datasets._tables.layout import MOST_COLUMNS, Layout, Records, Row, TextOptions
 from aiocache.datasets._tables.lines import Lines, Scan, TextReader
 from aiocache.datasets._tables.source import RangeFile, Source
 from aiocache.errors import FormatError
@@ -186,7 +186,7 @@ def _fitted(cells: list[str], width: int, line: int, delimiter: str, shown: str)
 
 
 class DelimitedReader(TextReader):
-    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[list[bytes]]:
+    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[Records]:
         layout, found, size = self.layout, [], 0
         below = (
             each for each in _lines(self.blocks(client, file, group)) if each[0] > layout.header
@@ -194,9 +194,9 @@ class DelimitedReader(TextReader):
         for line, _, cells in _rows(below, layout.delimiter, [*layout.columns], self.source.shown):
             found.append(record := "\0".join([*cells, str(line)]).encode())
             if (size := size + len(record)) > MIB // 4:
-                yield found
+                yield Records.of(found)
                 found, size = [], 0
-        yield found
+        yield Records.of(found)
 
     def decoder(self) -> Callable[[bytes], Row]:
         names, chosen = list(self.layout.columns), self.columns

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterator
 
 from aiocache._core.client import Client
-from aiocache.datasets._tables.layout import MOST_COLUMNS, Kind, Layout, Row
+from aiocache.datasets._tables.layout import MOST_COLUMNS, Kind, Layout, Records, Row
 from aiocache.datasets._tables.lines import Lines, Scan, TextReader
 from aiocache.datasets._tables.source import RangeFile, Source
 from aiocache.errors import FormatError
@@ -68,8 +68,8 @@ def _row(record: bytes, shown: str) -> Row:
 
 
 class JsonReader(TextReader):
-    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[list[bytes]]:
-        return map(_records, self.blocks(client, file, group))
+    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[Records]:
+        return map(Records.of, map(_records, self.blocks(client, file, group)))
 
     def decoder(self) -> Callable[[bytes], Row]:
         columns, shown = self.columns, self.source.shown

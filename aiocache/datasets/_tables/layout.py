@@ -4,9 +4,12 @@ file and any choice of columns, so it is also what a manifest lists."""
 from __future__ import annotations
 
 import abc
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from aiocache._core.client import Client
 from aiocache._sizes import GIB, format_size
@@ -24,6 +27,31 @@ FORMATS = ("parquet", "arrow", "arrow stream", "jsonl", "csv")
 ROW_COST = 24
 LARGEST_ROW_GROUP = 16 * GIB
 MOST_COLUMNS = 16_384
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Records:
+    """A run of them, one for each row. `edges` has the offsets around each in `data`."""
+
+    data: memoryview
+    edges: np.ndarray
+
+    @classmethod
+    def of(cls, records: list[bytes]) -> Records:
+        sizes = itertools.chain([0], map(len, records))
+        edges = np.fromiter(sizes, np.int64, len(records) + 1).cumsum()
+        return cls(memoryview(b"".join(records)), edges)
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __iter__(self) -> Iterator[memoryview]:
+        edges = self.edges.tolist()
+        return map(self.data.__getitem__, map(slice, edges, edges[1:]))
+
+    @property
+    def size(self) -> int:
+        return int(self.edges[-1] - self.edges[0])
 
 
 class TextOptions(NamedTuple):
@@ -111,7 +139,7 @@ class GroupReader(abc.ABC):
         return [(marks[group][0], marks[group + 1][0])] if marks else None
 
     @abc.abstractmethod
-    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[list[bytes]]:
+    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[Records]:
         """One for each row, a megabyte or so at a time. It blocks."""
 
     @abc.abstractmethod

@@ -12,13 +12,14 @@ import pyarrow.parquet as pq
 
 from aiocache._core.client import Client
 from aiocache._sizes import KIB, MIB, format_size
-from aiocache.datasets._tables import arrow_rows
+from aiocache.datasets._tables import arrow_packing, arrow_rows
 from aiocache.datasets._tables.arrow_rows import explained
 from aiocache.datasets._tables.layout import (
     LARGEST_ROW_GROUP,
     ROW_COST,
     GroupReader,
     Layout,
+    Records,
     Row,
     runs_of,
     too_large,
@@ -143,7 +144,7 @@ class ParquetReader(GroupReader):
         chunks, row_group = self._footer.chunks, self._footer.metadata.row_group(group)
         return [row_group.column(chunk) for name in self.names for chunk in chunks[name]]
 
-    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[list[bytes]]:
+    def records(self, client: Client, file: RangeFile, group: int) -> Iterator[Records]:
         assert self._footer is not None
         metadata, chunks, names = self._footer.metadata, self._chunks(group), self.names
         packed, shown = sum(chunk.total_compressed_size for chunk in chunks), self.source.shown
@@ -165,7 +166,7 @@ class ParquetReader(GroupReader):
             yield from arrow_rows.records(batches, names, packed, group, shown)
 
     def decoder(self) -> Callable[[bytes], Row]:
-        return arrow_rows.decoder(self.names)
+        return arrow_packing.decoder(self.names)
 
 
 def _span(chunk: Any) -> Span:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import os
 import struct
 import tempfile
@@ -25,6 +26,7 @@ from xxhash import xxh3_64_intdigest as xxh3
 from aiocache._core.client import keys, values
 from aiocache._process.files import File
 from aiocache._sizes import GIB, KIB, MIB, format_size
+from aiocache.datasets._tables.layout import Records
 from aiocache.errors import FormatError
 from aiocache.stores.log.eviction import Arrival
 from aiocache.stores.log.records import LARGEST_PACKED, VOLATILE, Entry
@@ -69,31 +71,37 @@ def record_in(pread: Pread, number: int, index: bytes = b"") -> bytes | None:
     return None
 
 
-def cut(runs: Iterable[list[bytes]], shown: str) -> Iterator[tuple[int, bytes]]:
+def cut(runs: Iterable[Records], shown: str) -> Iterator[tuple[int, bytes]]:
     """Pieces, each with the number of its records."""
-    held, size = list[bytes](), 0
-    for records in runs:
-        held += records
-        if (size := size + sum(map(len, records)) + 16 * len(records)) >= _PIECE:
-            yield from _pieces(held, shown)
-            held, size = [], 0
-    yield from _pieces(held, shown)
+    held, size = list[Records](), 0
+    for run in runs:
+        for part in _halved(run, shown):
+            held.append(part)
+            if (size := size + part.size + 16 * len(part)) >= _PIECE * 3 // 4:
+                yield _piece(held)
+                held, size = [], 0
+    if held:
+        yield _piece(held)
 
 
-def _pieces(records: list[bytes], shown: str) -> Iterator[tuple[int, bytes]]:
-    count = len(records)
-    sizes = np.fromiter(map(len, records), np.int64, count)
-    if count > 1 and sizes.sum() > 4 * _PIECE:
-        yield from _pieces(records[: count // 2], shown)
-        yield from _pieces(records[count // 2 :], shown)
-    elif count:
-        if sizes[0] > LARGEST_ROW:
-            message = f"a row has {format_size(sizes[0])}, and the limit is 1 GiB. Split it."
-            raise FormatError(message, file=shown)
-        index = np.empty(count, _INDEX)
-        index["offset"], index["size"] = index.nbytes + sizes.cumsum() - sizes, sizes
-        index["checksum"] = np.fromiter(map(xxh3, records), np.uint64, count)
-        yield count, b"".join([index.tobytes(), *records])
+def _halved(run: Records, shown: str) -> Iterator[Records]:
+    if len(run) > 1 and run.size > 4 * _PIECE:
+        yield from _halved(Records(run.data, run.edges[: len(run) // 2 + 1]), shown)
+        yield from _halved(Records(run.data, run.edges[len(run) // 2 :]), shown)
+    elif run.size > LARGEST_ROW:
+        message = f"a row has {format_size(run.size)}, and the limit is 1 GiB. Split it."
+        raise FormatError(message, file=shown)
+    elif len(run):
+        yield run
+
+
+def _piece(runs: list[Records]) -> tuple[int, bytes]:
+    sizes = np.concatenate([np.diff(run.edges) for run in runs])
+    index = np.empty(count := len(sizes), _INDEX)
+    index["offset"], index["size"] = index.nbytes + sizes.cumsum() - sizes, sizes
+    index["checksum"] = np.fromiter(map(xxh3, itertools.chain(*runs)), np.uint64, count)
+    data = (run.data[run.edges[0] : run.edges[-1]] for run in runs)
+    return count, b"".join([index.tobytes(), *data])
 
 
 class CachedGroup:

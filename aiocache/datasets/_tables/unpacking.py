@@ -22,7 +22,7 @@ from aiocache._sizes import MIB
 from aiocache.datasets._tables import pieces
 from aiocache.datasets._tables.catalog import Catalog, Group
 from aiocache.datasets._tables.formats import reader_of
-from aiocache.datasets._tables.layout import FORMAT, GroupReader, Row
+from aiocache.datasets._tables.layout import FORMAT, GroupReader, Records, Row
 from aiocache.datasets._tables.pieces import CachedGroup
 from aiocache.datasets._tables.source import RangeFile, Source, Span, requests_for
 from aiocache.errors import CacheError, FormatError
@@ -46,7 +46,7 @@ class OpenFile(NamedTuple):
 
 
 #: It gives a group's records, and blocks.
-Records = Callable[[], Iterator[list[bytes]]]
+Unpack = Callable[[], Iterator[Records]]
 
 
 class Unpacker:
@@ -153,8 +153,8 @@ class Unpacker:
         shown = (await self.file(client, self._catalog.group(number).file)).source.shown
         is_given_up = threading.Event()
 
-        def run(records: Records) -> None:
-            def unless_given_up() -> Iterator[list[bytes]]:
+        def run(records: Unpack) -> None:
+            def unless_given_up() -> Iterator[Records]:
                 for some in records():
                     if is_given_up.is_set() or not threading.main_thread().is_alive():
                         raise CacheError("Unpacking was given up.")
@@ -181,7 +181,7 @@ class Unpacker:
         spans = await reader.spans(client, group.number)
         return reader, None if spans is None else requests_for(spans)
 
-    async def fetch(self, client: Client, number: int) -> Records:
+    async def fetch(self, client: Client, number: int) -> Unpack:
         group, held = self._catalog.group(number), dict[Span, bytes]()
         reader, requests = await self.requests(client, number)
         source = reader.source
@@ -196,7 +196,7 @@ class Unpacker:
         elif client.target(source.url).key and (is_held or group.size <= self.room()):
             await each_of(download, requests, _RANGES_AT_ONCE)
 
-        def records() -> Iterator[list[bytes]]:
+        def records() -> Iterator[Records]:
             rows = 0
             drive(source.check(self._client))
             with contextlib.closing(RangeFile(self._client, source, requests or [], held)) as file:

@@ -101,7 +101,7 @@ def test_damaged_and_evicted_rows_are_unpacked_again(origin, open_cache, directo
     assert list(dataset) == rows
     for segment in own_folder(directory).glob("*.seg"):
         with open(segment, "r+b") as file:
-            if (at := file.read().find(b"\x92\x07\xd9\x28" + rows[7]["text"].encode())) >= 0:
+            if (at := file.read().find(b"\x28" + rows[7]["text"].encode())) >= 0:
                 file.seek(at + 10)
                 file.write(b"!")
     assert list(dataset) == rows and cache.stats().damaged == 1

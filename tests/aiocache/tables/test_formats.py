@@ -3,15 +3,17 @@ import datetime
 import decimal
 import gzip
 import lzma
+import random
 import zoneinfo
 
+import numpy as np
 import pyarrow as pa
 import pytest
 import zstandard
 
 from aiocache import FormatError
 from aiocache.datasets import TableDataset
-from aiocache.datasets._tables import arrow, lines
+from aiocache.datasets._tables import arrow, arrow_packing, lines
 from tests.aiocache.tables import files
 from tests.support import run_python
 
@@ -233,3 +235,34 @@ def test_text_needs_no_pyarrow(tmp_path):
     """
     out = run_python(code, tmp_path)
     assert "{'a': '1', 'b': '2'}" in out and "pip install 'aiocache-loader[parquet]'" in out
+
+
+def test_bulk_packing_gives_what_pyarrow_does(monkeypatch):
+    monkeypatch.setattr(arrow_packing, "_LEAST_IN_BULK", 0)
+    chance = random.Random(0)
+
+    def value(kind, nulls):
+        if chance.random() < nulls:
+            return None
+        if pa.types.is_integer(kind):
+            limits = np.iinfo(kind.to_pandas_dtype())
+            edges = [limits.min, limits.max, 0, 127, 128, 255, 256, -128, -129]
+            return chance.choice([n for n in edges if limits.min <= n <= limits.max])
+        if pa.types.is_struct(kind):
+            return {field.name: value(field.type, nulls) for field in kind}
+        if hasattr(kind, "value_type"):
+            length = getattr(kind, "list_size", chance.randrange(3))
+            return [value(kind.value_type, nulls / 4) for _ in range(length)]
+        text = "é猫" * chance.randrange(20)
+        return chance.random() if pa.types.is_floating(kind) else text
+
+    numbers = [pa.int8(), pa.uint8(), pa.int32(), pa.int64(), pa.uint64(), pa.float32()]
+    kinds = [*numbers, pa.float64(), pa.string(), pa.large_string(), pa.binary(), pa.struct([])]
+    kinds += [pa.list_(each) for each in numbers] + [pa.list_(pa.int16(), 2)]
+    kinds += [pa.large_list(pa.string()), pa.struct([(str(n), k) for n, k in enumerate(kinds)])]
+    decode = arrow_packing.decoder([str(n) for n in range(len(kinds))])
+    for _ in range(60):
+        nulls, count = chance.choice([0, 0.3, 1]), chance.randrange(4, 9)
+        columns = [pa.array([value(k, nulls) for _ in range(count)], k)[1:-1] for k in kinds]
+        rows = [list(decode(bytes(each)).values()) for each in arrow_packing.packed(columns)]
+        assert repr(rows) == repr([*map(list, zip(*(c.to_pylist() for c in columns), strict=True))])
