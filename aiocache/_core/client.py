@@ -71,7 +71,7 @@ class Client:
         self.get, self.size, self.load = operations.get, operations.size, operations.load
         self.hint, self.lease = operations.hint, operations.lease
         self.invalidate, self.check = operations.invalidate, operations.check
-        self.refetch = operations.refetch
+        self.refetch, self.part = operations.refetch, operations.part
         #: Call something that may wait for a disk or a lock.
         self.blocking = self._runner.blocking
 

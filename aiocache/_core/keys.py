@@ -39,6 +39,8 @@ class Target:
     #: ticket from just before that look.
     ticket: int | None = None
     old: Summary | None = None
+    #: Whether its reader keeps what it makes of a range, which so need not take shared memory.
+    is_read_once: bool = False
 
 
 class Keys:

@@ -85,7 +85,10 @@ class Operations:
         if stop is not None and stop <= start:
             await self.size(url)  # A missing object is still an error.
             return b""
-        if sha256 is None and (start or stop is not None):
+        return await self.part(target, start, stop)
+
+    async def part(self, target: Target, start: int, stop: int | None) -> bytes:
+        if target.sha256 is None and (start or stop is not None):
             if not target.key:
                 return await self.runner.blocking(local.read, target.url, start, stop)
             with contextlib.suppress(NoRanges):

@@ -284,9 +284,15 @@ class Download:
             await services.io(self._forget)
         entry = self._tiers.entry(target.key, data, body.version.encode(), self._pending.asked)
         self._count(len(data))
-        if body.confirmed or target.sha256 is not None:
+        if (body.confirmed or target.sha256 is not None) and not await self._put_on_disk(entry):
             await services.publisher.store(entry, self._version)
         return entry
+
+    async def _put_on_disk(self, entry: Entry) -> bool:
+        if not self._target.is_read_once or self._tiers.disk is None:
+            return False
+        lanes = await self._services.io(self._tiers.store_on_disk, [(entry, self._version)])
+        return None not in lanes
 
     def _counted(self, blob: Blob) -> Blob:
         self._count(self._as_blob.received)

@@ -201,6 +201,7 @@ class RangeDownload:
                 if start >= stop:
                     return self._tiers.entry(target.key, b"")
                 part = Target(target.url, outline.key_of(target, start, stop))
+                part.is_read_once = target.is_read_once
                 download = download or Download(services, self._pending, part, self._version)
                 # A place that fails is not tried again, and the last one raises.
                 with contextlib.suppress(placement.NoRoom):

@@ -90,6 +90,13 @@ class Source(NamedTuple):
         )
 
 
+async def download(client: Client, url: str, span: Span) -> bytes:
+    """A group's packed bytes. They go straight to disk, as shared memory is for its pieces."""
+    target = client.target(url)
+    target.is_read_once = True
+    return await client.part(target, *span)
+
+
 def _known(tiers: Tiers, target: Target) -> tuple[int, str] | None:
     """The size and the validator, if they take no request."""
     if not target.key:

@@ -17,7 +17,7 @@ from aiocache.datasets._tables.catalog import Catalog
 from aiocache.datasets._tables.formats import named_as
 from aiocache.datasets._tables.layout import TextOptions
 from aiocache.datasets._tables.listing import list_files, names
-from aiocache.datasets._tables.source import Span
+from aiocache.datasets._tables.source import Span, download
 from aiocache.datasets._tables.unpacking import Unpacker
 from aiocache.errors import CacheError, NotFoundError
 from aiocache.stores.tiers import Tiers
@@ -88,7 +88,7 @@ def fetch_columns(
             return Part(url, key, None)
         if span is None:
             await client.load(target, to_disk=True)
-        size = await client.size(url) if span is None else len(await client.get(url, *span, None))
+        size = await client.size(url) if span is None else len(await download(client, url, span))
         return Part(url, await client.blocking(_cached_as, client.tiers, target, span), size)
 
     async def fetch_group(number: int) -> None:

@@ -24,7 +24,7 @@ from aiocache.datasets._tables.catalog import Catalog, Group
 from aiocache.datasets._tables.formats import reader_of
 from aiocache.datasets._tables.layout import FORMAT, GroupReader, Records, Row
 from aiocache.datasets._tables.pieces import CachedGroup
-from aiocache.datasets._tables.source import RangeFile, Source, Span, requests_for
+from aiocache.datasets._tables.source import RangeFile, Source, Span, download, requests_for
 from aiocache.errors import CacheError, FormatError
 from aiocache.stores.log import policy
 
@@ -187,14 +187,14 @@ class Unpacker:
         source = reader.source
         is_held = sum(stop - start for start, stop in requests or ()) <= _MOST_HELD
 
-        async def download(span: Span) -> None:
-            data = await client.get(source.url, *span, None)
+        async def hold(span: Span) -> None:
+            data = await download(client, source.url, span)
             held.update({span: data} if is_held else {})
 
         if requests is None:
             client.hint([source.url])
         elif client.target(source.url).key and (is_held or group.size <= self.room()):
-            await each_of(download, requests, _RANGES_AT_ONCE)
+            await each_of(hold, requests, _RANGES_AT_ONCE)
 
         def records() -> Iterator[Records]:
             rows = 0
