@@ -1,10 +1,8 @@
 """From a binary stream to lines of text, however the file was saved.
 
-Each step stands on the one before, and can be used without those after it:
-
-    chunks        the stream's bytes, decompressed if their content says so
-    utf8_blocks   whole lines in bulk: valid UTF-8, no BOM, every line ended by one LF
-    lines         one `str` per line, blank ones too, so that counting them gives line numbers
+    chunks    the stream's bytes, decompressed if their content says so
+    blocks    whole lines in bulk, with no byte-order mark, each ended by one LF
+    lines     one `str` per line, blank ones too, so that counting them gives line numbers
 
 `name` is what messages call the file, and must hold no secret. All of them stream.
 """
@@ -14,8 +12,7 @@ from __future__ import annotations
 import codecs
 import io
 import itertools
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
 from aiocache._formats.compression import compression_of, decompress
@@ -37,7 +34,13 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to get the file itself",
 }
 # UTF-32-LE's mark starts with UTF-16-LE's, so it comes first.
-_MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
 def read_head(stream: BinaryIO) -> bytes:
@@ -74,7 +77,7 @@ class Rejoined(io.RawIOBase):
 
 
 def chunks(stream: BinaryIO, name: str) -> Iterator[bytes]:
-    """Undoes any compression. The first chunk is long enough to tell an encoding by, if any is."""
+    """Undoes any compression. The first chunk is long enough to hold a byte-order mark."""
     head = read_head(stream)
     pieces: Iterator[bytes] = iter(lambda: _read_some(stream), b"")
     if compression := compression_of(head):
@@ -94,111 +97,58 @@ def check_encoding(encoding: str) -> str:
         raise ValueError(message) from None
 
 
-def detect_encoding(head: bytes, encoding: str | None = None) -> str:
-    """The codec for a file that starts with `head`. A byte-order mark outranks `encoding`."""
-    asked = None if encoding is None else check_encoding(encoding)
-    for codec in _MARKED:
-        if head.startswith("\ufeff".encode(codec)):
-            return codec
-    if asked not in (None, "utf-16", "utf-32"):
-        return asked
-    return _wide_encoding(head[:4096]) or (f"{asked}-le" if asked else "utf-8")
+def codec_of(head: bytes, encoding: str | None) -> str:
+    """A byte-order mark outranks `encoding`."""
+    marked = (codec for mark, codec in _MARKS.items() if head.startswith(mark))
+    return next(marked, check_encoding(encoding or "utf-8"))
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """Paths and URLs are mostly ASCII, whose high bytes are zero in UTF-16 and UTF-32."""
-    if 0 not in head:
-        return None
-
-    def share_of_ascii(codec: str) -> float:
-        sample = head.decode(codec, "replace")
-        share = len(re.findall(r"[\t\n\r -~]", sample)) / len(sample)
-        return share if share > 0.5 or "\n" in sample or "\r" in sample else 0
-
-    best = max(("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"), key=share_of_ascii)
-    return best if share_of_ascii(best) > 0.05 else None
-
-
-def utf8_blocks(
+def blocks(
     stream: BinaryIO, name: str, encoding: str | None = None, *, option: str = "encoding="
-) -> Iterator[bytes]:
+) -> Iterator[str]:
     """`option` is how the caller's user gives an encoding, for messages."""
     pieces = chunks(stream, name)
     head = next(pieces, b"")
     for start, what in _NOT_TEXT.items():
         if head.startswith(start):
             raise FormatError(f"This is {what}.", file=name)
-    codec = detect_encoding(head, encoding)
-    pieces = itertools.chain([head], pieces)
-    line = 1
-    for block in _whole_lines(pieces if codec == "utf-8" else _transcoded(pieces, codec)):
-        if fault := _fault(block, codec, option):
-            raise FormatError(fault[1], file=name, line=line + block.count(b"\n", 0, fault[0]))
-        line += block.count(b"\n")
-        if 0xEF in block:  # Files joined by `cat` have a mark at the start of each.
-            block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-        yield block
+    codec, line, rest = codec_of(head, encoding), 1, ""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(codec)(), translate=True)
+
+    def fault(problem: str, before: str) -> FormatError:
+        return FormatError(f"This line {problem}.", file=name, line=line + before.count("\n"))
+
+    for piece in itertools.chain([head], pieces, [b""]):
+        try:
+            text = decoder.decode(piece, final=not piece)
+        except UnicodeError as error:
+            sound = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise fault(
+                f"is not valid {codec.upper()}. Name the file's encoding with {option} (such as"
+                " gbk, cp1252 or utf-16-le), or save it as UTF-8",
+                sound.decode(codec, "ignore"),
+            ) from None
+        if (place := text.find("\0")) >= 0:
+            raise fault(
+                "holds a NUL byte, so the file is damaged or is not text. If it is text, name its"
+                f" encoding with {option} (such as utf-16-le)",
+                text[:place],
+            )
+        text += "\n" * (not piece and bool(rest or text) and not text.endswith("\n"))
+        end = text.rfind("\n") + 1
+        if len(rest) + (text.find("\n") if end else len(text)) > LONGEST_LINE:
+            raise fault(f"is longer than {LONGEST_LINE // MIB} MiB. Put one entry on each line", "")
+        if end:
+            block, rest = rest + text[:end], ""
+            line += block.count("\n")
+            # Files joined by `cat` have a mark at the start of each.
+            yield block.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+        rest += text[end:]
 
 
 def lines(
     stream: BinaryIO, name: str, encoding: str | None = None, *, option: str = "encoding="
 ) -> Iterator[str]:
     """Lines come without their endings."""
-    for block in utf8_blocks(stream, name, encoding, option=option):
-        yield from block[:-1].decode().split("\n")
-
-
-def _transcoded(pieces: Iterable[bytes], codec: str) -> Iterator[bytes]:
-    """What cannot be decoded becomes invalid UTF-8, for `_fault` to find on its line."""
-    decoder = codecs.getincrementaldecoder(codec)("aiocache.mark")
-    for piece in pieces:
-        yield decoder.decode(piece).encode(errors="surrogatepass")
-    yield decoder.decode(b"", final=True).encode(errors="surrogatepass")
-
-
-def _mark(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return "\udcff", error.end
-
-
-codecs.register_error("aiocache.mark", _mark)
-
-
-def _whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """A line past the limit ends the blocks, and is given without an LF."""
-    rest, after_cr = b"", False
-    for piece in filter(None, pieces):
-        if after_cr:
-            piece = piece.removeprefix(b"\n")
-        after_cr = piece.endswith(b"\r")
-        if b"\r" in piece:
-            piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        end = piece.rfind(b"\n") + 1
-        if len(rest) + (piece.find(b"\n") if end else len(piece)) > LONGEST_LINE:
-            yield rest
-            return
-        if end:
-            yield rest + piece[:end]
-            rest = b""
-        rest += piece[end:]
-    if rest:
-        yield rest + b"\n"
-
-
-def _fault(block: bytes, codec: str, option: str) -> tuple[int, str] | None:
-    """Where in `block` the text goes wrong, and how."""
-    if (place := block.find(0)) >= 0:
-        return place, (
-            "This line holds a NUL byte, so the file is damaged or is not text."
-            f" If it is text, name its encoding with {option}."
-        )
-    if not block.endswith(b"\n"):
-        return 0, f"This line is longer than {LONGEST_LINE // MIB} MiB. Put one entry on each line."
-    try:
-        block.isascii() or block.decode()
-    except UnicodeDecodeError as error:
-        return error.start, (
-            f"This line is not valid {codec.upper()}. Name the file's encoding with {option}"
-            " (such as gbk or cp1252), or save it as UTF-8."
-        )
-    return None
+    for block in blocks(stream, name, encoding, option=option):
+        yield from block[:-1].split("\n")

@@ -49,7 +49,7 @@ def _of_tables(
 ) -> tuple[dict[str, Any], str]:
     from aiocache.datasets._tables import layout, tools
 
-    options = layout.TextOptions(flags["delimiter"], flags["names"], flags["encoding"])
+    options = layout.TextOptions(*map(flags.__getitem__, layout.TextOptions._fields))
     written = tools.write_manifest(cache, specs, output, options, quiet=flags["quiet"])
     return written._asdict(), (
         f"Counted {plural(written.rows, 'row')} in {plural(written.files, 'file')}. Publish this in"

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import click
 
 from aiocache._formats import text
-from aiocache._formats.text import check_encoding
 from aiocache._sizes import parse_size
 from aiocache.fetchers.options import HttpOptions
 
@@ -167,5 +166,10 @@ text_files = together(
     click.option(
         "--names", type=column_names, metavar="A,B", help="The columns of a CSV with no header."
     ),
-    click.option("--encoding", type=check_encoding, metavar="NAME", help="Such as gbk or cp1252."),
+    click.option(
+        "--quotes/--no-quotes", default=None, help="Whether quotes enclose cells, or are text."
+    ),
+    click.option(
+        "--encoding", type=text.check_encoding, metavar="NAME", help="Such as gbk or cp1252."
+    ),
 )

@@ -72,6 +72,7 @@ class SimpleDataSet(LabelFileDataset):
             data_dir=settings.get("data_dir") or None,
             ratios=1.0 if (ratios := settings.get("ratio_list")) is None else ratios,
             delimiter=settings.get("delimiter", "\t"),
+            extra_columns="ignore",
             encoding=settings.get("encoding"),
             shuffle=_required(config, mode, "loader", "shuffle"),
             cache=cache,

@@ -151,7 +151,7 @@ def _prepared(
         from aiocache.cli._prefetch.columns import ColumnsBackend
         from aiocache.datasets._tables.layout import TextOptions
 
-        options = TextOptions(flags["delimiter"], flags["names"], flags["encoding"])
+        options = TextOptions(*map(flags.__getitem__, TextOptions._fields))
         with SyncCache(**arguments) as cache:
             yield cache, functools.partial(ColumnsBackend, cache, flags["columns"], options)
     elif flags["ray"] is None:

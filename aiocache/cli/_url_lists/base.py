@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from aiocache._formats.delimited import plain_name
 from aiocache.errors import FormatError
 from aiocache.fetchers.urls import redact, scrub
 
@@ -34,11 +35,8 @@ class ListOptions:
     sha256_column: str | None = None
     delimiter: str | None = None
     encoding: str | None = None
-
-
-def plain_name(name: str) -> str:
-    """ "Image URL", "image_url" and "# image-url" are one name."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    names: list[str] | None = None
+    quotes: bool | None = None
 
 
 def column_index(column: str, names: Sequence[str]) -> int | None:

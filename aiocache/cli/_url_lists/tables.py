@@ -1,252 +1,180 @@
-"""CSV and TSV. The delimiter and the header row are found from the first lines."""
+"""Lists in CSV and TSV, and with one entry on each line."""
 
 from __future__ import annotations
 
-import csv
+import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
-from aiocache._formats.text import LONGEST_LINE
+from aiocache._formats import delimited
+from aiocache._formats.delimited import EXTENSION, Line
 from aiocache.cli._url_lists.base import (
     COMMENT,
     URL_START,
     ListOptions,
+    Note,
     Row,
     column_index,
     find_columns,
     shown,
-    usual_url_column,
 )
 from aiocache.errors import FormatError
+from aiocache.fetchers import urls
 
-DELIMITERS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "bar"}
-#: The end of a file's name, after which a delimiter is no part of the URL.
-EXTENSION = r"\.[A-Za-z][A-Za-z0-9]{1,4}"
-
-#: As many as a spreadsheet can have.
-MOST_COLUMNS = 16_384
-
-Line = tuple[int, str]
-
-#: About what Python needs to hold a line, beside its text.
-_LINE_COST = 128
-_ENDS_AS_FILE = re.compile(rf"{EXTENSION}$")
-_RUNS_ON = re.compile(rf"{EXTENSION} |\s[0-9a-fA-F]{{64}}\b")
+_ends_as_file = re.compile(rf"{EXTENSION}$").search
+_runs_on = re.compile(rf"{EXTENSION} |\s[0-9a-fA-F]{{64}}\b|^\S+://.* ").search
 
 
-class Dialect(NamedTuple):
-    delimiter: str
-    #: Line number of the header, or 0 if there is none and the names are empty.
-    header: int
-    names: list[str]
-    #: Line number of the first row of data.
-    start: int
-    holding_urls: list[int]
-
-
-def sniff(sample: list[Line], options: ListOptions, file: str) -> Dialect:
-    """The reading of `sample` that makes most sense as a table. It may have a single column."""
+def rows(lines: Iterator[Line], options: ListOptions, file: str, note: Note) -> Iterator[Row]:
+    if options.format == "lines":
+        return _entries(lines, file, doubt=False)
+    reader = delimited.Reader(file, options.quotes, has_flags=True)
     given = options.delimiter or ("\t" if options.format == "tsv" else None)
-    shapes = [_dialect(sample, delimiter, options) for delimiter in given or DELIMITERS]
-    best = max(filter(None, shapes), key=lambda dialect: _score(dialect, options), default=None)
-    if best is None or (None in shapes and len(best.names) == 1):
-        raise FormatError(
-            f"The list starts with a line of over {MOST_COLUMNS:,} columns. Put one entry on each"
-            " line, or keep only the columns of URLs and digests.",
-            file=file,
-        )
-    return best
+    lines = itertools.dropwhile(lambda line: _is_comment(line[1], ""), lines)
+    delimiter, top, lines = reader.top(lines, given, _shows_a_url)
+    top = [row for row in top if not _is_comment(row.cells[0], *row.cells[1:])]
+    header, data = _header_and_data(top, options)
+    start = header.last + 1 if header else data[0].first if data else 0
+    for row in top if header is None else ():
+        if row.first < start:
+            note(f"{file}, line {row.first}: skipped {shown(row.cells[0])} as a title.")
+    lines = (line for line in lines if line[0] >= start)
+    if not (first := header or next(iter(data), None)):
+        return _entries(lines, file, doubt=True)
+    is_asked = bool(options.column or options.sha256_column or options.names or given)
+    is_asked |= options.format != "auto"
+    is_wide = bool(delimiter) and len(first.cells) > 1
+    if is_wide and not (header or is_asked or delimiter == "\t"):
+        is_wide = any(map(_is_url, first.cells[1:])) and not first.cells[0].startswith(urls.PIPE)
+    names = options.names or [cell.strip() * bool(header) for cell in first.cells]
+    if not (is_wide or is_asked):
+        return _entries(lines, file, doubt=header is None)
+    holding = sorted({n for row in data for n, cell in enumerate(row.cells) if _is_url(cell)})
+    places = find_columns(options, names, [n for n in holding if n < len(names)], file, first.first)
+    if not is_wide and places[1] is None:
+        return _entries(lines, file, doubt=False)
+    found = reader.rows(lines, delimited.spaced(delimiter or ",", first), len(names))
+    return _cells(found, names, places, places[0] in holding, delimiter or ",", file)
 
 
-def _score(dialect: Dialect, options: ListOptions) -> tuple[bool, ...]:
-    wide = len(dialect.names) > 1
-    named = is_named(dialect.names, options)
-    return (
-        named and wide,
-        named,
-        wide and bool(dialect.holding_urls),
-        wide and dialect.header > 0,
-        wide,
-    )
+def _is_url(cell: str) -> bool:
+    return URL_START.match(_unquoted(cell)) is not None
 
 
-def is_named(cells: list[str], options: ListOptions) -> bool:
-    if options.column is None or options.column.isdecimal():
-        return usual_url_column(cells) is not None
-    return column_index(options.column, cells) is not None
+def _shows_a_url(row: delimited.Row) -> bool:
+    return any("://" in cell for cell in row.cells) and not row.cells[0].startswith(COMMENT)
 
 
-def _dialect(sample: list[Line], delimiter: str, options: ListOptions) -> Dialect | None:
-    """None if there would be too many columns."""
-    rows = []
-    for number, line in sample:
-        if len(cells := _split(line, delimiter)) > MOST_COLUMNS:
-            return None
-        rows += [(number, cells)] if any(cells) else []
-    rows = rows or [(1, [""])]
-    first = next((n for n, (_, cells) in enumerate(rows) if any(map(URL_START.match, cells))), None)
-    header = _header_among(rows[:first], None if first is None else len(rows[first][1]), options)
-    data = rows[first or 0 :] if header is None else rows[header + 1 :]
-    holding = {n for _, cells in data for n, cell in enumerate(cells) if URL_START.match(cell)}
-    if header is None:
-        number, cells = data[0]
-        return Dialect(delimiter, 0, [""] * len(cells), number, sorted(holding))
-    number, names = rows[header]
-    return Dialect(
-        delimiter, number, names, number + 1, sorted(n for n in holding if n < len(names))
-    )
+def _is_comment(first: str, *others: str) -> bool:
+    """A caption in the first column may start with a hashtag."""
+    has_url = any(map(_is_url, others)) or re.search(r"[\t,;|]\w+://", first)
+    return first.startswith(COMMENT) and not has_url
 
 
-def _header_among(
-    rows: list[tuple[int, list[str]]], width: int | None, options: ListOptions
-) -> int | None:
-    """`rows` are those above the first URL, whose row has `width` cells. Titles may come first."""
-    named = [n for n, (_, cells) in enumerate(rows) if is_named(cells, options)]
-    if width is None:  # Without a URL to go by, a label such as "link" must not make a header.
-        named = [n for n in named if not any(map(_ENDS_AS_FILE.search, rows[n][1]))]
-    if named:
-        return max(named, key=lambda n: sum(map(bool, rows[n][1])))
-    if width is not None and rows and len(rows[-1][1]) >= width:
-        return max(reversed(range(len(rows))), key=lambda n: sum(map(bool, rows[n][1])))
-    return None
+def _header_and_data(
+    top: list[delimited.Row], options: ListOptions
+) -> tuple[delimited.Row | None, list[delimited.Row]]:
+    """A header stands above the first entry, and names the column of URLs or is as wide as that
+    entry. Other rows above the first URL are titles, unless they hold a path."""
+
+    def is_entry(row: delimited.Row) -> bool:
+        if any(map(_is_url, row.cells)):
+            return True
+        return any(re.search(rf"^\S*/\S*$|{EXTENSION}$", cell.strip()) for cell in row.cells[:1])
+
+    def is_named(row: delimited.Row) -> bool:
+        if any(_ends_as_file(cell.strip()) or _is_url(cell) for cell in row.cells):
+            return False
+        if options.column is None or options.column.isdecimal():
+            return any(map(delimited.names_paths, row.cells))
+        return column_index(options.column, [cell.strip() for cell in row.cells]) is not None
+
+    has_url = any(_is_url(cell) for row in top for cell in row.cells)
+    count = next((n for n, row in enumerate(top) if is_entry(row)), len(top))
+    above = [] if options.names else top[:count]
+    if named := [n for n, row in enumerate(above) if is_named(row)]:
+        number = max(named, key=lambda n: above[n].filled)
+        return top[number], top[number + 1 :]
+    if not has_url:
+        return None, top
+    if above and above[-1].filled > 1 and len(above[-1].cells) >= len(top[count].cells) > 1:
+        return above[-1], top[count:]
+    return None, top[count:]
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    if '"' not in line or (delimiter == "\t" and line.count('"') % 2):
-        return [cell.strip() for cell in line.split(delimiter, MOST_COLUMNS)]
-    csv.field_size_limit(LONGEST_LINE)
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-    return [cell.strip() for cell in cells]
-
-
-def unquote(cell: str) -> str:
+def _unquoted(cell: str) -> str:
     cell = cell.strip()
     quoted = len(cell) > 1 and cell[0] == cell[-1] == '"'
     return cell[1:-1].replace('""', '"').strip() if quoted else cell
 
 
-def rows(lines: Iterable[Line], dialect: Dialect, options: ListOptions, file: str) -> Iterator[Row]:
-    url_at, digest_at = find_columns(
-        options, dialect.names, dialect.holding_urls, file, dialect.header or dialect.start
-    )
-    width, needed = len(dialect.names), max(url_at, digest_at or 0) + 1
-    for number, cells in _records(
-        (each for each in lines if each[0] >= dialect.start), dialect, file
-    ):
+def _cells(
+    found: Iterable[delimited.Row],
+    names: list[str],
+    places: tuple[int, int | None],
+    holds_urls: bool,
+    delimiter: str,
+    file: str,
+) -> Iterator[Row]:
+    (url_at, digest_at), width = places, len(names)
+    for number, _, cells in found:
         if len(cells) != width:
-            if not "".join(cells).strip() or _is_comment(cells, url_at):
+            if _is_comment(*cells):
                 continue
-            _check_uneven(cells, dialect, url_at, file, number)
-            cells += [""] * (needed - len(cells))
-        url = unquote(cells[url_at])
-        repeated_header = dialect.header and url == dialect.names[url_at]
-        if not repeated_header and (url or "".join(cells).strip()):
-            yield number, url, None if digest_at is None else unquote(cells[digest_at])
+            if advice := _unevenness(cells, width, url_at, holds_urls, delimiter):
+                raise FormatError(
+                    f"Expected {width} columns separated by a {delimited.named(delimiter)}, but"
+                    f" found {len(cells)} in {shown(delimiter.join(cells))}. {advice}.",
+                    file=file,
+                    line=number,
+                )
+            cells += [""] * (width - len(cells))
+        url = _unquoted(cells[url_at])
+        is_header = url and url == names[url_at]
+        if not (is_header or (cells[0].startswith(COMMENT) and not _is_url(url))):
+            yield number, url, None if digest_at is None else _unquoted(cells[digest_at])
 
 
-def _is_comment(cells: list[str], url_at: int) -> bool:
-    """A caption in the first column may start with a hashtag."""
-    has_url = url_at < len(cells) and URL_START.match(unquote(cells[url_at]))
-    return cells[0].startswith(COMMENT) and not has_url
-
-
-def _check_uneven(cells: list[str], dialect: Dialect, url_at: int, file: str, number: int) -> None:
+def _unevenness(cells: list[str], width: int, at: int, holds_urls: bool, delimiter: str) -> str:
     """Programs leave out empty last cells, and labels hold stray delimiters. Neither matters
     unless it may have moved or cut the URL."""
-    url = unquote(cells[url_at]) if url_at < len(cells) else ""
-    delimiter = DELIMITERS.get(dialect.delimiter, repr(dialect.delimiter))
-    width = len(dialect.names)
+    url, kind = _unquoted(cells[at]) if at < len(cells) else "", delimited.named(delimiter)
     if len(cells) < width:
-        moved = not URL_START.match(url) and any("://" in cell for cell in cells)
-        if not moved and not _RUNS_ON.search(url) and not (URL_START.match(url) and " " in url):
-            return
-        advice = f"Put a {delimiter} between the columns."
-    else:
-        in_place = URL_START.match(url) or url_at not in dialect.holding_urls
-        whole = dialect.delimiter == "\t" or _ENDS_AS_FILE.search(url)
-        if (in_place and whole) or not "".join(cells[width:]).strip():
-            return
-        advice = f"Put double quotes around a cell that holds a {delimiter}."
-    raise FormatError(
-        f"Expected {width} columns separated by a {delimiter}, but found {len(cells)} in"
-        f" {shown(dialect.delimiter.join(cells))}. {advice}",
-        file=file,
-        line=number,
-    )
+        is_moved = not _is_url(url) and any("://" in cell for cell in cells)
+        return f"Put a {kind} between the columns" if is_moved or _runs_on(url) else ""
+    is_sound = (_is_url(url) or not holds_urls) and (delimiter == "\t" or _ends_as_file(url))
+    if is_sound or not "".join(cells[width:]).strip():
+        return ""
+    return f"Put double quotes around a cell that holds a {kind}"
 
 
-def _records(lines: Iterator[Line], dialect: Dialect, file: str) -> Iterator[tuple[int, list[str]]]:
-    """Most TSV files do not quote, and a caption may well start with a quote mark. So in them a
-    line that splits like a row is one, whatever quotes it has."""
-    delimiter = dialect.delimiter
-    csv.field_size_limit(LONGEST_LINE)
-    put_back: list[Line] = []
-
-    def coming() -> Iterator[Line]:
-        while line := put_back.pop() if put_back else next(lines, None):
-            yield line
-
-    for number, line in coming():
-        cells = line.split(delimiter)
-        if '"' not in line:
-            yield number, cells
-        elif delimiter == "\t" and _is_row(cells, dialect):
-            yield number, cells
-            if cells[-1].startswith('"') and cells[-1].count('"') % 2:
-                put_back += reversed(_skip_rest_of_cell(coming(), dialect))
-        else:
-            yield number, _quoted_record(line, coming(), dialect, file, number)
-
-
-def _skip_rest_of_cell(lines: Iterator[Line], dialect: Dialect) -> list[Line]:
-    """If the quote is not closed before the next sure row, it was text: returns the lines read."""
-    read, size = [], 0
+def _entries(lines: Iterable[Line], file: str, *, doubt: bool) -> Iterator[Row]:
+    """Commas and spaces are legal in URLs, so only the first entry is doubted for having one."""
     for number, line in lines:
-        read.append((number, line))
-        size += len(line) + _LINE_COST
-        if size > LONGEST_LINE or _is_sure_row(line, dialect):
-            break
-        if line.count('"') % 2:
-            return [] if line.rstrip().endswith('"') else read
-    return read
+        line = _unquoted(line)
+        if not line or line.startswith(COMMENT) or line.lower() in ("url", "urls"):
+            continue
+        if (doubt or "\t" in line) and (advice := _columns_in(line[:4096])):
+            message = f"{shown(line)} seems to have several columns. {advice}."
+            raise FormatError(message, file=file, line=number)
+        doubt = False
+        yield number, line, None
 
 
-def _is_row(cells: list[str], dialect: Dialect) -> bool:
-    if len(cells) != len(dialect.names):
-        return False
-    held = [unquote(cells[place]) for place in dialect.holding_urls]
-    return not any(held) or any(map(URL_START.match, held))
-
-
-def _is_sure_row(line: str, dialect: Dialect) -> bool:
-    cells = line.split(dialect.delimiter)
-    if not dialect.holding_urls:
-        return len(cells) == len(dialect.names)
-    return any(URL_START.match(unquote(cells[n])) for n in dialect.holding_urls if n < len(cells))
-
-
-def _quoted_record(
-    line: str, more: Iterator[Line], dialect: Dialect, file: str, number: int
-) -> list[str]:
-    size = 0
-
-    def continued() -> Iterator[str]:
-        nonlocal size
-        yield f"{line}\n"
-        for _, following in more:
-            size += len(following) + 1
-            swallowed = dialect.delimiter == "\t" and dialect.holding_urls and '"' not in following
-            if size > LONGEST_LINE or (swallowed and _is_sure_row(following, dialect)):
-                return
-            yield f"{following}\n"
-
-    try:
-        return next(
-            csv.reader(continued(), delimiter=dialect.delimiter, skipinitialspace=True, strict=True)
-        )
-    except csv.Error as error:
-        if not size and "end of data" not in str(error):  # Text after a closing quote.
-            return _split(line, dialect.delimiter)
-        message = 'A quote opens on this line and is not closed. Write a quote in a cell as "".'
-        raise FormatError(message, file=file, line=number) from None
+def _columns_in(line: str) -> str:
+    """A delimiter is part of a URL only if more of its path or query follows."""
+    if line.startswith(urls.PIPE):
+        return ""
+    if "\t" in line:
+        return "Give every line the same columns, or only its URL"
+    if not (found := re.search(r"[,;|]", line) or re.search(" ", line)):
+        return ""
+    before, after = line[: found.start()], line[found.end() :]
+    if "?" in before:
+        is_one = re.search(r"&[\w-]+=", after) is not None
+    else:
+        path = after.partition("?")[0]
+        is_one = bool("/" in path or _ends_as_file(path)) and "://" not in path
+        is_one &= not _ends_as_file(before.partition("://")[2].partition("/")[2] or before)
+    how = "--column" + " and --delimiter ' '" * (found[0] == " ")
+    return "" if is_one else f"If so pass {how}; if each line is one URL, pass --format lines"

@@ -21,7 +21,7 @@ from aiocache.datasets._labels.epochs import (
     key_of,
     split_lines,
 )
-from aiocache.datasets._labels.parse import LabelFile
+from aiocache.datasets._labels.parse import Extra, LabelFile
 from aiocache.datasets._labels.table import LabelTable
 from aiocache.datasets._nesting import is_subset
 from aiocache.datasets._on_error import ErrorPolicy, OnError
@@ -50,7 +50,9 @@ class LabelFileDataset(RemoteDataset):
         data_dir: The folder or URL under which relative paths lie. By default the working
             directory, or for a remote label file the folder that it is in.
         ratios: Each epoch takes `round(n * ratio)` of a file's n lines. One number, or one a file.
-        encoding: By default UTF-8, or UTF-16 or UTF-32 where the file shows it.
+        extra_columns: "ignore" ends a label at the next delimiter, and "keep" does not. By default
+            a tab in a label is an error, and any other delimiter is kept.
+        encoding: By default UTF-8, or what a byte-order mark says.
         shuffle: Mix the lines of all files anew for each epoch.
         seed: With the epoch, it decides the lines, their order, and the draws from lists of paths.
         cache: By default, the default cache with `policy="epoch"`.
@@ -65,6 +67,7 @@ class LabelFileDataset(RemoteDataset):
         data_dir: Url | None = None,
         ratios: float | Iterable[float] = 1.0,
         delimiter: str = "\t",
+        extra_columns: Extra = None,
         encoding: str | None = None,
         shuffle: bool = False,
         seed: int = 0,
@@ -76,7 +79,7 @@ class LabelFileDataset(RemoteDataset):
         self._shuffle, self._seed = shuffle, operator.index(seed)
         self.transform = transform
         given = [label_files] if isinstance(label_files, str | os.PathLike) else label_files
-        files = [LabelFile(url, data_dir, delimiter, encoding) for url in given]
+        files = [LabelFile(url, data_dir, delimiter, encoding, extra_columns) for url in given]
         if not files:
             raise ValueError("The list of label files is empty. Name at least one.")
         ratios = self._check_ratios(ratios, len(files))

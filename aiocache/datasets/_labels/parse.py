@@ -12,17 +12,21 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiocache._core.client import Client
-from aiocache._formats.text import check_encoding, utf8_blocks
+from aiocache._formats.delimited import DELIMITERS, EXTENSION, named, names_paths, plain_name
+from aiocache._formats.text import blocks, check_encoding
 from aiocache._sync import SyncCache
 from aiocache.errors import FormatError
 from aiocache.fetchers import urls
 from aiocache.fetchers.urls import Url, as_text, redact, scrub
+
+#: What becomes of the columns between a label and any size. None refuses them after a tab.
+Extra = Literal["ignore", "keep"] | None
 
 #: In a file's name these are plain characters. In a URL they would mean something.
 _QUOTED = str.maketrans({"%": "%25", "?": "%3F", "#": "%23"})
@@ -36,11 +40,11 @@ _TYPICAL = 20
 
 _JSON = json.JSONDecoder()
 _NUMBER = re.compile(r" *\d+(?:\.\d*)?(?:[eE]\+\d\d)? *")
-_PATH_LIKE = re.compile(r"://|^(?:\[|\.{0,2}/|pipe:|[^\s/]++/\S++$)|\.[A-Za-z][A-Za-z0-9]{0,4}$")
-_PATH_TITLE = re.compile(
-    r"(?:(?:image|img|file|pic|picture|photo)s?)?(?:file)?(?:path|name|url|uri|id)?s?"
-)
+_PATH_LIKE = re.compile(rf"://|^(?:\[|\.{{0,2}}/|pipe:|[^\s/]++/\S++$)|{EXTENSION}$")
 _WIDTH_AND_HEIGHT = re.compile(r"(?:image|img)?w(?:idth)? (?:image|img)?h(?:eight)?")
+
+#: Before a line with a third cell, unless plainly it ends in a size or in empty ones.
+_MORE_COLUMNS = re.compile(rb"\n[^\t\n]*+\t[^\t\n]*+\t(?!(?:\d++\t\d++)?\t*+\n)")
 
 _LF = ord("\n")
 #: White space beyond ASCII starts with one of these in UTF-8.
@@ -131,7 +135,7 @@ def split_line(line: str, delimiter: str) -> tuple[list[str], str]:
     if not found:
         raise _no_delimiter(line, delimiter)
     if not path:
-        raise BadLine(f"There is no path before the {_named(delimiter)}. Add one: {_shown(line)}")
+        raise BadLine(f"There is no path before the {named(delimiter)}. Add one: {_shown(line)}")
     if path[0] == "[" and (listed := _split_list(line.lstrip(), delimiter)):
         return listed
     if path[0] == path[-1] == '"':
@@ -170,8 +174,8 @@ class Columns:
     "room 4 12", so there they are a size only if every line has them.
     """
 
-    def __init__(self, delimiter: str) -> None:
-        self._delimiter = delimiter
+    def __init__(self, delimiter: str, extra: Extra) -> None:
+        self._delimiter, self._extra = delimiter, extra
         self._seen = self._padded = self._sized = 0
 
     def learn(self, lines: Iterable[str]) -> None:
@@ -189,7 +193,25 @@ class Columns:
         """The label, and the width and height if there are any."""
         if self._delimiter not in rest:
             return rest, None
-        rest = self._unpadded(rest) if self._padded == self._seen else rest
+        label, size = self._label_and_size(rest)
+        return label.partition(self._delimiter)[0] if self._extra == "ignore" else label, size
+
+    def first_ambiguous(self, chunk: TextChunk) -> int | None:
+        """Where the first line starts whose label would hold a tab."""
+        text, starts = chunk.text, chunk.starts
+        if self._delimiter != "\t" or self._extra or not chunk.has_more_columns:
+            return None
+        for found in _MORE_COLUMNS.finditer(b"\n" + text):
+            start = found.start()
+            if start in starts[(at := starts.searchsorted(start)) : at + 1]:
+                line = text[start : text.index(_LF, start)].decode()
+                if "\t" in self.split(split_line(line, "\t")[1])[0]:
+                    return start
+        return None
+
+    def _label_and_size(self, rest: str) -> tuple[str, tuple[float, float] | None]:
+        if self._padded == self._seen or (self._delimiter == "\t" and self._extra != "keep"):
+            rest = self._unpadded(rest)
         if self._delimiter != "\t" and self._sized < self._seen:
             return rest, None
         label, width, height = self._cells(rest)
@@ -229,18 +251,18 @@ def find_csv_quoting(text: bytes, delimiter: str) -> int | None:
     return None
 
 
-def is_header(line: str, following: list[str], delimiter: str) -> bool:
+def is_header(line: str, following: list[str], delimiter: str, any_width: bool) -> bool:
     """Whether a file's first line names its columns. Raises if it is no sample, or may be none."""
     cells = [cell.strip() for cell in line.split(delimiter)]
     if len(cells) < 2 or _PATH_LIKE.search(cells[0].strip('"')):
         return False
-    titles = [re.sub(r'[\s"_.-]', "", cell.lower()) for cell in cells]
+    titles = list(map(plain_name, cells))
     while len(titles) > 2 and not titles[-1]:
         titles.pop()
-    if titles[0] and _PATH_TITLE.fullmatch(titles[0]) and not titles[1].isdigit():
-        if len(titles) == 2 or _WIDTH_AND_HEIGHT.fullmatch(" ".join(titles[2:])):
+    if names_paths(cells[0]) and not titles[1].isdigit():
+        if any_width or len(titles) == 2 or _WIDTH_AND_HEIGHT.fullmatch(" ".join(titles[2:])):
             return True
-    elif not any(title and _PATH_TITLE.fullmatch(title) for title in titles[1:]):
+    elif not any(map(names_paths, cells[1:])):
         if not _mostly_paths(following, delimiter, 0):
             return False
         raise BadLine(
@@ -251,7 +273,8 @@ def is_header(line: str, following: list[str], delimiter: str) -> bool:
         return False
     raise BadLine(
         f"This header has other columns than a label file: {_shown(line)}. Save the path, the"
-        " label and, if you have them, the width and the height, in that order."
+        " label and, if you have them, the width and the height, in that order. Any columns after"
+        ' the label are left out with extra_columns="ignore".'
     )
 
 
@@ -261,17 +284,14 @@ def _mostly_paths(lines: list[str], delimiter: str, column: int) -> bool:
 
 
 def _no_delimiter(line: str, delimiter: str) -> BadLine:
-    other = next((each for each in "\t;,| " if each != delimiter and each in line.strip()), "")
-    advice = other and f"if the file uses {_named(other)}s, set the delimiter to {other!r}; "
+    other = next(
+        (each for each in (*DELIMITERS, " ") if each != delimiter and each in line.strip()), ""
+    )
+    advice = other and f"if the file uses {named(other)}s, set the delimiter to {other!r}; "
     return BadLine(
         f"Expected the delimiter {delimiter!r} between the path and the label: {_shown(line)}."
-        f" Put a {_named(delimiter)} there; {advice}if the line is a title or a note, delete it."
+        f" Put a {named(delimiter)} there; {advice}if the line is a title or a note, delete it."
     )
-
-
-def _named(delimiter: str) -> str:
-    names = {"\t": "tab", " ": "space", ",": "comma", ";": "semicolon", "|": "bar"}
-    return names.get(delimiter, "delimiter")
 
 
 def _shown(line: str) -> str:
@@ -285,6 +305,8 @@ class TextChunk(NamedTuple):
     line: int
     #: Where each of its samples starts in `text`.
     starts: NDArray[np.intp]
+    #: Whether any of its lines has the delimiter twice.
+    has_more_columns: bool
 
     def samples(self) -> Iterator[str]:
         text = self.text
@@ -293,8 +315,11 @@ class TextChunk(NamedTuple):
 
 class LabelFile:
     def __init__(
-        self, url: Url, data_dir: Url | None, delimiter: str, encoding: str | None
+        self, url: Url, data_dir: Url | None, delimiter: str, encoding: str | None, extra: Extra
     ) -> None:
+        if extra not in (None, "ignore", "keep"):
+            raise ValueError(f'extra_columns={extra!r} is not known. Use "ignore" or "keep".')
+        self.extra = extra
         self._url = as_text(url)
         self.name = redact(self._url)
         self.paths = PathResolver(self._url, data_dir)
@@ -304,18 +329,19 @@ class LabelFile:
     def chunks(self, cache: SyncCache, option: str = "encoding=") -> Iterator[TextChunk]:
         line, at_top, header = 1, True, b""
         with Client.of(cache).read_list(self._url) as stream:
-            for text in utf8_blocks(stream, self.name, self._encoding, option=option):
-                starts, unusual = self._scan(text)
+            for text in map(str.encode, blocks(stream, self.name, self._encoding, option=option)):
+                starts, unusual, has_more = self._scan(text)
                 header = self._header(text, line) if at_top else header
                 dropped = _lines_equal_to(header, text, starts) if header else []
                 unusual[dropped] = False
                 dropped += self._blank(text, line, starts, np.flatnonzero(unusual))
                 at_top = at_top and is_blank(text.decode(), self.delimiter)
-                yield TextChunk(text, line, np.delete(starts, dropped) if dropped else starts)
+                samples = np.delete(starts, dropped) if dropped else starts
+                yield TextChunk(text, line, samples, has_more)
                 line += len(starts)
 
-    def _scan(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
-        """Where the lines start, and which of them need a closer look."""
+    def _scan(self, text: bytes) -> tuple[NDArray[np.intp], NDArray[np.bool_], bool]:
+        """Where the lines start, which of them need a closer look, and `has_more_columns`."""
         data, delimiter = np.frombuffer(text, np.uint8), self.delimiter.encode()
         marked = data == delimiter[0]
         for shift, byte in enumerate(delimiter[1:], 1):
@@ -326,6 +352,7 @@ class LabelFile:
         starts = np.concatenate(([0], marks[ends[:-1]] + 1))
         first = data[starts]
         unusual = ends == np.concatenate(([0], ends[:-1] + 1))  # The line's only mark is its end.
+        has_more = len(marks) > 2 * len(ends) - int(np.count_nonzero(unusual))
         unusual |= (first <= ord(" ")) | (first == ord('"')) | (first == delimiter[0])
         patterns = [self.paths.suspect_lines()]
         if (first == ord("[")).any():
@@ -335,7 +362,7 @@ class LabelFile:
         for pattern in filter(None, patterns):
             places = [found.start() for found in pattern.finditer(b"\n" + text[:-1])]
             unusual[np.searchsorted(starts, places)] = True
-        return starts, unusual
+        return starts, unusual, has_more
 
     def _header(self, text: bytes, line: int) -> bytes:
         """The first line that is not blank, if it names the columns."""
@@ -344,7 +371,8 @@ class LabelFile:
         for number, first in filled:
             following = [each for _, each in itertools.islice(filled, _TYPICAL)]
             try:
-                return first.encode() if is_header(first, following, self.delimiter) else b""
+                is_one = is_header(first, following, self.delimiter, self.extra == "ignore")
+                return first.encode() if is_one else b""
             except BadLine as fault:
                 raise FormatError(str(fault), file=self.name, line=line + number) from None
         return b""
@@ -398,6 +426,6 @@ def named_urls(
 
     `option` is how the caller's user gives an encoding, for messages.
     """
-    file = LabelFile(label_file, data_dir, delimiter, encoding)
+    file = LabelFile(label_file, data_dir, delimiter, encoding, "ignore")
     chunks = file.chunks(cache, option)
     return (url for chunk in chunks for line in chunk.samples() for url in file.urls(line))

@@ -37,7 +37,7 @@ class LabelTable:
         self._files = files
         #: The number of each file's first sample, and then how many there are in all.
         self.bounds = [0]
-        self._columns = [Columns(file.delimiter) for file in files]
+        self._columns = [Columns(file.delimiter, file.extra) for file in files]
         #: For each chunk, where it is in the text and the number of its first line in its file.
         self._chunk_starts: list[tuple[int, int]] = []
         self._ratios: SharedBuffer | None = None
@@ -71,6 +71,7 @@ class LabelTable:
             self._size, count = self._size + len(chunk.text), count + len(chunk.starts)
             _check_size(self._size + count * 8, file, chunk)
             columns.learn(chunk.samples())
+            _refuse_tabs(file, columns, chunk)
             has_warned = has_warned or _warn_of_quoting(file, chunk)
         self.bounds.append(count)
 
@@ -149,6 +150,16 @@ def _check_size(size: int, file: LabelFile, chunk: TextChunk) -> None:
             " memory here. Give each job fewer of them, or shorten the paths with data_dir.",
             file=file.name,
             line=chunk.line,
+        )
+
+
+def _refuse_tabs(file: LabelFile, columns: Columns, chunk: TextChunk) -> None:
+    if (start := columns.first_ambiguous(chunk)) is not None:
+        raise FormatError(
+            "There is a second tab, which may start another column or be part of the label. Pass"
+            ' extra_columns="ignore" to end labels there, or "keep" to leave it in them.',
+            file=file.name,
+            line=chunk.line + chunk.text.count(b"\n", 0, start),
         )
 
 

@@ -54,7 +54,8 @@ class TableDataset(RemoteDataset):
             working directory, or for a remote table the folder that it is in.
         delimiter: Of CSV. By default the first lines decide between tab, comma, semicolon and bar.
         names: The columns of a CSV or TSV file that has no header.
-        encoding: Of text. By default UTF-8, or UTF-16 or UTF-32 where the file shows it.
+        quotes: Whether they enclose cells. By default they do, unless a TSV row cannot be read so.
+        encoding: Of text. By default UTF-8, or what a byte-order mark says.
         cache: By default, the default cache with `policy="epoch"`.
         on_error: "raise", "substitute" another row, or a function of the exception that returns
             True to substitute. A file that is found bad or missing here is then left out.
@@ -69,6 +70,7 @@ class TableDataset(RemoteDataset):
         data_dir: Url | None = None,
         delimiter: str | None = None,
         names: Iterable[str] | None = None,
+        quotes: bool | None = None,
         encoding: str | None = None,
         cache: SyncCache | None = None,
         transform: Callable[[Row], Any] | None = None,
@@ -76,7 +78,7 @@ class TableDataset(RemoteDataset):
     ) -> None:
         self._errors = ErrorPolicy(on_error, "substitute")
         self._links = LinkColumns(fetch, data_dir) if fetch else None
-        self._options = options = text_options(delimiter, names, encoding)
+        self._options = options = text_options(delimiter, names, encoding)._replace(quotes=quotes)
         chosen = None if columns is None else checked_names(columns, "columns")
         linked = [*self._links.columns.values()] if self._links else []
         #: The columns that are read only for their URLs.

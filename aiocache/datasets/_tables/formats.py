@@ -25,7 +25,7 @@ NAME = re.compile(
 )
 _MAGIC = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 _TEXT = ("jsonl", "json", "ndjson", "csv", "tsv")
-_PAGE = re.compile(rb"(?i)<(!doctype html|html|\?xml)")
+_PAGE = re.compile(r"(?i)<(!doctype html|html|\?xml)")
 #: Files that are read through at once. Their downloads have several connections each.
 _SCANS = 4
 
@@ -100,19 +100,21 @@ class Counter:
                 )
             file.seek(0)
             scan = Scan(file, source, self._options.encoding)
-            blocks, top, start = self._until_over(scan.blocks()), list[Lines](), b""
+            blocks, top, start = self._until_over(scan.blocks()), list[Lines](), ""
             while not start and (block := next(blocks, None)):
-                top, start = [block], next(filter(None, map(bytes.strip, block[1])), b"")
+                top, start = [block], next(filter(None, map(str.strip, block[1])), "")
             if _PAGE.match(start):
                 raise FormatError(
                     "this is a web page and no table. Check the URL and its credentials.",
                     file=source.shown,
                 )
             blocks = itertools.chain(top, blocks)
-            if "json" in named or (not named and start.startswith((b"{", b"["))):
+            if "json" in named or (not named and start.startswith(("{", "["))):
                 return json_lines.count(scan, blocks, source)
-            usual = "\t" if named == "tsv" else ","
-            return delimited.count(scan, blocks, source, self._options, usual)
+            options = self._options
+            if named == "tsv" and options.delimiter is None:
+                options = options._replace(delimiter="\t")
+            return delimited.count(scan, blocks, source, options)
 
     def _until_over(self, blocks: Iterator[Lines]) -> Iterator[Lines]:
         for block in blocks:

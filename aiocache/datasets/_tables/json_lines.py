@@ -7,7 +7,8 @@ import json
 from collections.abc import Callable, Iterator
 
 from aiocache._core.client import Client
-from aiocache.datasets._tables.layout import MOST_COLUMNS, Kind, Layout, Records, Row
+from aiocache._formats.delimited import MOST_COLUMNS
+from aiocache.datasets._tables.layout import Kind, Layout, Records, Row
 from aiocache.datasets._tables.lines import Lines, Scan, TextReader
 from aiocache.datasets._tables.source import RangeFile, Source
 from aiocache.errors import FormatError
@@ -33,7 +34,7 @@ def count(scan: Scan, blocks: Iterator[Lines], source: Source) -> Layout:
                     columns.update(dict.fromkeys(keys if len(columns) < MOST_COLUMNS else ()))
                 sampled += 1
         first, lines = block
-        rows = len(lines) - lines.count(b"") - sum(map(bytes.isspace, lines))
+        rows = len(lines) - lines.count("") - sum(map(str.isspace, lines))
         last = block if rows else last
         scan.add(rows, first + len(lines) - 1)
     if last is not None:
@@ -43,8 +44,8 @@ def count(scan: Scan, blocks: Iterator[Lines], source: Source) -> Layout:
 
 
 def _records(block: Lines) -> list[bytes]:
-    lines = enumerate(map(bytes.strip, block[1]), block[0])
-    return [b"%12d%b" % each for each in lines if each[1]]
+    lines = enumerate(map(str.strip, block[1]), block[0])
+    return [f"{number:{_DIGITS}}{line}".encode() for number, line in lines if line]
 
 
 def _row(record: bytes, shown: str) -> Row:

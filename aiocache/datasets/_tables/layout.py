@@ -26,7 +26,6 @@ FORMATS = ("parquet", "arrow", "arrow stream", "jsonl", "csv")
 #: What a row takes in a piece, beside its values.
 ROW_COST = 24
 LARGEST_ROW_GROUP = 16 * GIB
-MOST_COLUMNS = 16_384
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -58,6 +57,7 @@ class TextOptions(NamedTuple):
     delimiter: str | None = None
     names: list[str] | None = None
     encoding: str | None = None
+    quotes: bool | None = None
 
 
 class Layout(NamedTuple):
@@ -72,10 +72,11 @@ class Layout(NamedTuple):
     #: Where each group starts, and the last one ends: an offset, and the number of a line or batch.
     #: Empty if the file says so itself, or is one group that is read from its start.
     marks: list[list[int]]
-    #: For text: the encoding, the delimiter, and the last line that is not data.
+    #: For text: the encoding, the delimiter, the last line that is not data, and `quotes=`.
     encoding: str = ""
     delimiter: str = ""
     header: int = 0
+    quotes: bool | None = None
 
     @property
     def rows(self) -> int:
@@ -96,7 +97,8 @@ class Layout(NamedTuple):
 
         kinds = str, int, dict, list, list, list, str, str, int
         return (
-            tuple(map(type, self)) == kinds
+            tuple(map(type, self[:-1])) == kinds
+            and self.quotes in (None, True, False)
             and self.format in FORMATS
             and are_counts([self.size, self.header], 2)
             and all(are_counts(run, 3) and run[1] for run in self.runs)

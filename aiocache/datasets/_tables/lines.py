@@ -19,7 +19,7 @@ from aiocache.datasets._tables.layout import GroupReader, runs_of
 from aiocache.datasets._tables.source import RangeFile, Source
 
 #: The number of the first line, and the lines without their ends.
-Lines = tuple[int, list[bytes]]
+Lines = tuple[int, list[str]]
 
 _STEP = 64 * KIB
 
@@ -34,7 +34,7 @@ class Scan:
         head = file.read(4096)
         file.seek(0)
         #: Empty if the file must be read from its start, which then tells.
-        self.encoding = "" if compression_of(head) else text.detect_encoding(head, encoding)
+        self.encoding = "" if compression_of(head) else text.codec_of(head, encoding)
         self._can_cut = bool(self.encoding) and "\n".encode(self.encoding) == b"\n"
         self.encoding = self.encoding or encoding or ""
         #: By the number of a line: the offset after it, for the latest few that a group may end on.
@@ -53,7 +53,7 @@ class Scan:
 
     def blocks(self) -> Iterator[Lines]:
         stream = cast("BinaryIO", self) if self._can_cut else self._file
-        for first, lines in _numbered(text.utf8_blocks(stream, self._source.shown, self._asked), 1):
+        for first, lines in _numbered(text.blocks(stream, self._source.shown, self._asked), 1):
             self._unpacked += sum(map(len, lines))
             if self._is_at_line_end:
                 latest = list(self._ends.items())[-1:]
@@ -77,9 +77,9 @@ class Scan:
         return runs_of(self._groups), self._marks if self._can_cut else []
 
 
-def _numbered(blocks: Iterator[bytes], first: int) -> Iterator[Lines]:
+def _numbered(blocks: Iterator[str], first: int) -> Iterator[Lines]:
     for block in blocks:
-        lines = block.split(b"\n")
+        lines = block.split("\n")
         del lines[-1]
         yield first, lines
         first += len(lines)
@@ -90,11 +90,11 @@ class TextReader(GroupReader):
         marks, shown, encoding = self.layout.marks, self.source.shown, self.layout.encoding or None
         if not marks:
             with self.source.stream(client) as whole:
-                yield from _numbered(text.utf8_blocks(whole, shown, encoding), 1)
+                yield from _numbered(text.blocks(whole, shown, encoding), 1)
             return
         (start, line), (stop, _) = marks[group : group + 2]
         file.seek(start)
         # After an empty line, nothing in the middle of a file can pass for the start of one.
         before = b"\n" if start else b""
         stream = io.BytesIO(b"".join([before, file.read(stop - start)]))
-        yield from _numbered(text.utf8_blocks(stream, shown, encoding), line - len(before))
+        yield from _numbered(text.blocks(stream, shown, encoding), line - len(before))

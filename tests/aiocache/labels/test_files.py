@@ -21,7 +21,7 @@ SAVED = {
     "bom": CLEAN.encode("utf-8-sig"),
     "joined-boms": "".join(f"\ufeff{line}" for line in CLEAN.splitlines(keepends=True)),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16-be-unmarked": CLEAN.encode("utf-16-be"),
+    "utf-16-be": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "blank-lines": "\n" + CLEAN.replace("\n", "\n\n  \n\u3000\n"),
@@ -67,6 +67,7 @@ def test_another_encoding_needs_the_option(read, encoding, label):
         ("图片\t标签\na.jpg\tx\n", 1, "title or a header"),
         ("label\tpath\nx\ta.jpg\n", 1, "other columns"),
         ("path\tlabel\tsource\na.jpg\tx\tweb\n", 1, "other columns"),
+        ("a.jpg\tx\t3\t4\n\t\t\nb.jpg\tcat\t0.9\n", 3, 'extra_columns="ignore".*"keep"'),
         ("a.jpg\tx\n\ty\n", 2, "no path"),
         ('a.jpg\tx\n"b.jpg"\t"y"\n', 2, "in quotes"),
         ("a.jpg\tx\n['b.jpg', 'c.jpg']\ty\n", 2, "not JSON"),
@@ -94,7 +95,14 @@ def test_labels_are_kept_whole(read, delimiter):
     labels = [" two  words ", '"quoted", it\'s', f"a{delimiter}b{delimiter}c", f"x{delimiter}7"]
     labels += ['[{"transcription": "\\u4e2d", "points": [[1, 2]]}]', "a\u2028b\x0c", delimiter]
     text = "".join(f"a.jpg{delimiter}{label}\n" for label in labels)
-    assert [label for _, label in read(text, delimiter=delimiter)] == labels
+    extra = "keep" if delimiter == "\t" else None
+    assert [label for _, label in read(text, delimiter=delimiter, extra_columns=extra)] == labels
+
+
+@pytest.mark.parametrize("header", ["", "path\tlabel\tscore\n"])
+def test_extra_columns_can_be_ignored(read, header):
+    found = read(f"{header}a.jpg\tcat\t0.9\nb.jpg\tdog\t0.8\tweb\n", extra_columns="ignore")
+    assert found == [("a.jpg", "cat"), ("b.jpg", "dog")]
 
 
 @pytest.mark.parametrize(
@@ -181,7 +189,9 @@ def test_the_bulk_pass_agrees_with_the_rules_for_one_line(read, lines, delimiter
             )
         except BadLine:
             with pytest.raises(FormatError) as caught:
-                read("\n".join(lines), delimiter=delimiter)
+                read("\n".join(lines), delimiter=delimiter, extra_columns="keep")
             assert caught.value.line == number
             return
-    assert [label for _, label in read("\n".join(lines), delimiter=delimiter)] == labels
+    assert [
+        label for _, label in read("\n".join(lines), delimiter=delimiter, extra_columns="keep")
+    ] == labels

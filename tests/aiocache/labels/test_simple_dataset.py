@@ -77,7 +77,7 @@ def test_operators_run_in_order_on_paddleocrs_dict(build, write, tmp_path):
         SimpleDataSet, write("a.jpg x y\n"), data_dir=tmp_path, delimiter=" ", transforms=ops
     )
     path = str(tmp_path / "a.jpg")
-    item = {"img_path": path, "label": "x y", "image": b"pixels", "filename": path}
+    item = {"img_path": path, "label": "x", "image": b"pixels", "filename": path}
     assert dataset[0] == [{**item, "epoch": 0, "ext_data": [], "first": True}]
 
 

@@ -46,6 +46,8 @@ def read(data, notes=None, remote=False, **options):
         f'caption\turl\n"two\nlines"\t{A}\none\t{B}\n',
         f'caption,url\n"two\nlines, ""quoted""",{A}\n"so" it is,{B}\n',
         f"url,label\n{A},big, black cat\n{B},dog\n",
+        f'id,caption,image_url\n1,"Sea\nat dusk",{A}\n2,Fog,{B}\n',
+        f'"Sea\nat dusk",{A}\nFog,{B}\n',
         f"id|url\n1|{A}\n2|{B}\n",
         f'{{"url": "{A}"}}\n\n{{"n": 1, "url": "{B}"}}\n',
         f'```jsonl\n// today\n{{"url": "{A}"}}\n"{B}"\n```\n',
@@ -95,7 +97,9 @@ def test_paths_above_the_first_url_are_no_title():
     assert read(f"a.jpg\n/data/b\n{A}\n") == [("a.jpg", None), ("/data/b", None), (A, None)]
 
 
-def test_what_is_passed_over_is_told():
+def test_what_is_passed_over_is_told(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "My list").touch()
     notes = []
     assert read(f"My list\n{A}\n{B}\n", notes) == read(f"n,url\n1,{A}\n2,\n3,{B}\n", notes) == BOTH
     assert read("id,url\n", notes) == []
@@ -109,7 +113,10 @@ def test_what_is_passed_over_is_told():
 @pytest.mark.parametrize(
     ("text", "options", "line", "cause"),
     [
-        (f"{A},cat\n", {}, 1, "--column 1.*--format lines"),
+        (f"{A},cat\n", {}, 1, "--column.*--format lines"),
+        (f"{A}?w=300,cat\n{B},dog\n", {}, 1, "--column.*--format lines"),
+        (f"{A},cats/big.png\n", {}, 1, "--column.*--format lines"),
+        (f"{A};1,5\n", {"column": "1"}, 1, "commas and semicolons.*--delimiter"),
         (f"{A} 3\n", {}, 1, "--delimiter ' '"),
         (f"3 {A}\n", {}, 1, "several columns"),
         (f"{A}\n{B}\tdog\n", {}, 2, "several columns"),
@@ -167,7 +174,7 @@ def test_labels_never_disturb_the_urls(labels, delimiter, url_first):
     rows = [("url", "label"), *zip(urls, labels, strict=True)]
     file = io.StringIO()
     csv.writer(file, delimiter=delimiter).writerows(row if url_first else row[::-1] for row in rows)
-    assert read(file.getvalue()) == [(url, None) for url in urls]
+    assert read(file.getvalue(), quotes=delimiter == "\t" or None) == [(url, None) for url in urls]
 
 
 def parquet(**columns):

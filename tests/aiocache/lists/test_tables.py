@@ -5,14 +5,16 @@ import io
 import pytest
 
 from aiocache import FormatError
-from aiocache.cli._url_lists import entries, tables
+from aiocache._formats import delimited
+from aiocache.cli._url_lists import entries
 from aiocache.cli._url_lists.base import ListOptions
 
 A, B, C = (f"https://h.example/{name}.jpg" for name in "abc")
 
 
-def read(text):
-    return [url for url, _ in entries.read(io.BytesIO(text.encode()), "list", ListOptions(), print)]
+def read(text, **options):
+    found = entries.read(io.BytesIO(text.encode()), "list", ListOptions(**options), print)
+    return [url for url, _ in found]
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,6 @@ def read(text):
         (f'url\tcaption\n{A}\t"open\nb.jpg\tx\nc.jpg\n{C}\ty\n', [A, "b.jpg", "c.jpg", C]),
         (f'url\tcaption\n{A}\t"open\nb.jpg\n', [A, "b.jpg"]),
         (f'url\tcaption\n{A}\t"open\nb.jpg\t5" nail\n', [A, "b.jpg"]),
-        ('path\tcaption\na.jpg\t"open\nb.jpg\nc.jpg\t5"\n', ["a.jpg", "b.jpg", "c.jpg"]),
         (f"caption,url,score\nx,{A},1\n#tag,{B}\n# a note\n", [A, B]),
     ],
 )
@@ -34,19 +35,21 @@ def test_a_caption_of_several_lines_adds_no_row(caption):
     assert read(f'url\tcaption\n{A}\t"{caption}"\n{B}\tx\n') == [A, B]
 
 
-def test_a_quote_that_would_swallow_rows_of_a_tsv_is_an_error():
-    with pytest.raises(FormatError, match="line 3: A quote opens"):
-        read(f'caption\turl\nx\t{A}\n"open\t{A}\tmore\ny\t{B}\n5"\t{C}\n')
+@pytest.mark.parametrize("rows", [f'{A}\t"open\n{B}\tx\n{C}\t5"\n', f'{A}\t"open\n{B}\n{C}\t5"\n'])
+def test_a_quote_that_may_swallow_rows_of_a_tsv_is_an_error(rows):
+    with pytest.raises(FormatError, match=r"line 2: .*closes on line 4.*--quotes.*--no-quotes"):
+        read(text := f"url\tcaption\n{rows}")
+    assert (read(text, quotes=True), read(text, quotes=False)) == ([A], [A, B, C])
 
 
 def test_a_row_of_endless_lines_is_refused(monkeypatch):
-    monkeypatch.setattr(tables, "LONGEST_LINE", 1000)
-    with pytest.raises(FormatError, match="line 2: A quote opens"):
+    monkeypatch.setattr(delimited, "LONGEST_LINE", 1000)
+    with pytest.raises(FormatError, match="line 2: a quote opens"):
         read(f"url,caption\n{A}," + '"a\n",' * 1000)
 
 
 def test_the_most_columns():
-    more = ",x" * (tables.MOST_COLUMNS - 1)
+    more = ",x" * (delimited.MOST_COLUMNS - 1)
     assert read(f"url{more}\n{A}{more}\n") == [A]
     with pytest.raises(FormatError, match="over 16,384 columns"):
         read(f"url{more},x\n{A}{more},x\n")

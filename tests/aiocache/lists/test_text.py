@@ -39,7 +39,7 @@ def read(data, encoding=None):
 )
 def test_every_way_of_saving_reads_the_same(codec, mark, ending, final, pack, step):
     data = pack((mark + ending.join(LINES) + ending * final).encode(codec))
-    assert list(text.lines(Trickle(data, step), "list.txt")) == LINES
+    assert list(text.lines(Trickle(data, step), "list.txt", None if mark else codec)) == LINES
 
 
 def test_files_joined_with_cat():
@@ -81,12 +81,13 @@ def test_an_unknown_encoding(encoding):
     [
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
         (lzma.compress(CLEAN.encode())[:-9], "cut short"),
+        (CLEAN[:13].encode("utf-16-le"), "line 1: .*encoding=.*utf-16-le"),
         (b"PK\x03\x04" + bytes(40), "spreadsheet"),
         (b"a.jpg\nb.jpg\n" + bytes(4096), "line 3: .*NUL"),
         (gzip.compress(b"a\n" + b"x" * (text.LONGEST_LINE + 1), 1), "line 2: .*longer than 16 MiB"),
         (zstandard.compress(b"a\n" + b"x" * (text.LONGEST_LINE + 1) + b"\n"), "line 2: .*16 MiB"),
     ],
-    ids=["gzip", "xz", "xlsx", "zeros", "endless", "in-one-piece"],
+    ids=["gzip", "xz", "unmarked", "xlsx", "zeros", "endless", "in-one-piece"],
 )
 def test_what_is_not_a_text_file(data, cause):
     with pytest.raises(FormatError, match=cause):

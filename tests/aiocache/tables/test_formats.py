@@ -109,6 +109,7 @@ def test_json_values_do_not_depend_on_other_lines(read):
         "name\tn\nZoë\t007\nb\t".encode("utf-16"),
         "sep=;\nname;n\nZoë;007\n;\nb;\n".encode(),
         'My report,,\n,,\n name ,n,\n"Zoë",007,\nb,,\n'.encode(),
+        'name, n\nZoë, "007"\nb, \n'.encode(),
         "name|n\rZoë|007\rname|n\rb|\r".encode(),
     ],
 )
@@ -266,3 +267,12 @@ def test_bulk_packing_gives_what_pyarrow_does(monkeypatch):
         columns = [pa.array([value(k, nulls) for _ in range(count)], k)[1:-1] for k in kinds]
         rows = [list(decode(bytes(each)).values()) for each in arrow_packing.packed(columns)]
         assert repr(rows) == repr([*map(list, zip(*(c.to_pylist() for c in columns), strict=True))])
+
+
+def test_an_unclear_csv_names_the_option(read):
+    with pytest.raises(FormatError, match=r"line 1: .*may head one column.*delimiter="):
+        read("a.csv", body := b"tags\na|b\nc|d\n")
+    assert read("a.csv", body, delimiter=",") == [{"tags": "a|b"}, {"tags": "c|d"}]
+    with pytest.raises(FormatError, match=r"line 2: .*quotes=False"):
+        read("a.tsv", body := b'a\tb\n1\t"open\n2\t5"\n')
+    assert [row["b"] for row in read("a.tsv", body, quotes=False)] == ['"open', '5"']
