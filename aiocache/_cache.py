@@ -103,7 +103,8 @@ class Cache(CacheBase):
         return await self._operations.size(url)
 
     async def invalidate(self, url: Url) -> None:
-        """Forget the object and its ranges, in every tier and process."""
+        """Forget the object and its ranges, in every tier and process. A prefix or a pattern stands
+        for all that it matches."""
         await self._operations.invalidate(url)
 
     async def ref(self, url: Url) -> Ref:

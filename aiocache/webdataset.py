@@ -14,10 +14,13 @@ import re
 import shutil
 import sys
 import threading
+import time
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 from aiocache._core.client import Client, drive
+from aiocache._core.client import File as StreamedFile
 from aiocache._formats import tar
 from aiocache._formats.tar import describe
 from aiocache._process import fork
@@ -31,10 +34,13 @@ from aiocache.datasets._shards.tools import replacing
 from aiocache.errors import FormatError
 from aiocache.fetchers import local, urls
 from aiocache.stores import folder
-from aiocache.stores.blobs.leases import Lease
+from aiocache.stores.blobs.leases import KeptPaths, Lease
 from aiocache.stores.upkeep import trim
 
 __all__ = [
+    "FileCache",
+    "LRUCleanup",
+    "StreamingOpen",
     "cached_tarfile_samples",
     "cached_tarfile_to_samples",
     "cached_url_opener",
@@ -44,6 +50,7 @@ __all__ = [
     "get_filetype",
     "lru_cleanup",
     "pipe_cleaner",
+    "url_to_cache_name",
 ]
 
 _Path = str | os.PathLike[str]
@@ -59,21 +66,24 @@ _PAGE = "(HTML document)"
 _handles: dict[tuple[Any, ...], SyncCache] = {}
 #: What keeps each thread's last path from `get_file_cached` alive.
 _leases: dict[int, Lease] = {}
+#: The earlier ones, by cache folder.
+_kept: dict[str, KeptPaths] = {}
+_keeping = fork.per_process(threading.Lock)
 
 
 def _reraise(error: Exception) -> bool:
     raise error
 
 
-def get_filetype(path: _Path) -> str:
+def get_filetype(fname: _Path) -> str:
     """What the file holds, by its content, in the words of `file`: "POSIX tar archive", "POSIX tar
     archive (gzip compressed data)", "gzip compressed data", "HTML document", "empty" or "data"."""
-    return describe(local.read(os.fspath(path), 0, _ENOUGH))
+    return describe(local.read(os.fspath(fname), 0, _ENOUGH))
 
 
-def check_tar_format(path: _Path) -> bool:
+def check_tar_format(fname: _Path) -> bool:
     """Whether the file starts as a tar archive does, be it plain or compressed."""
-    return "tar archive" in get_filetype(path)
+    return "tar archive" in get_filetype(fname)
 
 
 def pipe_cleaner(spec: str) -> str:
@@ -85,6 +95,15 @@ def pipe_cleaner(spec: str) -> str:
     return found[0] if found else command
 
 
+def url_to_cache_name(url: str, ndir: int = 0) -> str:
+    """WebDataset's name for a copy: the file's own, after `ndir` of its folders. Of a command, or a
+    URL of another kind, it is the last 128 characters, quoted."""
+    parts = urllib.parse.urlparse(url)
+    if parts.scheme in ("", "file", "http", "https", "ftp", "ftps", "gs", "s3", "ais"):
+        return "/".join(parts.path.lstrip("/").split("/")[-ndir - 1 :])
+    return urllib.parse.quote(url, safe="_+{}*,-")[-128:]
+
+
 def get_file_cached(
     spec: _Path,
     cache_size: float = -1,
@@ -92,19 +111,117 @@ def get_file_cached(
     url_to_name: _ToName | None = None,
     verbose: bool = False,
 ) -> str:
-    """A local file with the bytes of `spec`, which lasts at least until the next call.
+    """A local file with the bytes of `spec`, which lasts while the cache's budget allows, and at
+    least until the next call.
 
     `url_to_name` gives the cache key, which by default is the whole URL or command.
     """
-    cache = _cache(cache_size, cache_dir, url_to_name)
+    _announce(cache := _cache(cache_size, cache_dir, url_to_name), os.fspath(spec), verbose)
+    return _path_of(cache, os.fspath(spec))
+
+
+def _path_of(cache: SyncCache, url: str) -> str:
+    client = Client.of(cache)
     if last := _leases.pop(threading.get_ident(), None):
         last.release()
-    _announce(cache, os.fspath(spec), verbose)
-    lease = drive(Client.of(cache).lease(spec))
-    if isinstance(lease, str):
+    if isinstance(lease := drive(client.lease(url)), str):
         return lease
     _leases[threading.get_ident()] = lease
-    return lease.path
+    with _keeping():
+        if (kept := _kept.get(name := str(cache.directory))) is None or kept.owner != os.getpid():
+            kept = _kept[name] = KeptPaths()
+        return kept.keep(client.tiers, lease, client.target(url).key)
+
+
+class FileCache:
+    """The stage that opens each shard of a pipeline from the cache. Making it begins a job.
+
+    The cache keeps to `cache_size` at all times, so `cache_cleanup_interval` has no effect.
+    """
+
+    def __init__(
+        self,
+        cache_dir: _Path | None = None,
+        *,
+        url_to_name: _ToName | None = None,
+        verbose: bool = False,
+        validator: Callable[[str], object] | None = check_tar_format,
+        handler: _Handler = _reraise,
+        cache_size: float = -1,
+        cache_cleanup_interval: float = 30,
+    ) -> None:
+        self.cache_dir, self.url_to_name = _directory(cache_dir), url_to_name
+        self.verbose, self.validator, self.handler = verbose, validator, handler
+        self._cache = _for_a_job(_cache(cache_size, cache_dir, url_to_name))
+
+    def get_file(self, url: str) -> str:
+        """As `get_file_cached`, for a file that `validator` accepts."""
+        [item] = _opened(self._cache, [{"url": url}], _reraise, self.validator, self.verbose)
+        with item["stream"]:
+            return _path_of(self._cache, url)
+
+    def __call__(self, urls: Iterable[str | dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        cache = self._cache
+        for item in _opened(cache, _items(urls), self.handler, self.validator, self.verbose):
+            yield {**item, "local_path": _path_of(cache, item["url"])}
+
+
+class StreamingOpen:
+    """The stage that opens each shard at once, and caches it as it is read."""
+
+    def __init__(self, verbose: bool = False, handler: _Handler = _reraise) -> None:
+        self.verbose, self.handler = verbose, handler
+        self._cache = _for_a_job(_cache(-1, None, None))
+
+    def __call__(self, urls: Iterable[str | dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for item in _items(urls):
+            try:
+                opened = self._open(item["url"])
+            except Exception as error:
+                if self.handler(error):
+                    continue
+                return
+            yield item | opened
+
+    def _open(self, url: str) -> dict[str, Any]:
+        client = Client.of(self._cache)
+        _announce(self._cache, url, self.verbose)
+        if (target := client.target(url)).key:
+            return {"stream": StreamedFile(client.open_lazily(target))}
+        return {"stream": local.open_file(url), "local_path": urls.local_path(url)}
+
+
+class LRUCleanup:
+    """`lru_cleanup`, at most once in `interval` seconds."""
+
+    def __init__(
+        self,
+        cache_dir: _Path | None = None,
+        cache_size: float = 10**12,
+        keyfn: Callable[[str], Any] | None = None,
+        verbose: bool = False,
+        interval: float | None = 30,
+    ) -> None:
+        self.cache_dir, self.cache_size, self.keyfn = cache_dir, cache_size, keyfn
+        self.verbose, self.interval, self.last_run = verbose, interval, 0.0
+
+    def set_cache_dir(self, cache_dir: _Path) -> None:
+        self.cache_dir = cache_dir
+
+    def cleanup(self) -> None:
+        if time.time() >= self.last_run + (self.interval or 0):
+            lru_cleanup(self.cache_dir, self.cache_size, self.keyfn, self.verbose)
+            self.last_run = time.time()
+
+
+def _items(given: Iterable[str | dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    return (each if isinstance(each, dict) else {"url": each} for each in given)
+
+
+def _for_a_job(cache: SyncCache) -> SyncCache:
+    if not fork.is_loader_worker():
+        Client.of(cache).begin_job()
+    return cache
 
 
 def cached_url_opener(
@@ -122,7 +239,18 @@ def cached_url_opener(
     A file for whose path `validator` returns False is an error. After an error, `handler` returns
     True to skip that URL and False to stop.
     """
-    client = Client.of(cache := _cache(cache_size, cache_dir, url_to_name, always))
+    cache = _cache(cache_size, cache_dir, url_to_name, always)
+    yield from _opened(cache, data, handler, validator, verbose)
+
+
+def _opened(
+    cache: SyncCache,
+    data: Iterable[dict[str, Any]],
+    handler: _Handler,
+    validator: Callable[[str], object] | None,
+    verbose: bool,
+) -> Iterator[dict[str, Any]]:
+    client = Client.of(cache)
     for item in data:
         url = os.fspath(item["url"])
         try:
@@ -190,9 +318,7 @@ def cached_tarfile_to_samples(
 ) -> Callable[..., Iterator[dict[str, Any]]]:
     """`cached_tarfile_samples` with all but its first argument given: a stage of a pipeline. Making
     it begins a job, which the pipeline's workers are in through all their epochs."""
-    cache = _cache(cache_size, cache_dir, url_to_name, always)
-    if not fork.is_loader_worker():
-        Client.of(cache).begin_job()
+    cache = _for_a_job(_cache(cache_size, cache_dir, url_to_name, always))
     return functools.partial(_samples, cache, handler, verbose)
 
 
@@ -250,6 +376,8 @@ def _cache(
 def _release_all() -> None:
     while _leases:
         _leases.popitem()[1].release()
+    while _kept:
+        _kept.popitem()[1].release()
 
 
 fork.at_exit(_release_all)
@@ -261,7 +389,7 @@ def _refused(url: str, path: str) -> FormatError:
         f"the validator refused this file ({get_filetype(path)}), which starts with {start!r}."
         " Check the URL, and any login that it needs."
     )
-    return FormatError(message, file=urls.redact(url), offset=0)
+    return tar.NotATarError(message, file=urls.redact(url), offset=0)
 
 
 def _announce(cache: SyncCache, url: str, verbose: bool) -> None:

@@ -55,7 +55,9 @@ class Version(NamedTuple):
 
     @classmethod
     def decode(cls, raw: bytes) -> Version:
-        etag, modified, ranges, *rest = *raw.decode("utf-8", "surrogateescape").split("\n"), "", ""
+        """From the end of an entry's meta, after any name."""
+        text = raw.rpartition(b"\0")[2].decode("utf-8", "surrogateescape")
+        etag, modified, ranges, *rest = *text.split("\n"), "", ""
         owner = next((each[:-1] for each in rest if each.endswith("@")), "")
         return cls(etag, modified, bool(ranges), "p" in rest, owner)
 

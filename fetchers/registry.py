@@ -63,7 +63,8 @@ class Schemes:
     it, so that all of its processes agree on keys."""
 
     def __init__(self) -> None:
-        self.services: dict[str, Service] = {"s3": S3(), "gs": Gcs(), "az": Azure(), "hf": Hub()}
+        self.services: dict[str, Service] = {"s3": S3(), "gs": Gcs(), "hf": Hub()}
+        self.services |= dict.fromkeys(urls.AZURE, Azure())
 
     def __getstate__(self) -> tuple[dict[str, Service], dict[str, Hooks]]:
         return self.services, {name: each for name, each in registered.items() if _travels(each)}

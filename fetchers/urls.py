@@ -21,7 +21,8 @@ PIPE = "pipe:"
 ZIP = "zip://"
 LONGEST = 65536
 PLAIN = ("http", "https", "file", "pipe")
-BUCKETS = ("s3", "gs", "az", "hf")
+AZURE = ("az", "abfs", "abfss")
+BUCKETS = ("s3", "gs", "hf", *AZURE)
 WHERE_PATTERNS_GO = (
     "Prefixes and globs are for a dataset's spec, `aiocache prefetch` and"
     " aiocache.datasets.list_urls"

@@ -10,7 +10,9 @@ has not declared the key yet will see the new version. Otherwise the caller gets
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 
@@ -83,6 +85,29 @@ class Replacer:
         self._in_both(on_disk, in_shared, key)
         return version, added
 
+    def remove(self, keys: list[bytes]) -> list[tuple[Log, int]]:
+        holed: list[tuple[Log, int]] = []
+
+        def remove_from(writer: Writer) -> None:
+            found = writer.index.slots(keys, writer.header.buckets)
+            segments = {slot[1] for slot in found.values() if not slot[5] & records.BLOB}
+            for key in keys:
+                writer.remove(key)
+            for segment in segments if writer.log.medium.durable else ():
+                with contextlib.suppress(FileNotFoundError):
+                    os.fdatasync(writer.log.segment(segment).fd)
+            holed.extend((writer.log, segment) for segment in segments)
+
+        def in_shared(writer: Writer | None) -> None:
+            if writer is not None:
+                remove_from(writer)
+            for key in keys:
+                self._memory.replaced(key, *self._session.machine.bump(key))
+
+        self._in_both(remove_from, in_shared, None)
+        self._on_retired()
+        return holed
+
     def _shared_only(self) -> bool:
         """Whether the disk is empty, and no handle on this machine has had it on. The first to do
         so sets its budget before writing anything."""
@@ -121,7 +146,7 @@ class Replacer:
         in_shared: Callable[[Writer | None], None],
         key: bytes | None,
     ) -> None:
-        """`in_shared` runs even if its tier is skipped. With no `key`, all are being removed."""
+        """`in_shared` runs even if its tier is skipped. With no `key`, any may be removed."""
         disk, shared = self._session.disk, self._session.shared
         skipped: list[Log] = []
         entered = disk

@@ -422,6 +422,16 @@ class Tiers:
         """
         return self._replacer.replace(key, None, owed=False, seen=seen)[0]
 
+    def forget_many(self, keys: list[bytes]) -> list[tuple[Log, int]]:
+        """`forget` with one wait for the disk. Returns the segments that they were in."""
+        return self._replacer.remove(keys)
+
+    def forget_in_memory(self, is_chosen: Callable[[Entry], bool]) -> None:
+        """For what only this process has."""
+        for key, (entry, _) in list(self.memory.entries.items()):
+            if is_chosen(entry):
+                self.forget(key)
+
     def replace(self, key: bytes, entry: Entry) -> None:
         """Make `entry` the value of `key`. If no tier can take it, the key has no value."""
         owed, offered = self.disk is not None, None if self.shared is None else entry

@@ -105,7 +105,8 @@ def rewritten(header, at, data):
 
 
 def rows(members):
-    names, _, starts, sizes, links = members
+    names, _, starts, sizes, unusual = members
+    links = {row: each.target for row, each in unusual.items()}
     return zip(names, starts, sizes, map(links.get, range(len(names))), strict=True)
 
 
@@ -125,7 +126,7 @@ def parse(data, steps=None, dense=True, skim=False):
 def by_tarfile(data):
     with tarfile.open(fileobj=io.BytesIO(data), mode="r:", encoding="utf-8") as archive:
         return [
-            (m.name, m.offset_data, m.size * m.isreg(), m.linkname if m.islnk() else None)
+            (m.name, m.offset_data, m.size * m.isreg(), None if m.isreg() else m.linkname)
             for m in archive
-            if m.isreg() or m.islnk()
+            if m.isreg() or m.islnk() or m.issym()
         ]

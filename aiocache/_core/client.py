@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, BinaryIO, TypeVar
 
-from aiocache._core import files, held, keys, listings, stamps, values
+from aiocache._core import files, held, keys, listings, removal, stamps, values
 from aiocache._core.base import CacheBase
 from aiocache._core.download import ranges
 from aiocache._core.download.digests import digest_of, is_wanted
@@ -51,6 +51,7 @@ __all__ = [
     "is_wanted",
     "keys",
     "ranges",
+    "removal",
     "stamps",
     "unmendable",
     "values",
@@ -70,7 +71,7 @@ class Client:
         self.target = operations.target
         self.get, self.size, self.load = operations.get, operations.size, operations.load
         self.hint, self.lease = operations.hint, operations.lease
-        self.invalidate, self.check = operations.invalidate, operations.check
+        self.forget, self.check = operations.forget, operations.check
         self.refetch, self.part = operations.refetch, operations.part
         #: Call something that may wait for a disk or a lock.
         self.blocking = self._runner.blocking

@@ -21,7 +21,7 @@ from aiocache.fetchers.base import Version
 from aiocache.fetchers.owners import Owners
 from aiocache.fetchers.urls import HTTP, Url, as_text, is_member, split_member
 from aiocache.stores.ipc.control_block import Count
-from aiocache.stores.log.records import Entry
+from aiocache.stores.log.records import Entry, without_name
 from aiocache.stores.since import ANY_TIME, Since, Summary
 from aiocache.stores.tiers import Tiers
 
@@ -57,7 +57,7 @@ class Rule(Since):
     _excused: dict[bytes, None]
 
     def is_met(self, key: bytes, meta: bytes, checked: float) -> bool:
-        if (checked >= self and meta.endswith(self._own)) or meta in self._trusted:
+        if (checked >= self and meta.endswith(self._own)) or without_name(meta) in self._trusted:
             return True
         return (self.is_resting or key in self._excused) and self.may_excuse(meta)
 

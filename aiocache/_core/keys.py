@@ -8,6 +8,7 @@ the member's name. These rules are part of the stored format.
 
 from __future__ import annotations
 
+import contextlib
 import re
 from dataclasses import dataclass
 from hashlib import sha256
@@ -21,6 +22,9 @@ from aiocache.stores.since import ANY_TIME, Since, Summary
 
 #: Archives within archives.
 _DEEPEST = 4
+_LONGEST_NAME = 2000
+_SPELLED_ONE_WAY = *HTTP, "s3://", "gs://", "az://", "hf://"
+_needs_care = re.compile(r"[^!$-<>A-~]|eyJ").search
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 
@@ -107,6 +111,23 @@ class Keys:
         """A key function that leaves bucket URLs alone must not make two servers' objects one."""
         in_bucket = isinstance(name, str) and urls.scheme(name) in urls.BUCKETS
         return self.name(str(name)) if in_bucket else name
+
+    def label(self, url: str) -> bytes:
+        """What starts the meta of all that is stored of an object: its URL with no query and no
+        secret, and a NUL. A member's name comes after its archive's."""
+        if url.startswith(_SPELLED_ONE_WAY) and len(url) < _LONGEST_NAME and not _needs_care(url):
+            return url.encode() + b"\0"
+        if urls.is_member(url):
+            member, archive = urls.split_member(url)
+            name = self.label(archive)[:-1] + b"::" + _encode(urls.member_name(member), "A name")
+        else:
+            url = urls.identity(url)
+            if urls.scheme(url) in urls.AZURE:
+                with contextlib.suppress(Refused):
+                    url = self._settings.schemes.services["az"].canonical(url)
+            is_path = urls.scheme(url) == "file"
+            name = _encode(url if is_path else urls.redact(urls.named_part(url)), "A name")
+        return name[:_LONGEST_NAME].replace(b"\0", b"") + b"\0"
 
     def target(self, url: Url, digest: str | None = None, *, is_list: bool = False) -> Target:
         if digest is not None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from aiocache._core import removal
 from aiocache._core.download import ranges
 from aiocache._core.handle import Handle
 from aiocache._core.keys import Target
@@ -17,10 +19,11 @@ from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import Priority, Stored
 from aiocache._core.schedule.scheduler import MOST_WAITING
 from aiocache._process import views
-from aiocache.errors import CacheError, CorruptDataError
+from aiocache.errors import CacheError, CacheWarning, CorruptDataError
 from aiocache.fetchers import local, urls
 from aiocache.fetchers.base import NoRanges, Request
 from aiocache.fetchers.urls import Url, as_text, each_url
+from aiocache.stores import inventory
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing, size_of
 from aiocache.stores.blobs.leases import Lease
@@ -254,6 +257,15 @@ class Operations:
         return size_of(await self.load(target, to_disk=True))
 
     async def invalidate(self, url: Url) -> None:
+        if not removal.stands_for_many(text := as_text(url)):
+            return await self.forget(text)
+        chosen = removal.Selection(self.handle.keys, [text])
+        removed = await self.runner.blocking(inventory.remove, self.handle.attach(), chosen)
+        if removed.unnamed:
+            warnings.warn(removal.about_unnamed(removed.unnamed), CacheWarning, stacklevel=1)
+        return None
+
+    async def forget(self, url: Url) -> None:
         target, tiers = self.target(url), self.handle.attach()
         if target.key:
             for key in (ranges.outline_key(target), target.key):

@@ -137,8 +137,9 @@ class SeekingReader:
                 self.is_settled = True
                 return
             tiers, size = self._operations.handle.attach(), await whole.size()
+            label = self._operations.handle.keys.label(self.url)
             self._outline = await self._runner.blocking(
-                ranges.adopt, tiers, self._target, size, whole.version
+                ranges.adopt, tiers, self._target, label, size, whole.version
             )
             self._whole = None
             whole.close()
@@ -158,7 +159,7 @@ class SeekingReader:
                 try:
                     found = await self._fetch(tiers, outline, low, high)
                 except NoRanges:  # Nor can the download that was given up be continued.
-                    await self._operations.invalidate(self.url)
+                    await self._operations.forget(self.url)
                     self._has_jumped = True
             if not found:
                 await self._open_whole()

@@ -49,7 +49,7 @@ class Services:
 
     def __init__(self, settings: Settings, keys: Keys, tiers: Tiers) -> None:
         self._keys = keys
-        self.freshness = keys.freshness
+        self.freshness, self.label = keys.freshness, keys.label
         self.settings = settings
         self.tiers = tiers
         self.counts = tiers.counts

@@ -20,19 +20,20 @@ if TYPE_CHECKING:
     from aiocache._core.schedule.engine import Engine
 
 
-def put(tiers: Tiers, key: bytes, data: bytes | memoryview) -> None:
+def put(tiers: Tiers, key: bytes, data: bytes | memoryview, label: bytes = b"") -> None:
+    """`label` is that of the object which it is made of, and is then removed with."""
     if isinstance(data, bytes) and len(data) <= LARGEST_PACKED:
-        tiers.replace(key, tiers.entry(key, data))
+        tiers.replace(key, tiers.entry(key, data, label))
     else:
-        placement.put(tiers, key, memoryview(data))
+        placement.put(tiers, key, memoryview(data), label)
 
 
-def add(tiers: Tiers, key: bytes, data: bytes) -> None:
+def add(tiers: Tiers, key: bytes, data: bytes, label: bytes) -> None:
     """`put` for a key that only ever has this value, so that no old one needs removing."""
     if len(data) <= LARGEST_PACKED:
-        tiers.store(tiers.entry(key, data), tiers.version(key))
+        tiers.store(tiers.entry(key, data, label), tiers.version(key))
     else:
-        put(tiers, key, data)
+        put(tiers, key, data, label)
 
 
 def discard(tiers: Tiers, key: bytes) -> None:

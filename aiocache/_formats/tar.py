@@ -3,8 +3,8 @@
 The parser is shown chunks on the archive, and says where each file's bytes are. It never needs
 those bytes, so a caller may skip them. It wants `need` bytes at `offset`; both only move forward.
 
-An archive is sound if every header's checksum holds, it ends with two blocks of zeros, and nothing
-but zeros follows them. Anything else is a `FormatError`, raised after the members before it.
+An archive is sound if every header's checksum holds, it ends with a block of zeros, and nothing but
+zeros follows that. Anything else is a `FormatError`, raised after the members before it.
 """
 
 from __future__ import annotations
@@ -29,7 +29,9 @@ BLOCK = 512
 LARGEST_HEADER = MIB
 LARGEST_MEMBER = 64 * GIB
 
-_FILES, _HARD_LINK, _WITHOUT_DATA, _SPARSE = b"0\x007", ord("1"), b"123456", ord("S")
+#: The kinds of members whose bytes are not simply there.
+HARD_LINK, SYMBOLIC_LINK, SPARSE = b"12S"
+_FILES, _WITHOUT_DATA = b"0\x007", b"123456"
 _LONG_NAME, _LONG_LINK, _GLOBAL = b"LKg"
 _EXTENSIONS = b"LKxXg"
 _ZEROS = bytes(BLOCK)
@@ -67,15 +69,21 @@ class Chunk(NamedTuple):
     stop: int
 
 
+class Unusual(NamedTuple):
+    kind: int
+    #: What a link points to.
+    target: str
+
+
 class Members(NamedTuple):
-    """Files and hard links, as columns. `heads` is where each one's first header starts."""
+    """Files and links, as columns. `heads` is where each one's first header starts."""
 
     names: list[str]
     heads: list[int]
     starts: list[int]
     sizes: list[int]
-    #: For each row that is a hard link, the name of its target.
-    links: dict[int, str]
+    #: The rows that are links or sparse files.
+    unusual: dict[int, Unusual]
 
 
 class TarParser:
@@ -91,6 +99,8 @@ class TarParser:
         #: The kind of the extension whose body is awaited, and what extensions have said so far.
         self._awaited: int | None = None
         self._overrides: dict[bytes, bytes] = {}
+        #: The name and stored size of a sparse member, while more blocks of its map follow.
+        self._sparse = b"", 0
         self._marker_at: int | None = None
         self._failure: FormatError | None = None
 
@@ -140,7 +150,7 @@ class TarParser:
     def finish(self, rest: bytes) -> None:
         """The input has ended, with `rest` at `offset`."""
         self.raise_failure()
-        if self._marker_at is not None and self.offset >= self._marker_at + 2 * BLOCK:
+        if self._marker_at is not None and self.offset >= (self._marker_at or BLOCK) + BLOCK:
             return
         if not self.offset and not rest[257:].startswith(b"ustar"):
             raise self._no_tar(rest)
@@ -204,7 +214,9 @@ class TarParser:
     def _step(self, chunk: Chunk, found: Members) -> None:
         at = self.offset - chunk.base
         raw = chunk.data[at : at + self.need]
-        if self._awaited is not None:
+        if self._awaited == SPARSE:
+            self._sparse_map(raw, found)
+        elif self._awaited is not None:
             self._extension(raw)
         elif raw == _ZEROS:
             if self._overrides:
@@ -226,9 +238,7 @@ class TarParser:
             raise self._error(f"a tar header's size is not a number. {_AGAIN}.")
         if kind in _EXTENSIONS:
             return self._await(kind, size)
-        name = said.get(b"path") or _name(raw)
-        if kind == _SPARSE or b"sparse" in said:
-            raise self._error("this is a sparse file. Write the shard without tar's --sparse.")
+        name = said.get(b"sparse") or said.get(b"path") or _name(raw)
         if kind in _WITHOUT_DATA or (not kind and name.endswith(b"/")):
             size = 0
         if size > LARGEST_MEMBER:
@@ -236,16 +246,29 @@ class TarParser:
                 f"the member {_text(name)[:200]!r} has {format_size(size)}, and the limit is"
                 f" {LARGEST_MEMBER // GIB} GiB. Store it outside the shard."
             )
-        if kind == _HARD_LINK:
-            found.links[len(found.names)] = _text(said.get(b"linkpath") or _string(raw[157:257]))
-        if kind == _HARD_LINK or (kind in _FILES and (kind or not name.endswith(b"/"))):
+        if kind == SPARSE and raw[482]:
+            self._sparse = name, size
+            return self._await(SPARSE, BLOCK)
+        target = said.get(b"linkpath") or _string(raw[157:257])
+        return self._member(found, SPARSE if b"sparse" in said else kind, name, size, target)
+
+    def _member(self, found: Members, kind: int, name: bytes, size: int, target: bytes) -> None:
+        """Its data starts after the block at `offset`."""
+        if is_unusual := kind in (HARD_LINK, SYMBOLIC_LINK, SPARSE):
+            found.unusual[len(found.names)] = Unusual(kind, _text(target))
+        if is_unusual or (kind in _FILES and (kind or not name.endswith(b"/"))):
             found.names.append(_text(name))
             found.heads.append(self._head)
             found.starts.append(self.offset + BLOCK)
             found.sizes.append(size)
         self._head = self.offset = self.offset + BLOCK + padded(size)
-        said.clear()
-        return None
+        self._overrides.clear()
+
+    def _sparse_map(self, block: bytes, found: Members) -> None:
+        if block[504]:
+            return self._await(SPARSE, BLOCK)
+        self._awaited = None
+        return self._member(found, SPARSE, *self._sparse, b"")
 
     def _await(self, kind: int, size: int) -> None:
         if self.offset + BLOCK + size - self._head > LARGEST_HEADER:
@@ -266,7 +289,8 @@ class TarParser:
                 if keyword in (b"path", b"linkpath", b"size"):
                     said.setdefault(keyword, _string(value))
                 elif keyword.startswith(b"GNU.sparse."):
-                    said[b"sparse"] = b""
+                    name = _string(value) if keyword == b"GNU.sparse.name" else b""
+                    said[b"sparse"] = name or said.get(b"sparse", b"")
         self.offset += padded(len(body))
         self._awaited, self.need = None, BLOCK
 
@@ -299,10 +323,23 @@ class TarParser:
         shown = scrub(start.decode(errors="replace"))[:100]
         what = f"it starts with {shown!r}" if start else "it is empty"
         message = f"this is not a tar archive: {what}. Check the URL, and any login that it needs."
-        return FormatError(message, file=self._shown, offset=0)
+        return NotATarError(message, file=self._shown, offset=0)
 
     def _error(self, message: str) -> FormatError:
         return FormatError(message, file=self._shown, offset=self.offset)
+
+
+class NotATarError(FormatError, ValueError):
+    """WebDataset's users catch `ValueError`."""
+
+
+def unreadable(kind: int, name: str, shown: str, offset: int) -> FormatError:
+    """For a symbolic link or a sparse file that a sample needs."""
+    what = "a sparse file. Write the shard without tar's --sparse"
+    if kind == SYMBOLIC_LINK:
+        what = "a symbolic link, which holds no data. Write the shard with `tar --dereference`"
+    message = f"{name[:200]!r} is {what}, or leave the member out with select=."
+    return FormatError(message, file=shown, offset=offset)
 
 
 def cut_short(shown: str, offset: int) -> FormatError:

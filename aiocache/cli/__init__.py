@@ -20,6 +20,8 @@ _COMMANDS = {
     "prefetch": "_prefetch.command:prefetch",
     "index": "_index:index",
     "stats": "_maintenance:stats",
+    "ls": "_contents:ls",
+    "rm": "_contents:rm",
     "verify": "_maintenance:verify",
     "clear": "_maintenance:clear",
     "doctor": "_doctor:doctor",

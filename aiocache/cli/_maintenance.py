@@ -75,7 +75,7 @@ def stats(
             fields = {"exists": True, **dataclasses.asdict(now[1]), **rates}
             text, before = _describe(now[1], rates), now
         else:
-            fields, text = _no_cache(folder)
+            fields, text = no_cache(folder)
         if watch and not as_json:
             if sys.stdout is not None and sys.stdout.isatty():
                 sys.stdout.write(_CLEAR_SCREEN)
@@ -86,13 +86,13 @@ def stats(
         time.sleep(interval)
 
 
-def _open_without_tiers(folder: Folder) -> SyncCache:
+def open_without_tiers(folder: Folder) -> SyncCache:
     """With every tier off, so that a job which starts meanwhile sets the budgets."""
     return SyncCache(folder.directory, memory=0, shared=0, disk=0)
 
 
 def _read_stats(folder: Folder) -> Stats:
-    with _open_without_tiers(folder) as cache:
+    with open_without_tiers(folder) as cache:
         found = cache.stats()
         stored = Client.of(cache).tiers.session.folder.settings
     # With no job attached, show the budgets that the next one would adopt.
@@ -108,7 +108,7 @@ def _read_stats(folder: Folder) -> Stats:
     )
 
 
-def _no_cache(folder: Folder) -> tuple[dict[str, Any], str]:
+def no_cache(folder: Folder) -> tuple[dict[str, Any], str]:
     fields = {"exists": False, "directory": folder.directory}
     return fields, f"There is no cache in {folder.directory}. Name another with --dir."
 
@@ -171,8 +171,8 @@ def verify(directory: str | None, as_json: bool) -> int:
     """
     folder = Folder(resolve(directory))
     if not folder.exists():
-        raise ValueError(_no_cache(folder)[1])
-    with _open_without_tiers(folder) as cache:
+        raise ValueError(no_cache(folder)[1])
+    with open_without_tiers(folder) as cache:
         report = cache.verify()
     text = f"Checked {plural(report.checked, 'entry', 'entries')}"
     text += f" ({format_size(report.checked_bytes)})."
@@ -192,7 +192,7 @@ def clear(directory: str | None, as_json: bool, yes: bool) -> None:
     """Empty the cache. Its budgets, and files that it did not make, stay."""
     folder = Folder(resolve(directory))
     if not folder.exists():
-        fields, text = _no_cache(folder)
+        fields, text = no_cache(folder)
         return _output.result(as_json, {"ok": True, **fields, "entries": 0, "freed_bytes": 0}, text)
     before = _read_stats(folder)
     entries = max(before.disk.entries, before.shared.entries)
@@ -200,7 +200,7 @@ def clear(directory: str | None, as_json: bool, yes: bool) -> None:
     if not yes and entries and sys.stdin is not None and sys.stdin.isatty():
         question = f"Remove {held} ({format_size(before.disk.used)}) from {folder.directory}?"
         click.confirm(_output.printable(question), abort=True, err=True)
-    with _open_without_tiers(folder) as cache:
+    with open_without_tiers(folder) as cache:
         cache.clear()
         freed = max(0, before.disk.used - cache.stats().disk.used)
     fields = {"ok": True, "exists": True, "directory": folder.directory}

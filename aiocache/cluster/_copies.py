@@ -54,7 +54,9 @@ class ObjectInfo(NamedTuple):
 
     def is_same(self, other: ObjectInfo) -> bool:
         """Whether the source vouches that the two have the same bytes."""
-        return self[:2] == other[:2] and bool(Version.decode(self.meta).validator)
+        version = Version.decode(self.meta)
+        is_alike = (self.size, version) == (other.size, Version.decode(other.meta))
+        return is_alike and bool(version.validator)
 
 
 class Chunk(NamedTuple):

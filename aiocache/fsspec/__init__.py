@@ -37,7 +37,7 @@ from aiocache.stores import folder
 __all__ = ["AiocacheFileSystem"]
 
 _OURS = "aiocache://"
-_ALIASES = {"gcs": "gs", "s3a": "s3", "abfs": "az", "local": "file"}
+_ALIASES = {"gcs": "gs", "s3a": "s3", "local": "file"}
 _UNLISTED = *urls.PLAIN, "zip"
 #: What fsspec and its users pass to any file system, and what means nothing to this one.
 _GENERIC = {"fo", "asynchronous", "loop", "use_listings_cache", "listings_expiry_time", "max_paths"}
@@ -215,7 +215,10 @@ class AiocacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
                 return _entry(name, None)
             raise NotFoundError("This is missing or empty. Check the name", url=urls.redact(url))
         try:
-            return _entry(name, self.cache.size(url))
+            size = self.cache.size(url)
+            return _entry(
+                name, None if not size and _browsing.is_marker(self._client, url) else size
+            )
         except FetchError:
             with contextlib.suppress(FetchError):
                 if kind == "bucket" and _browsing.is_folder(self._client, url):
@@ -333,7 +336,7 @@ class _Absent(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
 def _register() -> None:
     fsspec.register_implementation("aiocache", AiocacheFileSystem, clobber=True)
-    for scheme in (*urls.BUCKETS, "gcs", "s3a", "abfs"):
+    for scheme in (*urls.BUCKETS, "gcs", "s3a"):
         if scheme in known_implementations and scheme not in fsspec.registry:
             package = known_implementations[scheme]["class"].partition(".")[0]
             if importlib.util.find_spec(package) is None:

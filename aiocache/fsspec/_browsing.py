@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from aiocache._core.client import Client, drive
 from aiocache._process.tasks import each_of
 from aiocache.errors import FetchError, NotFoundError
+from aiocache.fetchers import urls
 from aiocache.fetchers.base import Refused
 
 T = TypeVar("T")
@@ -62,6 +63,15 @@ def inside(client: Client, folder: str) -> list[str]:
 
 def is_folder(client: Client, url: str) -> bool:
     return bool(_names(client, url, any_one=True))
+
+
+def is_marker(client: Client, url: str) -> bool:
+    """Whether this empty object is one of Azure's folders, which listings leave out."""
+    if urls.scheme(url) not in urls.AZURE:
+        return False
+    if client.settings.offline:
+        return is_folder(client, url)
+    return "" not in drive(client.folder(*client.split(url), any_one=True))
 
 
 def _names(client: Client, folder: str, *, any_one: bool) -> list[str]:

@@ -78,7 +78,9 @@ class VideoFile:
         except FormatError:
             self._check()
             if not Client.of(self._cache).settings.offline:
-                self._cache.invalidate(self._target.url)  # So that a mended file is seen.
+                drive(
+                    Client.of(self._cache).forget(self._target.url)
+                )  # So that a mended file is seen.
                 self.was_a_bad_copy = self._was_cached
             raise
         self._check()

@@ -1,4 +1,7 @@
-"""`az://container/blob`: Azure Blob Storage, in the account that the environment names."""
+"""`az://container/blob`: Azure Blob Storage, in the account that the environment names.
+
+Data Lake's `abfs[s]://container@account.dfs.core.windows.net/blob` names the same blobs.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ from urllib.parse import parse_qsl, unquote
 from xml.etree import ElementTree
 
 from aiocache.fetchers import urls
+from aiocache.fetchers.base import Refused
 from aiocache.fetchers.buckets import base
 from aiocache.fetchers.buckets.base import Address, Fault, Found, Page, is_true, setting
 from aiocache.fetchers.options import check_headers
@@ -51,7 +55,7 @@ class Azure(base.Service):
         endpoint = given.get("blobendpoint") or setting("AZURE_STORAGE_SERVICE_ENDPOINT")
         if not endpoint and not re.fullmatch(r"[a-z0-9]{3,24}", self._account):
             raise ValueError(
-                "An az:// URL needs the name of its storage account. Set AZURE_STORAGE_ACCOUNT or"
+                "An Azure URL needs the name of its storage account. Set AZURE_STORAGE_ACCOUNT or"
                 " AZURE_STORAGE_CONNECTION_STRING before the cache is opened"
             )
         scheme = given.get("defaultendpointsprotocol", "https")
@@ -59,6 +63,21 @@ class Azure(base.Service):
         self.endpoint = base.endpoint_from(
             endpoint or usual, "BlobEndpoint or AZURE_STORAGE_SERVICE_ENDPOINT"
         )
+
+    def canonical(self, url: str) -> str:
+        if url.startswith("az://"):
+            return url
+        container, slash, key = url.partition("://")[2].partition("/")
+        container, at, host = container.partition("@")
+        if at and (account := host.partition(".")[0].lower()) != self._account:
+            raise Refused(
+                f"The URL is of the account {account[:24]!r}, and this cache reads another. Set"
+                " AZURE_STORAGE_ACCOUNT before the cache is opened"
+            )
+        return f"az://{container}{slash}{key}"
+
+    def split(self, url: str) -> tuple[str, str]:
+        return super().split(self.canonical(url))
 
     def locate(self, bucket: str, key: str) -> Address:
         return Address(f"{self.endpoint}/{bucket}/{base.quoted(key)}")

@@ -156,21 +156,21 @@ def drop(tiers: Tiers, blob: Blob) -> None:
         tiers.janitor.wake()
 
 
-def put(tiers: Tiers, key: bytes, data: memoryview) -> None:
+def put(tiers: Tiers, key: bytes, data: memoryview, meta: bytes = b"") -> None:
     """Make `data` the value of `key`. If no tier can take it, the key has no value."""
     for _ in range(PUT_TRIES):
         version = tiers.forget(key)
-        if _store(tiers, key, data, version):
+        if _store(tiers, key, data, meta, version):
             return
         if tiers.version(key) == version:
             if len(data) < tiers.memory.budget:
-                tiers.remember(tiers.entry(key, bytes(data)), version)
+                tiers.remember(tiers.entry(key, bytes(data), meta), version)
             return
 
 
-def _store(tiers: Tiers, key: bytes, data: memoryview, version: int) -> bool:
+def _store(tiers: Tiers, key: bytes, data: memoryview, meta: bytes, version: int) -> bool:
     avoid: list[Log] = []
-    while blob := create(tiers, key, len(data), b"", version, avoid):
+    while blob := create(tiers, key, len(data), meta, version, avoid):
         try:
             for offset in range(0, len(data), STRIDE):
                 write(tiers, blob, offset, data[offset : offset + STRIDE])

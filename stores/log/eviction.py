@@ -119,6 +119,13 @@ class RoomMaker:
         """Evict what no longer fits, now that a queue has borrowed its room."""
         return self._free(0, self._writer.room(), None)
 
+    def compact(self, row: Row) -> None:
+        """Free the room of a segment's removed records, if that is worth moving the rest."""
+        row, live, uses = self._examine(row)
+        is_holed = row.lane == MAIN and 16 * sum(use.size for use in uses) < 15 * row.size
+        if not live or (is_holed and not row.is_blob):
+            self._drop(row, live, set(range(len(live))))
+
     def _may_stay(self, size: int, room: int, arrival: Arrival) -> bool:
         reserve = policy.staging_reserve(self._writer.budget, self._header.staging, size)
         keep = room - max(reserve, self._window_share)

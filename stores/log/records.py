@@ -4,7 +4,8 @@
     8   key (16)          24   data length                   32   checksum  40   checked (Unix time)
     48  meta, padded so that the data starts on a multiple of 64;  data, padded likewise
 
-The checksum covers key, meta, the BLOB flag and data. `live` and `checked` change in place.
+The checksum covers key, meta, the BLOB flag and data. `live` and `checked` change in place. Meta
+may start with a name and a NUL, by which the entry is listed and removed.
 """
 
 from __future__ import annotations
@@ -56,6 +57,14 @@ def checksum_of(key: bytes, data: bytes | memoryview, meta: bytes, flags: int) -
 def make_entry(key: bytes, data: bytes, meta: bytes, checked: float, flags: int) -> Entry:
     fields = key, data, meta, checked, flags, checksum_of(key, data, meta, flags)
     return tuple.__new__(Entry, fields)  # Half its constructor's cost.
+
+
+def name_in(meta: bytes) -> bytes:
+    return meta.rpartition(b"\0")[0]
+
+
+def without_name(meta: bytes) -> bytes:
+    return meta.rpartition(b"\0")[2]
 
 
 def aligned(size: int) -> int:

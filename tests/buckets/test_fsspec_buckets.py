@@ -1,10 +1,13 @@
 import fsspec
 import pandas as pd
+import pyarrow.dataset
 import pytest
 
 from aiocache import FetchError
+from aiocache.datasets import TableDataset
 from aiocache.fetchers import register
 from tests.aiocache.test_fsspec import FRAME, _close_shared_handles, zipped  # noqa: F401
+from tests.buckets import servers
 from tests.support import run_python
 
 KEYS = ["d/.hidden", "d/a b+é.txt", "d/b.txt", "d/sub/c.txt", "d/sub/deep/e.bin", "d[1]/f", "top"]
@@ -89,7 +92,7 @@ def test_a_registered_scheme():
 
     register("mine", read, list_prefix=lambda prefix: list(objects))
     fs, path = fsspec.url_to_fs("aiocache://mine://set")
-    assert fs.ls(path, detail=False) == ["mine://set/a", "mine://set/b"]
+    assert fs.ls(path, detail=False) == [f"{path}/a", f"{path}/b"]
     assert fs.cat("mine://set/**") == objects
 
 
@@ -115,3 +118,20 @@ def test_a_folder_that_is_only_a_marker_is_empty(request, service):
     store.put("d/empty/", b"")
     [folder] = fs.ls(f"{store.root}d", detail=False)
     assert fs.isdir(folder) and fs.ls(folder) == fs.find(folder) == []
+
+
+@pytest.mark.parametrize("root", ["az://{}", "abfs://{}", "abfss://{}@{}.dfs.core.windows.net"])
+def test_data_lake_folders_are_folders(az, open_cache, root):
+    root, cache = root.format(az.name, servers.ACCOUNT), open_cache()
+    for folder in ("t", "t/year=1", "t/empty"):
+        az.api.upload_blob(folder, b"", metadata={"hdi_isfolder": "true"})
+    az.put("t/_SUCCESS", b"")
+    url = az.put("t/year=1/a.parquet", FRAME.to_parquet())
+    fs = fsspec.filesystem("aiocache", cache=cache)
+    kinds = [fs.info(f"{root}/{name}")["type"] for name in ("t", "t/empty", "t/_SUCCESS")]
+    assert kinds == ["directory", "directory", "file"]
+    assert pyarrow.dataset.dataset(f"{root}/t", filesystem=fs).count_rows() == len(FRAME)
+    assert len(TableDataset(f"{root}/t/", cache=cache)) == len(FRAME)
+    assert cache.get(f"{root}/t/year=1/a.parquet") and cache.contains(url)
+    with pytest.raises(FetchError, match="account 'other'"):
+        cache.get(f"abfss://{az.name}@other.dfs.core.windows.net/t/_SUCCESS")

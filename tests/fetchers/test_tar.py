@@ -89,7 +89,7 @@ def test_a_member_over_8_gib(format):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_cut_anywhere_is_an_error(format):
     data = tar_of([("a.txt", b"1" * 600), ("b" * 99, b"2")], format, 1.5)
-    end = by_tarfile(data)[-1][1] + 512 + 1024
+    end = by_tarfile(data)[-1][1] + 512 + 512
     for size in [*range(0, end, 512), *range(1, end, 97), end - 1]:
         with pytest.raises(FormatError) as caught:
             list(parse(data[:size]))
@@ -129,7 +129,6 @@ def test_limits_are_refused_at_the_header():
         (huge, "limit is 64 GiB"),
         (rewritten(header, 124, b"-0000001000"), "not a number"),
         (rewritten(header, 124, b"\xff" * 12), "not a number"),
-        (rewritten(header, 156, b"S"), "sparse"),
     ]:
         with pytest.raises(FormatError, match=message):
             TarParser("shard").feed(Chunk(data, 0, len(data)))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from aiocache._process import fork
 from aiocache.fetchers.base import Version
+from aiocache.stores.log.records import without_name
 from aiocache.stores.since import Since
 from aiocache.stores.tiers import Tiers
 
@@ -55,4 +56,4 @@ class MemberRule(Since):
 
     def is_met(self, key: bytes, meta: bytes, checked: float) -> bool:
         start = self._start_of_meta()
-        return start is not None and meta.startswith(start)
+        return start is not None and without_name(meta).startswith(start)

@@ -52,10 +52,10 @@ async def fetch(
         return data if len(data) == stop - start else None
 
     def store(data: bytes) -> None:
-        items = []
+        items, label = [], services.label(target.url)
         for at in range(start, stop, BLOCK):
             key = outline.key_of(target, at, at + BLOCK)
-            items.append((tiers.entry(key, data[at - start : at - start + BLOCK]), word))
+            items.append((tiers.entry(key, data[at - start : at - start + BLOCK], label), word))
         tiers.store_all(items)
 
     if found := await services.claim_unless(claim, look):

@@ -282,7 +282,8 @@ class Download:
                 raise wrong_digest(target, actual)
         if self._replaces:
             await services.io(self._forget)
-        entry = self._tiers.entry(target.key, data, body.version.encode(), self._pending.asked)
+        meta = services.label(target.url) + body.version.encode()
+        entry = self._tiers.entry(target.key, data, meta, self._pending.asked)
         self._count(len(data))
         if (body.confirmed or target.sha256 is not None) and not await self._put_on_disk(entry):
             await services.publisher.store(entry, self._version)

@@ -119,7 +119,8 @@ class BlobDownload:
 
     async def _new_blob(self, size: int | None, source: Version, version: int) -> Blob:
         io = self._services.io
-        making = asyncio.create_task(io(self._make_blob, size, source.encode(), version))
+        meta = self._services.label(self._target.url) + source.encode()
+        making = asyncio.create_task(io(self._make_blob, size, meta, version))
         try:
             return await asyncio.shield(making)
         except asyncio.CancelledError:

@@ -13,7 +13,7 @@ from aiocache._core.services import Services
 from aiocache.fetchers.base import FirstRequest
 from aiocache.fetchers.http.plain import LARGEST, SMALL, PlainRequest
 from aiocache.stores.ipc.control_block import Count
-from aiocache.stores.log.records import Entry
+from aiocache.stores.log.records import Entry, without_name
 
 _NO_CONDITIONS: dict[str, str] = {}
 _REQUESTS, _DOWNLOADS, _BYTES = map(int, (Count.requests, Count.downloads, Count.downloaded_bytes))
@@ -82,7 +82,7 @@ class PlainDownloads:
         if download.trace_number:
             _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
             _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
-        meta = version + download.target.since.tag
+        meta = self._services.label(download.target.url) + version + download.target.since.tag
         entry = tiers.entry(key, cast("bytes", body), meta, download.asked)
         publisher = self._services.publisher
         publisher.add(entry, download.version, self._published, request, _is_read_later(download))
@@ -91,7 +91,7 @@ class PlainDownloads:
     def is_known(self, request: PlainRequest, etag: bytes, modified: bytes) -> bool:
         if (old := request.subject.target.old) is None:
             return False
-        known = old.meta.split(b"\n")
+        known = without_name(old.meta).split(b"\n")
         return etag in (b"", known[0]) if known[0] else modified == known[1]
 
     def not_modified(self, request: PlainRequest) -> None:

@@ -128,21 +128,20 @@ def _forget(tiers: Tiers, target: Target) -> int:
     return tiers.forget(outline_key(target))
 
 
-def _begin_outline(tiers: Tiers, target: Target, word: int, size: int, version: Version) -> Outline:
-    meta = version.encode()
+def _begin_outline(tiers: Tiers, target: Target, word: int, size: int, meta: bytes) -> Outline:
     token = hashlib.sha256(b"%d %d %b" % (word, size, meta)).digest()[:16]
     entry = tiers.entry(outline_key(target), _OUTLINE.pack(token, size), meta)
     tiers.store(entry, word)
     return Outline(token, size, entry)
 
 
-def adopt(tiers: Tiers, target: Target, size: int, version: Version) -> Outline:
+def adopt(tiers: Tiers, target: Target, label: bytes, size: int, version: Version) -> Outline:
     """The outline for a version that the source has just sent the start of. It blocks."""
     if outline := find_outline(tiers, target, ANY_TIME):
         if outline.size == size and outline.version.validator == version.validator:
             return outline
         tiers.forget(outline_key(target))
-    return _begin_outline(tiers, target, tiers.version(target.key), size, version)
+    return _begin_outline(tiers, target, tiers.version(target.key), size, label + version.encode())
 
 
 class RangeDownload:
@@ -215,4 +214,5 @@ class RangeDownload:
             if outline.size != size or outline.version.differs(version):
                 raise Changed
             return outline
-        return _begin_outline(tiers, self._target, self._version, size, version)
+        meta = self._services.label(self._target.url) + version.encode()
+        return _begin_outline(tiers, self._target, self._version, size, meta)

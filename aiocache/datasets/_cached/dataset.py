@@ -120,7 +120,8 @@ class Cached(RemoteDataset):
             packed = self._decode(index)
             # It may be a substitute, or have been made of another version.
             if self._passed_over() == passed_over and self._origins.of(index, {}).key() == key:
-                values.add(client.tiers, key, packed)
+                labels = (source.keys.label(target.url) for source, target in origin.objects)
+                values.add(client.tiers, key, packed, next(labels, b""))
                 for source, target in origin.objects:
                     stamps.keep(source.tiers, target)
             return packed

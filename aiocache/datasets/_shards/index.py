@@ -2,7 +2,8 @@
 
 A *listing* has every file in the tar, and is what a manifest publishes. After its header come four
 columns of 64-bit numbers (head, start, size, xxh3), a text, and the names joined by NULs. The text
-is the version of a local file whose bytes were not read, and whose checksums are therefore zero.
+is the version of a local file whose bytes were not read, and whose checksums are therefore zero. A
+symbolic link or a sparse file has 0 for its start, and its kind for its size.
 
 A *sample table* is a listing grouped into samples by one naming. It is read in place, from shared
 memory. After its header come a record per sample and one more, a record per member, the same text,
@@ -20,7 +21,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from aiocache._formats.tar import BLOCK
+from aiocache._formats.tar import BLOCK, unreadable
 from aiocache._formats.tar_samples import NamingRules, bare, repeated
 from aiocache.errors import FormatError
 
@@ -90,6 +91,9 @@ def build_table(listing: bytes, naming: NamingRules, shown: str) -> bytes:
                     flags |= _SCATTERED
             owners.append(owner)
             extensions.append(kind)
+    if len(lacking := np.asarray(rows)[columns[1, np.asarray(rows)] == 0]):
+        head, _, kind, _ = columns[:, lacking[0]].tolist()
+        raise unreadable(kind, names[lacking[0]], shown, head)
     order = np.argsort(owners, kind="stable")
     grouped = _Grouped(
         keys,

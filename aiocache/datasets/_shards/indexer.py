@@ -172,7 +172,7 @@ class Indexer:
                     return listing
             except CorruptDataError:
                 continue
-            await self.client.invalidate(url)
+            await self.client.forget(url)
         raise CorruptDataError(
             f"{urls.redact(url)} is not the index that was written with this manifest. Publish the"
             " two together, and make the dataset again."
@@ -270,7 +270,10 @@ async def list_members(shard: Shard, *, portable: bool, log: KeyLog | None = Non
         sums = [0] * len(members.names) if unread else await _checksums(shard, *found)
         first = len(writer.heads)
         writer.add(members.names, members.heads, members.starts, members.sizes, sums)
-        for row, name in members.links.items():
+        for row, (kind, name) in members.unusual.items():
+            if kind != tar.HARD_LINK:
+                writer.starts[first + row], writer.sizes[first + row] = 0, kind
+                continue
             start, _ = await links.resolve(members.heads[row], members.names[row], name)
             linked = bisect.bisect_left(writer.heads, start) - 1
             for column in (writer.starts, writer.sizes, writer.sums):

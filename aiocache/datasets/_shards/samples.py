@@ -317,7 +317,7 @@ class SampleStream:
 
     async def _runs(self, members: Members, slicer: _Slicer) -> SampleRuns:
         self._end = members.starts[-1] + tar.padded(members.sizes[-1])
-        if members.links or not _holds(slicer, members):
+        if members.unusual or not _holds(slicer, members):
             return await self._apart(members, slicer)
         if pattern := self._naming.pattern(members.names):
             return self._in_bulk(slicer, members, pattern)
@@ -370,11 +370,13 @@ class SampleStream:
         return iter([grouper.feed(parts, [adopted(data) if self._views else data], member.heads)])
 
     async def _fetch(self, member: Members) -> bytes:
-        [name], [head], [start], [size], links = member
-        if not links:
+        [name], [head], [start], [size], unusual = member
+        if not unusual:
             return await self._shard.member(head, start, size)
+        if unusual[0].kind != tar.HARD_LINK:
+            raise tar.unreadable(unusual[0].kind, name, self._shard.shown, head)
         self._links = self._links or LinkResolver(self._shard)
-        start, size = await self._links.resolve(head, name, links[0])
+        start, size = await self._links.resolve(head, name, unusual[0].target)
         if self._views:  # The target's own view is of that chunk, and may have been written to.
             self._shard.anywhere.drop_chunk()
         return await self._shard.anywhere.read(start, size, ahead=False)
@@ -434,15 +436,15 @@ def _holds(slicer: _Slicer, members: Members) -> bool:
 def _pieces(members: Members, slicer: _Slicer) -> Iterator[Members]:
     """Runs of members whose bytes are in the chunk, and each of the others alone."""
     if count := len(members.names):
-        alone = [*members.links] if _holds(slicer, members) else [*members.links, count - 1]
+        alone = [*members.unusual] if _holds(slicer, members) else [*members.unusual, count - 1]
         bounds = sorted({0, count, *alone, *(row + 1 for row in alone)})
         yield from (_between(members, *pair) for pair in itertools.pairwise(bounds))
 
 
 def _between(members: Members, low: int, high: int | None) -> Members:
-    """A link must be alone."""
-    names, heads, starts, sizes, links = members
+    """An unusual one must be alone."""
+    names, heads, starts, sizes, unusual = members
     if not low and high == len(names):
         return members
-    link = {0: links[low]} if low in links else {}
-    return Members(names[low:high], heads[low:high], starts[low:high], sizes[low:high], link)
+    first = {0: unusual[low]} if low in unusual else {}
+    return Members(names[low:high], heads[low:high], starts[low:high], sizes[low:high], first)

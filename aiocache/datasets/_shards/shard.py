@@ -184,7 +184,7 @@ class LinkResolver:
     def __init__(self, shard: Shard) -> None:
         self._shown = shard.shown
         self._scanner = MemberScanner(shard, shard.anywhere, skim_from=SKIM_IF_UNREAD)
-        self._waiting: collections.deque[tuple[str, int, int, int, str | None]]
+        self._waiting: collections.deque[tuple[str, int, int, int, tar.Unusual | None]]
         self._waiting = collections.deque()
         self._places: dict[str, tuple[int, int]] = {}
 
@@ -192,7 +192,9 @@ class LinkResolver:
         """The start and size of the last member called `target` before the link at `head`."""
         while await self._is_before(head):
             passed, _, start, size, link = self._waiting.popleft()
-            if place := (start, size) if link is None else self._places.get(bare(link)):
+            if link is not None and link.kind != tar.HARD_LINK:
+                self._places.pop(bare(passed), None)
+            elif place := (start, size) if link is None else self._places.get(bare(link.target)):
                 self._places[bare(passed)] = place
         if (place := self._places.get(bare(target))) is None:
             raise FormatError(
@@ -207,7 +209,7 @@ class LinkResolver:
         while not self._waiting:
             if (found := await self._scanner.next()) is None:
                 return False
-            names, heads, starts, sizes, links = found[0]
-            targets = map(links.get, range(len(names)))
+            names, heads, starts, sizes, unusual = found[0]
+            targets = map(unusual.get, range(len(names)))
             self._waiting.extend(zip(names, heads, starts, sizes, targets, strict=True))
         return self._waiting[0][1] < head

@@ -272,7 +272,7 @@ async def parsed(client: Client, target: Target, parse: Callable[[], Awaitable[T
 async def drop_bad(client: Client, url: str) -> None:
     """Unless it could not be downloaded again."""
     if not client.settings.offline:
-        await client.invalidate(url)
+        await client.forget(url)
 
 
 class UnpackedCopy(ShardBytes):
@@ -326,10 +326,10 @@ class UnpackedCopy(ShardBytes):
 
     async def _make(self, key: bytes) -> Blob:
         tiers, blocking = self._tiers, self._blocking
-        avoid: list[Log] = []
+        avoid, label = list[Log](), self._client.keys.label(self._target.url)
         while True:
             blob = await blocking(
-                placement.create, tiers, key, None, b"", tiers.version(key), avoid, self._expected
+                placement.create, tiers, key, None, label, tiers.version(key), avoid, self._expected
             )
             blob = blob or await blocking(
                 lambda: placement.scratch(key, None, b"", in_memory=False)

@@ -107,8 +107,8 @@ def _piece(runs: list[Records]) -> tuple[int, bytes]:
 class CachedGroup:
     """A group's place in the tiers, whether or not it is there."""
 
-    def __init__(self, tiers: Tiers, name: str) -> None:
-        self._tiers, self._name = tiers, name
+    def __init__(self, tiers: Tiers, name: str, label: bytes) -> None:
+        self._tiers, self._name, self._label = tiers, name, label
         self.key = keys.of_value(name)
 
     def _key_of(self, first: int, stop: int) -> bytes:
@@ -143,9 +143,9 @@ class CachedGroup:
     def _put(self, key: bytes, data: bytes, is_passing: bool) -> None:
         tiers = self._tiers
         if len(data) > LARGEST_PACKED:
-            values.put(tiers, key, data)
+            values.put(tiers, key, data, self._label)
             return
-        entry, version = tiers.entry(key, data), tiers.version(key)
+        entry, version = tiers.entry(key, data, self._label), tiers.version(key)
         passing = entry._replace(flags=entry.flags | VOLATILE), version
         if not (is_passing and tiers.mover.move(tiers.shared, [passing], Arrival.NEW)[0]):
             tiers.store_many([(entry, version)], quick=False)

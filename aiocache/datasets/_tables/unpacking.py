@@ -42,6 +42,7 @@ class OpenFile(NamedTuple):
     source: Source
     #: Starts the names of its groups in the cache.
     name: str
+    label: bytes
     decode: Callable[[bytes], Row]
 
 
@@ -85,7 +86,8 @@ class Unpacker:
         name = f"\0table group {FORMAT} {xxh3_128_hexdigest(meaning.encode())}"
         if len(self._files) >= _MOST_FILES:
             self._files = {}
-        known = self._files[number] = OpenFile(source, name, reader.decoder())
+        label = self._client.keys.label(source.url)
+        known = self._files[number] = OpenFile(source, name, label, reader.decoder())
         return known
 
     def _new_reader(self, number: int, source: Source) -> GroupReader:
@@ -102,7 +104,7 @@ class Unpacker:
         return reader
 
     def place_of(self, file: OpenFile, group: Group) -> CachedGroup:
-        return CachedGroup(self._client.tiers, f"{file.name} {group.number}")
+        return CachedGroup(self._client.tiers, f"{file.name} {group.number}", file.label)
 
     def room(self) -> int:
         """The bytes that the largest tier can keep."""

@@ -57,7 +57,7 @@ def test_no_stray_or_split_samples(read):
     members += [special("x.y", tarfile.DIRTYPE), ("x.y/._b.jpg", b""), ("x.y/b.jpg", b"3")]
     members += [
         ("x.y/dotless", b""),
-        special("c.jpg", tarfile.SYMTYPE, "a.jpg"),
+        special("latest", tarfile.SYMTYPE, "a.jpg"),
         ("./__m.x__", b""),
     ]
     assert read(tar_of(members)) == [
@@ -209,3 +209,33 @@ def test_more_keys_than_an_index_holds_are_refused_by_name(save, cache, monkeypa
     assert caught.value.file == path
     monkeypatch.setattr(index, "_MOST_KEY_BYTES", total)
     assert len(IndexedShardDataset(path, cache=cache)) == 5
+
+
+def test_one_zero_block_ends_a_shard(read):
+    assert len(read(named("a.txt", "b.txt")[: 5 * 512])) == 2
+
+
+@pytest.mark.parametrize("others", [[], [("a.txt", b"1")]])
+def test_a_symbolic_link_is_an_error_unless_left_out(read, others):
+    data = tar_of([*others, special("a.wav", tarfile.SYMTYPE, "/data/a.wav")])
+    with pytest.raises(FormatError, match=r"'a\.wav' is a symbolic link.*--dereference"):
+        read(data)
+    if others:
+        assert read(data, select=lambda name: "wav" not in name) == [{"__key__": "a", "txt": b"1"}]
+
+
+@pytest.mark.parametrize("format", ["gnu", "pax"])
+@pytest.mark.parametrize("pieces", [1, 60])
+def test_a_sparse_member_is_an_error_unless_left_out(read, tmp_path, format, pieces):
+    with open(tmp_path / "a.bin", "wb") as file:
+        for number in range(1, pieces + 1):
+            file.seek(number << 16)
+            file.write(b"x" * 4096)
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(name)
+    command = ["tar", "-cS", f"--format={format}", "a.txt", "a.bin", "b.txt"]
+    data = subprocess.check_output(command, cwd=tmp_path)
+    with pytest.raises(FormatError, match=r"'a\.bin' is a sparse file"):
+        read(data)
+    found = read(data, select=lambda name: name.endswith(".txt"))
+    assert [sample["txt"] for sample in found] == [b"a.txt", b"b.txt"]

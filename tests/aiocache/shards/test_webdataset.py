@@ -11,7 +11,7 @@ from aiocache import FetchError, FormatError, SyncCache
 from aiocache import webdataset as ours
 from tests.origin import Reply, content
 from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of
-from tests.support import MB, allocated, own_folder
+from tests.support import MB, allocated, in_forks, own_folder
 
 
 @pytest.fixture(autouse=True)
@@ -86,8 +86,69 @@ def test_a_path_lasts_until_the_next_call(origin, directory, size):
     with SyncCache(directory) as cache:
         cache.clear()
     assert path.read_bytes() == content(size)
-    ours.get_file_cached(origin.add("/b.tar", b"other"))
-    assert not path.exists()
+
+
+@pytest.mark.parametrize("size", [MB, 9 * MB])
+def test_paths_last_while_the_budget_allows(origin, directory, size):
+    objects, budget = origin.add_many(16, size), 12 * size
+    paths = [Path(ours.get_file_cached(url, cache_size=budget)) for url in [*objects][:5]]
+    assert [path.read_bytes() for path in paths] == [*objects.values()][:5]
+    paths = [Path(ours.get_file_cached(url, cache_size=budget)) for url in objects]
+    assert paths[-1].exists() and sum(map(Path.exists, paths)) <= 12
+    ours._release_all()
+    assert not list((own_folder(directory) / "leases").iterdir())
+
+
+def test_the_paths_of_a_killed_process_are_removed(origin, directory):
+    url = origin.add("/a.tar", b"data")
+    [left] = in_forks(1, lambda _: (ours.get_file_cached(url), ours._kept.clear())[0])
+    ours.get_file_cached(url)
+    assert not os.path.exists(os.path.dirname(left))
+
+
+@pytest.mark.parametrize("opener", [ours.FileCache, ours.StreamingOpen])
+def test_todays_openers_in_a_pipeline(origin, opener):
+    urls, samples = serve(origin, [3, 4])
+    stage = pickle.loads(pickle.dumps(opener(handler=wds.ignore_and_continue)))
+    pipeline = wds.DataPipeline(
+        wds.SimpleShardList([f"{origin.base}/none.tar", *urls]),
+        stage,
+        wds.tariterators.tar_file_expander,
+        wds.tariterators.group_by_keys,
+    )
+    for _ in range(2):
+        origin.log.clear()
+        assert list(map(key_of, pipeline)) == list(map(key_of, samples))
+    assert [seen.status for seen in origin.log] == [404]
+
+
+def test_a_file_cache_gives_paths_and_refuses_what_is_no_tar(origin):
+    cache, data = ours.FileCache(), shard_of(samples_of(2))
+    path = cache.get_file(url := origin.add("/a.tar", data))
+    [item] = cache([url])
+    with item["stream"] as stream:
+        assert stream.read() == Path(path).read_bytes() == data and item["local_path"] == path
+    assert ours.check_tar_format(fname=path) and "tar" in ours.get_filetype(fname=path)
+    with pytest.raises(ValueError, match="validator refused"):
+        cache.get_file(page := origin.add("/b.tar", b"Sign in"))
+    with pytest.raises(ValueError, match="not a tar"):
+        list(ours.cached_tarfile_samples([{"url": page}]))
+
+
+def test_cleanup_keeps_to_its_interval(origin, directory, cache):
+    cleaner, url = ours.LRUCleanup(directory, 0), origin.add("/a", content(9 * MB))
+    for is_kept in (False, True):
+        cache.prefetch([url])
+        cleaner.cleanup()
+        assert cache.contains(url) == is_kept
+
+
+@pytest.mark.parametrize(
+    "url", ["https://h/a/b/c.tar?x=1", "s3://b/c.tar", "/a/c.tar", "pipe:curl " + "x /" * 99]
+)
+def test_cache_names_are_webdatasets(url):
+    for ndir in range(3):
+        assert ours.url_to_cache_name(url, ndir) == wds.cache.url_to_cache_name(url, ndir)
 
 
 def test_keys(tmp_path):
