@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from aiocache._core.client import Client, Target, drive, ranges
+from aiocache._process.tasks import each_of
 from aiocache._sizes import KIB
 from aiocache._sync import SyncCache
 from aiocache.errors import CorruptDataError, FormatError
@@ -70,6 +71,27 @@ class VideoFile:
     def read(self, start: int, stop: int) -> bytes:
         return self._cache.get(self._target.url, start=start, stop=stop)
 
+    def read_many(self, spans: list[tuple[int, int]]) -> list[bytes]:
+        async def read_all(client: Client) -> list[bytes]:
+            async def read(span: tuple[int, int]) -> bytes:
+                if span[1] <= BLOCK:
+                    return (await client.get(self._target.url, 0, BLOCK, None))[slice(*span)]
+                return await client.get(self._target.url, *span, None)
+
+            return await each_of(read, spans, 64)
+
+        return drive(Client.of(self._cache).on_loop(read_all))
+
+    @contextlib.contextmanager
+    def whole(self) -> Iterator[BinaryIO]:
+        with self._cache.path(self._target.url) as path, open(path, "rb") as file:
+            self._check()  # A whole copy is another version than its ranges.
+            yield file
+
+    @property
+    def is_offline(self) -> bool:
+        return Client.of(self._cache).settings.offline
+
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """Raises `Replaced` unless all that the block has read is of this version."""
@@ -77,10 +99,8 @@ class VideoFile:
             yield
         except FormatError:
             self._check()
-            if not Client.of(self._cache).settings.offline:
-                drive(
-                    Client.of(self._cache).forget(self._target.url)
-                )  # So that a mended file is seen.
+            if not self.is_offline:  # So that a mended file is seen.
+                drive(Client.of(self._cache).forget(self._target.url))
                 self.was_a_bad_copy = self._was_cached
             raise
         self._check()

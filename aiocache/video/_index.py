@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 from aiocache._sizes import GIB, MIB, format_size
 from aiocache.errors import FormatError
 
-INDEX_FORMAT, GOP_FORMAT = b"AIOVIDX1", b"AIOVGOP1"
-#: The frame number of a packet that is decoded only for the sake of others.
-HIDDEN = -1
+INDEX_FORMAT, GOP_FORMAT = b"AIOVIDX2", b"AIOVGOP2"
+#: In place of a frame number, for a packet that is decoded only for the sake of others: one that is
+#: never shown, or is shown in the GOP before or the one after.
+HIDDEN, EARLIER, LATER = -1, -2, -3
 #: Packets further apart than this, with other tracks between them, are read separately.
 _GAP = MIB
 #: A GOP is read whole into memory.
@@ -44,6 +45,10 @@ class Codec(NamedTuple):
     settings: dict[str, int | str]
     #: Whether the timestamps show that frames are stored out of order.
     reordered: bool
+    #: The first two numbers of the first two rows of the container's display matrix.
+    turn: list[float]
+    #: For one GOP: whether its timestamps show that, and are even enough to be believed.
+    is_timed: bool = False
 
 
 class Gop(NamedTuple):
@@ -66,6 +71,12 @@ class Gop(NamedTuple):
             )
         return cls(video, codec, packets, _gather(packets, read))
 
+    def after(self, parameters: bytes) -> Gop:
+        """With these at the start of its first packet."""
+        packets = self.packets.copy()
+        packets[1, 0] += len(parameters)
+        return self._replace(packets=packets, data=memoryview(parameters + self.data))
+
     def to_bytes(self) -> bytes:
         return _pack(GOP_FORMAT, [self.video, self.codec], self.packets, self.data)
 
@@ -84,15 +95,16 @@ class Span(NamedTuple):
     length: int
     start: int
     stop: int
+    is_timed: int
 
 
 class VideoIndex:
     def __init__(self, raw: bytes) -> None:
         (codec, packets, self._changes), numbers, _ = _unpack(memoryview(raw))
-        self._codec = Codec(*codec)
+        self.codec = Codec(*codec)
         self.size = len(raw)
         self._packets = numbers[: 3 * packets].reshape(3, -1)
-        self._spans = numbers[3 * packets :].reshape(4, -1)
+        self._spans = numbers[3 * packets :].reshape(5, -1)
         self.frame_count = int(self._spans[1].sum())
 
     def span_of(self, frame: int) -> Span:
@@ -102,13 +114,22 @@ class VideoIndex:
     def size_of(self, span: Span) -> int:
         return int(self._packets[1, span.start : span.stop].sum())
 
+    def keyframes(self) -> list[tuple[int, int, int]]:
+        """The position, offset and size of each that another follows."""
+        positions = self._spans[2, :-1]
+        return list(zip(positions.tolist(), *self._packets[:2, positions].tolist(), strict=True))
+
+    def extradata_at(self, position: int) -> Change:
+        made = bisect.bisect_right(self._changes, position, key=lambda change: change[0])
+        return tuple(self._changes[made - 1]) if made else (0, self.codec.extradata)
+
     def cut(self, span: Span, video: str, read: Callable[[int, int], bytes]) -> Gop:
         packets = self._packets[:, span.start : span.stop].copy()
         frames = packets[2]
-        frames[(frames < span.first_frame) | (frames >= span.first_frame + span.length)] = HIDDEN
-        codec = self._codec
-        if made := bisect.bisect_right(self._changes, span.start, key=lambda change: change[0]):
-            codec = codec._replace(extradata=self._changes[made - 1][1])
+        frames[(frames >= 0) & (frames < span.first_frame)] = EARLIER
+        frames[frames >= span.first_frame + span.length] = LATER
+        extradata = self.extradata_at(span.start)[1]
+        codec = self.codec._replace(extradata=extradata, is_timed=bool(span.is_timed))
         return Gop.read(video, codec, packets, read)
 
 
@@ -142,9 +163,20 @@ def build_index(
     frames[in_order] = np.arange(len(in_order))
     gops, firsts, lengths = np.unique(owners[in_order], return_index=True, return_counts=True)
     starts = np.where(gops > 0, keys[gops], 0)
-    stops = np.maximum.reduceat(in_order, firsts) + 1
-    numbers = np.concatenate([*places, frames, firsts, lengths, starts, stops])
+    ends = np.append(keys, len(times))[gops + 1]
+    stops = np.maximum(np.maximum.reduceat(in_order, firsts) + 1, ends)
+    timed = [codec.reordered and _is_timed(times[a:b]) for a, b in zip(starts, stops, strict=True)]
+    for number in np.flatnonzero(stops[:-1] > ends[:-1]):
+        if not timed[number + 1]:  # Only the decoder can tell which of its frames are this one's.
+            stops[number], timed[number] = max(stops[number], ends[number + 1]), False
+    numbers = np.concatenate([*places, frames, firsts, lengths, starts, stops, timed])
     return _pack(INDEX_FORMAT, [codec, len(times), changes], numbers, memoryview(b""))
+
+
+def _is_timed(times: Numbers) -> bool:
+    """Tools that join or repair clips leave times that tie, crowd, or only count the packets."""
+    steps = np.diff(np.sort(times))
+    return bool((np.diff(times) < 0).any() and 2 * steps.max() < 3 * steps.min())
 
 
 def _pack(magic: bytes, description: object, numbers: Numbers, data: memoryview) -> bytes:

@@ -14,6 +14,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from aiocache._sizes import MIB, format_size
 from aiocache.errors import FormatError
 from aiocache.video._file import BLOCK, VideoFile
@@ -24,6 +26,7 @@ _TABLES = (b"ftyp", b"moov", b"moof", b"sidx")
 MOST_TABLES = 256 * MIB
 MOST_BOXES = 200_000
 MOST_PACKETS = 10_000_000
+UPRIGHT: list[float] = [1, 0, 0, 1]
 _HEAD = struct.Struct(">I4s")
 #: Uncompressed sound counts every sample, and FFmpeg puts about this many in a packet.
 _SOUND_SAMPLES_EACH = 1024
@@ -45,8 +48,8 @@ class SparseMp4(io.RawIOBase):
         if opening[4:8] not in _OPENINGS:
             raise self._damaged(
                 0,
-                f"not an MP4 or MOV file: it starts with {opening!r}. Another container can be"
-                " repacked without loss: ffmpeg -i IN -c copy OUT.mp4",
+                f"not an MP4, MOV, Matroska or WebM file: it starts with {opening!r}. Another"
+                " container can be repacked without loss: ffmpeg -i IN -c copy OUT.mkv",
             )
         at, kept, packets, indexed = 0, 0, 0, False
         while box := self._box_at(at):
@@ -67,6 +70,15 @@ class SparseMp4(io.RawIOBase):
                 "it has no index (moov box), as when a recording or a copy is interrupted. Get the"
                 " file again.",
             )
+
+    def turn(self) -> list[float]:
+        """Of the first video track's display matrix, times the movie's."""
+        for movie in (each for box in self._pieces for each in _inside(memoryview(box), b"moov")):
+            for track in _inside(movie, b"trak"):
+                if any(bytes(each[8:12]) == b"vide" for each in _inside(track, b"mdia", b"hdlr")):
+                    turn = _matrix(track, b"tkhd", 40) @ _matrix(movie, b"mvhd", 36)
+                    return list(map(float, turn.ravel()))
+        return UPRIGHT
 
     def _box_at(self, at: int) -> tuple[bytes, int, int] | None:
         """Its kind, header size and size. None at the end, or at a trailer that a camera added."""
@@ -131,6 +143,14 @@ def packets_claimed(box: bytes) -> int:
             tables = _inside(media, b"minf", b"stbl", kind)
             count += sum(_number(table, 8) // each for table in tables)
     return count
+
+
+def _matrix(parent: memoryview, kind: bytes, at: int) -> np.ndarray:
+    """Version 1 of either header has three wider numbers before it."""
+    header = bytes(next(_inside(parent, kind), b""))
+    raw = header[at + 12 * header.startswith(b"\1") :][:36].ljust(36, b"\0")
+    found = np.frombuffer(raw, ">i4").reshape(3, 3)[:2, :2].astype(float)
+    return found if found.any() else np.eye(2)
 
 
 def _is_plain_sound(media: memoryview) -> bool:

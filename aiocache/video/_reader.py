@@ -2,7 +2,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
+import json
 import operator
 import threading
 import warnings
@@ -17,8 +19,9 @@ from aiocache._process import fork
 from aiocache._process.threads import map_unordered
 from aiocache._sizes import MIB
 from aiocache._sync import SyncCache
-from aiocache.errors import CacheError, CacheWarning, EvictedError, FormatError
+from aiocache.errors import CacheError, CacheWarning, EvictedError, FetchError, FormatError
 from aiocache.fetchers.urls import Url
+from aiocache.video import _parameters
 from aiocache.video._catalog import GopRef
 from aiocache.video._file import Replaced, VideoFile
 from aiocache.video._index import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
@@ -31,12 +34,13 @@ Picture = NDArray[np.uint8]
 _INDEXES_KEPT = 32 * MIB
 #: GOPs that one call fetches and decodes at a time.
 _AT_ONCE = 8
-_TRIES = 3
+#: A whole download takes one, and so may a bad copy.
+_TRIES = 4
 _opening = fork.per_process(threading.RLock)
 
 
 class VideoReader:
-    """Random frames of MP4 videos, local or remote. It needs PyAV.
+    """Random frames of MP4, MOV, Matroska and WebM videos, local or remote. It needs PyAV.
 
     It is safe in threads and across fork, and it pickles.
 
@@ -48,7 +52,7 @@ class VideoReader:
     def __init__(
         self, *, cache: SyncCache | None = None, store: SharedGopStore | None = None
     ) -> None:
-        _ffmpeg()
+        _with_pyav("_packets")
         for name, given, kind in (("cache", cache, SyncCache), ("store", store, SharedGopStore)):
             if not isinstance(given, kind | None):
                 raise TypeError(f"{name}= takes a {kind.__name__}, not {type(given).__name__}.")
@@ -106,7 +110,7 @@ class VideoReader:
                     f" {ref.first_frame_id} to {ref.first_frame_id + ref.gop_len - 1}. Get its own"
                     " with gop()."
                 )
-        return _in_order(_ffmpeg().decode(gop, set(frames)), frames) if frames else []
+        return _in_order(_with_pyav("_decoding").decode(gop, set(frames)), frames) if frames else []
 
     def frames(self, url: Url, frame_ids: Iterable[int]) -> list[Picture]:
         """`decode` for any frames of a video. Their GOPs are fetched and decoded concurrently."""
@@ -120,7 +124,7 @@ class VideoReader:
             groups.setdefault(_span_of(index, file, frame), set()).add(frame)
 
         def decode(span: Span) -> Any:
-            return _ffmpeg().decode(self._load(file, index, span), groups[span])
+            return _with_pyav("_decoding").decode(self._load(file, index, span), groups[span])
 
         parts = map_unordered(decode, groups, _AT_ONCE)
         return {frame: picture for part in parts for frame, picture in part.items()}
@@ -132,7 +136,7 @@ class VideoReader:
             if ref is None:
                 with self._claimed(file, span) as ref:
                     if ref is None:
-                        return self._try_to_store(file, span, _cut(file, index, span))
+                        return self._try_to_store(file, span, self._cut(file, index, span))
             with contextlib.suppress(EvictedError):
                 if gop := Gop.parse(store.read(ref).data):
                     return gop
@@ -157,7 +161,7 @@ class VideoReader:
                 f" max_bytes={most:,}. Pass a larger store=, or use frames()."
             )
         with self._claimed(file, span) as ref:
-            return ref or self._put(file, span, _cut(file, index, span))
+            return ref or self._put(file, span, self._cut(file, index, span))
 
     @contextlib.contextmanager
     def _claimed(self, file: VideoFile, span: Span) -> Iterator[GopRef | None]:
@@ -167,6 +171,37 @@ class VideoReader:
             keys.of_value(f"{video} {span.first_frame} {store.store_id}")
         ):
             yield store._lookup_again(video, span.first_frame)
+
+    def _cut(self, file: VideoFile, index: VideoIndex, span: Span) -> Gop:
+        with file.unchanged():
+            gop = index.cut(span, file.name, file.read)
+            name, first = gop.codec.name, gop.data[: gop.packets[1, 0]]
+            if not (span.start and _parameters.may_change(name)):
+                return gop
+            own = _parameters.announced(name, bytes.fromhex(gop.codec.extradata), first)
+            if _parameters.are_all(name, own or []):
+                return gop
+            since, units = index.extradata_at(span.start)[0], dict[str, None]()
+            for position, unit in self._announcements(file, index):
+                if since <= position < span.start:
+                    units.pop(unit, None)
+                    units[unit] = None
+            return gop.after(bytes.fromhex("".join(units))) if units else gop
+
+    def _announcements(self, file: VideoFile, index: VideoIndex) -> list[tuple[int, str]]:
+        def make() -> bytes:
+            return json.dumps(_parameters.in_keyframes(index, file.read_many)).encode()
+
+        try:
+            raw = self._cache.get_or_put(f"{INDEX_FORMAT!r} parameters {file.identity}", make)
+        except FetchError:
+            if not file.is_offline:
+                raise
+            message = f"Offline, {file.name} cannot be searched for changes of codec parameters."
+            warnings.warn(message, CacheWarning, stacklevel=1)
+            return []
+        found: list[tuple[int, str]] = json.loads(raw)
+        return found
 
     def _put(self, file: VideoFile, span: Span, gop: Gop) -> GopRef:
         return self._store().put(_stored_as(file), span.first_frame, span.length, gop.to_bytes())
@@ -190,7 +225,7 @@ class VideoReader:
 
         def make() -> Any:
             with file.unchanged():
-                return _ffmpeg().index(file)
+                return _with_pyav("_packets").index(file)
 
         index = VideoIndex(self._cache.get_or_put(f"{INDEX_FORMAT!r} {file.identity}", make))
         if self._index_bytes > _INDEXES_KEPT:
@@ -214,25 +249,19 @@ class VideoReader:
         self.close()
 
 
-def _ffmpeg() -> Any:
+def _with_pyav(module: str) -> Any:
     try:
-        from aiocache.video import _ffmpeg as module
+        return importlib.import_module(f"aiocache.video.{module}")
     except ModuleNotFoundError as error:
         if error.name != "av":
             raise
         raise ModuleNotFoundError(
             'VideoReader needs PyAV: pip install "aiocache-loader[video]"', name="av"
         ) from None
-    return module
 
 
 def _stored_as(file: VideoFile) -> str:
     return f"{GOP_FORMAT!r} {file.identity}"
-
-
-def _cut(file: VideoFile, index: VideoIndex, span: Span) -> Gop:
-    with file.unchanged():
-        return index.cut(span, file.name, file.read)
 
 
 def _span_of(index: VideoIndex, file: VideoFile, frame: int) -> Span:

@@ -1,8 +1,10 @@
 """Frames must equal a plain sequential decode, however the file was made."""
 
+import contextlib
 import random
 import re
 import struct
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -263,3 +265,94 @@ def test_clips_joined_by_an_editor_keep_their_own_parameters(reader, tmp_path):
         joined = repack(first, tmp_path / "a.mp4", lambda packets: packets + later)
     assert_same(decode_all(joined), decode_all(first) + decode_all(second))
     assert check_every_frame(reader, joined) == 40
+
+
+@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("settings", ["bframes=3:b-adapt=0:open-gop=0", OPEN])
+def test_garbled_timestamps_never_give_other_frames(reader, tmp_path, codec, settings):
+    path = write_video(tmp_path / "a.mp4", 36, (96, 64), gop=12, codec=codec, settings=settings)
+    chance, right = random.Random(0), 0
+
+    def tied(packets):
+        packets[chance.randrange(1, 36)].pts += 512
+
+    def crowded(packets):
+        for packet in packets[(first := chance.randrange(30)) : first + chance.randrange(2, 14)]:
+            packet.pts = packet.dts
+
+    def backwards(packets):
+        for number, packet in enumerate(packets[(first := chance.randrange(1, 30)) : first + 5]):
+            packet.pts += 9000 - 1500 * number
+
+    for number, garble in enumerate([tied, crowded, backwards] * 6):
+        clip = tmp_path / f"{number}.mp4"
+        repack(path, clip, lambda all, garble=garble: garble(all) or all, use_editlist="0")
+        expected = decode_all(clip)
+        assert reader.frame_count(clip) == len(expected)
+        for frame in range(len(expected)):
+            with contextlib.suppress(FormatError):
+                assert_same(reader.frames(clip, [frame]), [expected[frame]])
+                right += 1
+    assert right > 18 * 36 * 0.6
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_parameters_that_only_one_keyframe_announces(reader, origin, tmp_path, codec):
+    name = "chroma-qp-offset" if codec == "libx264" else "cbqpoffs"
+    first, second = (
+        write_video(tmp_path / f"{n}.mp4", 30, gop=10, codec=codec, settings=settings)
+        for n in (0, 6)
+        for settings in [f"bframes=0:open-gop=0:{name}={n}"]
+    )
+    with av.open(str(second)) as file:
+        old = shifted([p for p in file.demux(video=0) if p.size], -30 * 512)
+        header, units = file.streams.video[0].codec_context.extradata, b""
+        for found in re.finditer(rb"(?s)\0(.)(?=[\x67\x68]|[\x40\x42\x44]\x01)", header[6:]):
+            units += b"\0\0" + header[6 + found.start() :][: 2 + found[1][0]]
+        key = av.Packet(units + bytes(old[0]))
+        key.pts, key.dts, key.time_base, key.is_keyframe = (
+            old[0].pts,
+            old[0].dts,
+            old[0].time_base,
+            True,
+        )
+        joined = repack(first, tmp_path / "a.mp4", lambda packets: [*packets, key, *old[1:]])
+    assert_same(decode_all(joined), decode_all(first) + decode_all(second))
+    assert check_every_frame(reader, joined, origin.add("/a.mp4", joined.read_bytes())) == 60
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+@pytest.mark.parametrize(
+    ("degrees", "mirrored"), [(90, False), (180, False), (-90, False), (0, True)]
+)
+def test_frames_are_upright(reader, intact, tmp_path, suffix, degrees, mirrored):
+    with av.open(str(intact)) as old, av.open(str(path := tmp_path / f"a.{suffix}"), "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        stream.set_display_rotation(degrees, hflip=mirrored)
+        for packet in filter(lambda each: each.size, old.demux(video=0)):
+            packet.stream = stream
+            new.mux(packet)
+    expected = np.rot90(decode_all(intact)[20], degrees // 90)  # FFmpeg counts anticlockwise too.
+    assert_same(reader.frames(path, [20]), [expected[:, ::-1] if mirrored else expected])
+
+
+def matroska(path, codec, **options):
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, Fraction(30000, 1001), options, width=96, height=64)
+        for picture in np.random.default_rng(0).integers(0, 256, (40, 8, 12, 3), np.uint8):
+            picture = picture.repeat(8, 0).repeat(8, 1)
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(picture, "rgb24")))
+        file.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.webm", "libvpx"), ("a.webm", "libvpx-vp9"), ("a.webm", "libsvtav1"), ("a.mkv", "libx264")],
+)
+def test_matroska_and_webm(reader, origin, tmp_path, name, codec):
+    data = (path := matroska(tmp_path / name, codec, g="12")).read_bytes()
+    assert check_every_frame(reader, path, origin.add("/a", data)) == 40
+    assert sum(seen.sent for seen in origin.log) <= len(data) + (64 << 10)
+    with pytest.raises(FormatError, match="cut short"):
+        reader.frame_count(origin.add("/cut", data[: len(data) * 3 // 4]))

@@ -56,7 +56,7 @@ def test_a_gop_past_a_limit_is_refused_before_it_is_fetched(
     monkeypatch.setattr(_index, "LARGEST_GOP", 1000)
     with pytest.raises(FormatError, match="more keyframes"):
         reader.frames(url, [25])
-    assert len(origin.log) == 1
+    assert {seen.headers["range"] for seen in origin.log} == {"bytes=0-65535"}
 
 
 @pytest.mark.parametrize("cause", ["max_bytes", "no room"])

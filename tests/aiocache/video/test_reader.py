@@ -8,11 +8,18 @@ import signal
 import pytest
 
 from aiocache import CacheError, CorruptDataError, EvictedError, NotFoundError
-from aiocache.video import VideoReader, _ffmpeg, _index
+from aiocache.video import VideoReader, _index, _packets
 from examples._footage import decode_all, write_video
 from tests.aiocache.video.support import assert_same, store_files
 from tests.origin import Reply
 from tests.support import KB, in_forks, run_python
+
+
+def ranges(origin):
+    """But for the heads of keyframes, which are each asked for once."""
+    heads = [seen.headers["range"] for seen in origin.log if seen.sent == 2 * KB]
+    assert 0 < len(heads) == len(set(heads)) < 10
+    return len(origin.log) - len(heads)
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +41,14 @@ def expected(videos):
     return videos[0][1]
 
 
-def test_a_frame_costs_the_index_and_one_range(reader, origin, url, videos):
+def test_a_frame_costs_the_index_the_keyframes_heads_and_one_range(reader, origin, url, videos):
     ref = reader.gop(url, 33)
     assert (ref.first_frame_id, ref.gop_len) == (30, 6)
-    assert len(origin.log) == 3
+    assert ranges(origin) == 3
     assert all("range" in seen.headers for seen in origin.log)
-    assert sum(seen.sent for seen in origin.log) < 64 * KB + len(videos[0][0]) / 5
+    assert sum(seen.sent for seen in origin.log) < 80 * KB + len(videos[0][0]) / 5
     assert reader.gop(url, 30) == reader.gop(url, 35) == ref != reader.gop(url, 36)
-    assert len(origin.log) == 4
+    assert ranges(origin) == 4
 
 
 def test_indexing_and_demuxing_happen_once_per_machine(
@@ -57,7 +64,7 @@ def test_indexing_and_demuxing_happen_once_per_machine(
 
         monkeypatch.setattr(owner, name, log_and_work)
 
-    logged(_ffmpeg, "index")
+    logged(_packets, "index")
     logged(_index.VideoIndex, "cut")
     origin.always["*"] = Reply(delay=0.01)
 
@@ -70,7 +77,7 @@ def test_indexing_and_demuxing_happen_once_per_machine(
         assert refs == [refs[0]] * 4
         assert_same(reader.decode(refs[0][-1], [59, 54]), [expected[59], expected[54]])
     assert sorted((tmp_path / "work").read_text().split()) == ["cut"] * 10 + ["index"]
-    assert len(origin.log) == 12
+    assert ranges(origin) == 12
 
 
 def test_a_worker_killed_while_demuxing_is_taken_over(reader, url, expected):
@@ -103,7 +110,7 @@ def test_a_later_job_needs_no_network(open_cache, origin, url, expected):
     for offline in (False, True):
         with open_cache(offline=offline) as cache, VideoReader(cache=cache) as reader:
             assert_same(reader.frames(url, [40]), [expected[40]])
-    assert len(origin.log) == 3
+    assert ranges(origin) == 3
 
 
 def test_frames_work_through_the_smallest_store(cache, create, origin, url, expected):
@@ -111,7 +118,7 @@ def test_frames_work_through_the_smallest_store(cache, create, origin, url, expe
     ref = reader.gop(url, 0)
     for _ in range(2):
         assert_same(reader.frames(url, range(60)), expected)
-    assert len(origin.log) == 12
+    assert ranges(origin) == 12
     with pytest.raises(EvictedError, match="grace_bytes"):
         reader.decode(ref, [0])
 
