@@ -60,12 +60,12 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet -c requirements/pins.txt -e . pillow
 	touch $@
 
+# TransferQueue asks for Ray's dashboard and telemetry packages, and runs without them.
 .venv/.dev: requirements/dev.txt requirements/core.txt .venv/.demo
 	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
+	$(BIN)/pip install --quiet -c requirements/pins.txt --no-deps TransferQueue
 	touch $@
 
-# TransferQueue asks for Ray's dashboard and telemetry packages, and runs without them.
 .venv/.bench: requirements/bench.txt .venv/.dev
 	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
-	$(BIN)/pip install --quiet -c requirements/pins.txt --no-deps TransferQueue
 	touch $@

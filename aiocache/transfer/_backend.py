@@ -9,7 +9,7 @@ from aiocache.errors import CacheError
 from aiocache.transfer._codec.decode import Reader
 from aiocache.transfer._codec.encode import Column
 from aiocache.transfer._codec.layout import Run
-from aiocache.transfer._ledger.ledger import Custom, Rows, Settings
+from aiocache.transfer._ledger.terms import Custom, Settings, Target
 
 LOCAL, RAY = "local", "ray"
 
@@ -29,7 +29,7 @@ class Address(NamedTuple):
 
 
 class Put(NamedTuple):
-    rows: Rows | str
+    rows: Target
     length: int
     custom: Custom | None
     columns: list[Column]
@@ -44,14 +44,17 @@ class Backend(Protocol):
     settings: Settings
     #: Names this member in leases.
     owner: int
+    #: The address at which the queue's other members can reach this one.
+    host: str
 
     def call(self, command: str, *arguments: Any) -> tuple[Any, int]:
         """The result of a `Ledger` method, and the version after it."""
 
-    def store(self, put: Put) -> tuple[int | None, int]:
+    def store(self, put: Put) -> tuple[Any, int]:
         """The result of `Ledger.put`, or None if there is no room now, and the version."""
 
-    def locate(self, rows: Rows, fields: list[str]) -> tuple[Mapping[str, list[Run]], Reader]: ...
+    def locate(self, command: str, *arguments: Any) -> tuple[Mapping[str, list[Run]], Reader]:
+        """The result of a `Ledger` method that finds runs, and a way to read them."""
 
     def wait(self, version: int, seconds: float) -> None: ...
 

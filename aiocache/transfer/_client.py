@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import secrets
-import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any
 
-from aiocache._process import fork
 from aiocache._process.tasks import clean_up
 from aiocache.errors import CacheError
-from aiocache.transfer import _backend, _operations, _samplers
-from aiocache.transfer._backend import RAY, Address, Backend
-from aiocache.transfer._ledger.ledger import Settings
-from aiocache.transfer._local.backend import LocalBackend
-from aiocache.transfer._operations import FetchArguments, Fetched, field_names, status_pair, text
+from aiocache.transfer import _keyed, _operations
+from aiocache.transfer._backend import Address, Backend
+from aiocache.transfer._codec.encode import Parser
+from aiocache.transfer._keyed import Names
+from aiocache.transfer._member import member_of
+from aiocache.transfer._operations import (
+    TIMEOUT,
+    FetchArguments,
+    Fetched,
+    field_names,
+    status_pair,
+    text,
+)
 from aiocache.transfer._steps import Steps, run, run_async
 from aiocache.transfer.metadata import BatchMeta
-
-#: Seconds that `get_meta` waits for rows, and `put` for room.
-TIMEOUT = 60.0
-_members: dict[Address, Member] = {}
 
 
 class TransferQueueClient:
     """`get_client()` returns one. Threads may share it, and it pickles as its queue's address."""
 
     def __init__(self, address: Address, sampler: Any, polling_mode: bool) -> None:
-        self._member = _member_of(address)
+        self._member = member_of(address)
         self._sampler = sampler
         self._polling_mode = polling_mode
 
@@ -58,21 +59,23 @@ class TransferQueueClient:
         data: Any,
         metadata: BatchMeta | None = None,
         partition_id: str | None = None,
+        data_parser: Parser | None = None,
         *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
         """Add rows to a partition, or fields to the rows of `metadata`, which is then returned."""
-        return run(self._put(data, metadata, partition_id, timeout))
+        return run(self._put(data, metadata, partition_id, data_parser, timeout))
 
     async def async_put(
         self,
         data: Any,
         metadata: BatchMeta | None = None,
         partition_id: str | None = None,
+        data_parser: Parser | None = None,
         *,
         timeout: float | None = TIMEOUT,
     ) -> BatchMeta:
-        return await run_async(self._put(data, metadata, partition_id, timeout))
+        return await run_async(self._put(data, metadata, partition_id, data_parser, timeout))
 
     def get_meta(
         self,
@@ -227,6 +230,35 @@ class TransferQueueClient:
     async def async_check_consumption_status(self, task_name: str, partition_id: str) -> bool:
         return await asyncio.to_thread(self.check_consumption_status, task_name, partition_id)
 
+    def kv_retrieve_meta(self, keys: Names, partition_id: str, create: bool = False) -> BatchMeta:
+        """The keys' rows, with the fields that they all have. Keys that are not there are left
+        out, or with `create` get new rows."""
+        return _keyed.retrieve_meta(self._backend(), keys, partition_id, create)
+
+    async def async_kv_retrieve_meta(
+        self, keys: Names, partition_id: str, create: bool = False
+    ) -> BatchMeta:
+        return await asyncio.to_thread(self.kv_retrieve_meta, keys, partition_id, create)
+
+    def kv_retrieve_keys(self, global_indexes: Iterable[int] | int, partition_id: str) -> list[Any]:
+        """Each row's key, or None if it has none or is gone."""
+        return _keyed.retrieve_keys(self._backend(), global_indexes, partition_id)
+
+    async def async_kv_retrieve_keys(
+        self, global_indexes: Iterable[int] | int, partition_id: str
+    ) -> list[Any]:
+        return await asyncio.to_thread(self.kv_retrieve_keys, global_indexes, partition_id)
+
+    def kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
+        return _keyed.tags_of(self._backend(), partition_id)
+
+    async def async_kv_list(self, partition_id: str | None = None) -> dict[str, dict[str, Any]]:
+        return await asyncio.to_thread(self.kv_list, partition_id)
+
+    def close(self) -> None:
+        """Leave this queue, with all this process's clients of it. Other processes go on."""
+        self._member.close()
+
 
 def _leasing(
     fields: Iterable[str],
@@ -237,64 +269,3 @@ def _leasing(
     timeout: float | None,
 ) -> FetchArguments:
     return FetchArguments(fields, size, partition, "fetch", task, config, timeout, lease=True)
-
-
-class Member:
-    """A process's membership of a queue, which its clients share. It joins when first used, and
-    again after a fork."""
-
-    def __init__(self, address: Address) -> None:
-        self.address = address
-        self._backend: Backend | None = None
-        self._lock = fork.per_process(threading.Lock)
-        self._closed = False
-
-    def backend(self, sampler: Any, polling_mode: bool, create: bool = False) -> Backend:
-        """The arguments count only if there is no such queue yet. An unnamed one is then made
-        only with `create`: whoever was handed its address expects its rows."""
-        if (backend := self._backend) is not None:
-            return backend
-        with self._lock():
-            if self._closed:
-                raise _backend.closed()
-            if self._backend is None:
-                fork.own(self)
-                chosen = _samplers.SequentialSampler() if sampler is None else sampler
-                settings = Settings(secrets.randbits(63), _samplers.describe(chosen), polling_mode)
-                self._backend = _open(self.address, settings, create or self.address.named)
-                if self.address.backend == RAY:
-                    fork.at_exit(leave_all)  # Before Ray's own hook shuts Ray down.
-            return self._backend
-
-    def close(self) -> None:
-        with self._lock():
-            backend, self._backend, self._closed = self._backend, None, True
-        fork.release(self)
-        if backend is not None:
-            backend.close()
-
-    def close_at_exit(self, *, hurry: bool) -> None:
-        self.close()
-
-    def disown(self) -> None:
-        if self.address.backend == RAY:
-            fork.abandon(self._backend)  # Its finalizers would speak for the parent.
-            self._closed = True
-        self._backend = None
-
-
-def _open(address: Address, settings: Settings, create: bool) -> Backend:
-    if address.backend == RAY:
-        from aiocache.transfer._ray.backend import RayBackend
-
-        return RayBackend(address, settings, create)
-    return LocalBackend(address, settings, create)
-
-
-def _member_of(address: Address) -> Member:
-    return _members.setdefault(address, Member(address))
-
-
-def leave_all() -> None:
-    while _members:
-        _members.popitem()[1].close()

@@ -15,7 +15,8 @@ from aiocache.errors import CacheError
 from aiocache.stores import folder
 from aiocache.transfer import _samplers
 from aiocache.transfer._backend import LOCAL, RAY, Address
-from aiocache.transfer._client import TransferQueueClient, leave_all
+from aiocache.transfer._client import TransferQueueClient
+from aiocache.transfer._member import leave_all
 from aiocache.transfer._operations import text
 
 _ADDRESS_VARIABLE = "_AIOCACHE_QUEUE_ADDRESS"
@@ -30,16 +31,21 @@ def init(
     *,
     name: str | None = None,
     directory: str | os.PathLike[str] | None = None,
-    backend: str = LOCAL,
+    backend: str | None = None,
     sampler: Any = None,
     polling_mode: bool = False,
 ) -> dict[str, Any]:
-    """Create a queue or join it. Returns a picklable `conf` with which any process can join."""
+    """Create a queue or join it. Returns a picklable `conf` with which any process can join.
+
+    In a process that is connected to Ray the queue is on Ray, unless the arguments say otherwise.
+    """
     global _client
     with _joining():
         address = _address(conf, name, directory, backend)
         client = _client_for(address, conf, sampler, polling_mode)
         client._backend(create=_address_in(conf) is None)
+        if _part(metrics := _part(conf, "metrics"), "enabled"):
+            client._member.serve_metrics(int(_part(metrics, "port") or 0))
         _client, os.environ[_ADDRESS_VARIABLE] = client, json.dumps(address)
     controller = {"sampler": client._sampler, "polling_mode": client._polling_mode}
     return {"controller": controller, "aiocache": address._asdict()}
@@ -53,6 +59,14 @@ def get_client() -> TransferQueueClient:
         init()
     assert _client is not None
     return _client
+
+
+def get_metrics_endpoint() -> str | None:
+    """`host:port` of the queue's Prometheus metrics, or None if no member serves them."""
+    if _client is None and not (os.environ.get("AIOCACHE_QUEUE") or _inherited()):
+        return None
+    endpoint: str | None = get_client()._backend().call("endpoint")[0]
+    return endpoint
 
 
 def close() -> None:
@@ -78,7 +92,7 @@ def _client_for(address: Address, conf: Any, sampler: Any, polling: bool) -> Tra
     sampler = _part(controller, "sampler") if sampler is None else sampler
     sampler = None if sampler is None else _samplers.resolve(sampler)
     polling = bool(polling or _part(controller, "polling_mode"))
-    if _client is not None and _client._member.address == address:
+    if _client is not None and _client._member.address == address and not _client._member.closed:
         sampler = _client._sampler if sampler is None else sampler
         polling |= _client._polling_mode
         if sampler is _client._sampler and polling == _client._polling_mode:
@@ -97,34 +111,45 @@ def _address_in(conf: Any) -> Address | None:
     return None if given is None else Address(*(_part(given, key) for key in Address._fields))
 
 
-def _address(conf: Any, name: str | None, directory: Any, backend: str) -> Address:
-    if backend not in (LOCAL, RAY):
+def _address(conf: Any, name: str | None, directory: Any, backend: str | None) -> Address:
+    if backend not in (LOCAL, RAY, None):
         raise ValueError(f'backend={backend!r} must be "local" or "ray".')
     if name is not None and not text(name, "name"):
         raise ValueError("name must not be empty. Leave it out for a queue of this job's own.")
-    known, place = _address_in(conf), "" if backend == RAY else folder.resolve(directory)
-    if name is None and known is not None:
+    if name is None and (known := _address_in(conf)) is not None:
         return known
-    if name := name or os.environ.get("AIOCACHE_QUEUE"):
-        inherited = _inherited()
-        if inherited and inherited.name == name and directory is None and backend == LOCAL:
+    name, inherited = name or os.environ.get("AIOCACHE_QUEUE"), _inherited()
+    if inherited and name in (None, "", inherited.name) and backend in (None, inherited.backend):
+        if directory is None or inherited.directory == folder.resolve(directory):
             return inherited
-        return Address(backend, name, True, place)
-    if (known := _inherited()) and backend in (LOCAL, known.backend):
-        if directory is None or known.directory == place:
-            return known
-    return _job_queue() if backend == RAY else Address(LOCAL, secrets.token_hex(16), False, place)
+    if backend == RAY or (backend is None and directory is None and _belongs_on_ray(conf, name)):
+        return Address(RAY, name, True, "") if name else _job_queue()
+    return Address(LOCAL, name or secrets.token_hex(16), bool(name), folder.resolve(directory))
+
+
+def _belongs_on_ray(conf: Any, name: str | None) -> bool:
+    """A job's actors must not each make a queue on their own machine. A named queue may have rows
+    stored here, so it stays here unless it is on Ray already or `conf` is TransferQueue's."""
+    if not _is_on_ray():
+        return False
+    return not name or _part(conf, "backend") is not None or _exists(Address(RAY, name, True, ""))
+
+
+def _is_on_ray() -> bool:
+    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
+
+
+def _exists(address: Address) -> bool:
+    from aiocache.transfer._ray.backend import exists
+
+    return exists(address)
 
 
 def _inherited() -> Address | None:
     """An ancestor's queue. A Ray job's tasks and actors count as its driver's descendants."""
     if handed := os.environ.get(_ADDRESS_VARIABLE):
         return Address(*json.loads(handed))
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
-        from aiocache.transfer._ray.backend import exists
-
-        return address if exists(address := _job_queue()) else None
-    return None
+    return address if _is_on_ray() and _exists(address := _job_queue()) else None
 
 
 def _job_queue() -> Address:

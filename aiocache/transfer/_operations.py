@@ -15,13 +15,21 @@ from aiocache.transfer import _samplers, _schema
 from aiocache.transfer._backend import Backend, Put, QueueFullError
 from aiocache.transfer._codec import decode, encode
 from aiocache.transfer._codec.layout import parse
-from aiocache.transfer._ledger.ledger import Batch, Claim, Custom, Request, Rows, Status
 from aiocache.transfer._ledger.storage import MOST_ROWS
-from aiocache.transfer._samplers import GRPOGroupNSampler, RankAwareSampler, Ready, Repeating
+from aiocache.transfer._ledger.terms import Batch, Claim, Custom, Request, Rows, Status
+from aiocache.transfer._samplers import (
+    GRPOGroupNSampler,
+    RankAwareSampler,
+    Ready,
+    Repeating,
+    SeqlenBalancedSampler,
+)
 from aiocache.transfer._steps import Deadline, Steps
 from aiocache.transfer.metadata import BatchMeta
 
 _INDEXES = 1 << 63
+#: Seconds that `get_meta` waits for rows, and `put` for room.
+TIMEOUT = 60.0
 Fetched = tuple[BatchMeta, Claim | None]
 
 
@@ -60,9 +68,20 @@ def rows_of(backend: Backend, meta: BatchMeta) -> Rows:
     return [(text(name, "partition_id"), [row for _, row in some]) for name, some in stretches]
 
 
-def _custom_of(meta: BatchMeta) -> Custom:
+def to_custom(values: Iterable[Mapping[Any, Any]]) -> Custom:
     dumps = plain.dumps
-    return [{dumps(key): dumps(value) for key, value in each.items()} for each in meta.custom_meta]
+    return [{dumps(key): dumps(value) for key, value in each.items()} for each in values]
+
+
+def from_custom(stored: Mapping[str, str]) -> dict[Any, Any]:
+    """One parse for the row: a trainer lists every key's tag each time that it looks for work."""
+    flat = iter(plain.loads(f"[{','.join(itertools.chain.from_iterable(stored.items()))}]"))
+    return dict(zip(flat, flat, strict=True))
+
+
+def check_count(count: int) -> None:
+    if not 0 < count < MOST_ROWS:
+        raise ValueError(f"A put takes 1 to {MOST_ROWS - 1:,} rows, and this data has {count:,}.")
 
 
 def put(
@@ -70,15 +89,24 @@ def put(
     data: Any,
     meta: BatchMeta | None,
     partition: str | None,
+    parser: encode.Parser | None,
     timeout: float | None,
 ) -> Steps[BatchMeta]:
-    deadline = Deadline(timeout)
-    fields, count = encode.fields_of(data)
-    if not 0 < count < MOST_ROWS:
-        raise ValueError(f"A put takes 1 to {MOST_ROWS - 1:,} rows, and this data has {count:,}.")
+    fields, count = encode.fields_of(data, parser)
+    check_count(count)
     rows = text(partition, "partition_id") if meta is None else _targets(backend, meta, count)
-    custom = _custom_of(meta) if meta is not None and any(meta.custom_meta) else None
+    custom = to_custom(meta.custom_meta) if meta is not None and any(meta.custom_meta) else None
     job = Put(rows, count, custom, [encode.encode(name, field) for name, field in fields.items()])
+    first = yield from store(backend, job, timeout)
+    if meta is None:
+        meta = BatchMeta(range(first, first + count), [str(rows)] * count)
+    meta._origins = frozenset([backend.settings.origin])
+    meta._describe(fields, True)
+    return meta
+
+
+def store(backend: Backend, job: Put, timeout: float | None) -> Steps[Any]:
+    deadline = Deadline(timeout)
     while (answer := backend.store(job))[0] is None:
         if not (wait := deadline.wait(backend, answer[1])):
             size = format_size(sum(column.size for column in job.columns))
@@ -87,11 +115,7 @@ def put(
                 " stay until clear_samples() or clear_partition(), even once they are consumed."
             )
         yield wait
-    if meta is None:
-        meta = BatchMeta(range(answer[0], answer[0] + count), [str(rows)] * count)
-    meta._origins = frozenset([backend.settings.origin])
-    meta._describe(fields, True)
-    return meta
+    return answer[0]
 
 
 def _targets(backend: Backend, meta: BatchMeta, count: int) -> Rows:
@@ -105,13 +129,15 @@ def _targets(backend: Backend, meta: BatchMeta, count: int) -> Rows:
 
 def get_data(backend: Backend, meta: BatchMeta) -> Any:
     rows, fields = rows_of(backend, meta), list(meta.field_schema)
-    if not rows:
-        return {}
+    return read(backend, meta.size, meta._keyed, "locate", rows, fields) if rows else {}
+
+
+def read(backend: Backend, count: int, keyed: bool, *finding: Any) -> Any:
     before: Mapping[str, Any] | None = None
     while True:
-        found, reader = backend.locate(rows, fields)
+        found, reader = backend.locate(*finding)
         try:
-            return decode.assemble(found, meta.size, reader) if fields else {}
+            return decode.assemble(found, count, reader, keyed)
         except CorruptDataError:
             if found == before:
                 raise
@@ -119,7 +145,7 @@ def get_data(backend: Backend, meta: BatchMeta) -> Any:
 
 
 def set_custom_meta(backend: Backend, meta: BatchMeta) -> None:
-    backend.call("set_custom", rows_of(backend, meta), _custom_of(meta), False)
+    backend.call("set_custom", rows_of(backend, meta), to_custom(meta.custom_meta), False)
 
 
 def clear_samples(backend: Backend, meta: BatchMeta) -> None:
@@ -155,10 +181,12 @@ def fetch(backend: Backend, sampler: Any, polling: bool, asked: FetchArguments) 
     deadline = Deadline(asked.timeout)
     name, fields = text(asked.partition_id, "partition_id"), field_names(asked.data_fields)
     if asked.mode == "force_fetch":
-        return _meta_of(backend, name, backend.call("everything", name, fields)[0]), None
+        return meta_of(backend, name, backend.call("everything", name, fields)[0]), None
+    if asked.mode == "insert":
+        return _insert(backend, name, fields, operator.index(asked.batch_size)), None
     if asked.mode != "fetch":
-        raise ValueError(f'mode={asked.mode!r} must be "fetch" or "force_fetch".')
-    sampler = _sampler_of(backend) if sampler is None else sampler
+        raise ValueError(f'mode={asked.mode!r} must be "fetch", "force_fetch" or "insert".')
+    sampler = sampler_of(backend) if sampler is None else sampler
     config = dict(asked.sampling_config or {})
     request = _request(asked, fields, sampler, config, backend.owner if asked.lease else 0)
     while True:
@@ -175,16 +203,25 @@ def fetch(backend: Backend, sampler: Any, polling: bool, asked: FetchArguments) 
         yield wait
 
 
+def _insert(backend: Backend, name: str, fields: tuple[str, ...], count: int) -> BatchMeta:
+    check_count(count)
+    first = backend.call("insert", name, count)[0]
+    unknown = {"dtype": None, "shape": None, "is_nested": False, "is_non_tensor": False}
+    meta = BatchMeta(range(first, first + count), [name] * count, dict.fromkeys(fields, unknown))
+    meta._origins = frozenset([backend.settings.origin])
+    return meta
+
+
 def _fetched(backend: Backend, partition: str, batch: Batch) -> Fetched:
     try:
-        return _meta_of(backend, partition, batch), batch.claim
+        return meta_of(backend, partition, batch), batch.claim
     except BaseException:  # Such as a tensor in custom_meta, in a process without torch.
         if batch.claim is not None:
             backend.call("settle", batch.claim, False)
         raise
 
 
-def _sampler_of(backend: Backend) -> Any:
+def sampler_of(backend: Backend) -> Any:
     kind, *arguments = backend.settings.sampler
     if kind not in _samplers.BUILT_IN:
         raise ValueError(
@@ -203,11 +240,12 @@ def _request(
     group = sampler.n_samples_per_prompt if isinstance(sampler, GRPOGroupNSampler) else 1
     _samplers.check_groups(size, group)
     rank, number, batch_key = config.get("dp_rank"), config.get("batch_index"), None
-    if isinstance(sampler, RankAwareSampler):
-        _samplers.check_rank(rank, number)
+    ranks = sampler.dp_size if type(sampler) is SeqlenBalancedSampler else 0
+    if ranks or isinstance(sampler, RankAwareSampler):
+        _samplers.check_rank(rank, number, ranks)
     if isinstance(sampler, Repeating) and rank is not None and number is not None:
         batch_key = operator.index(rank), operator.index(number)
-    return Request(str(asked.partition_id), task, fields, size, group, batch_key, owner)
+    return Request(str(asked.partition_id), task, fields, size, group, batch_key, owner, ranks)
 
 
 def _ask_sampler(
@@ -233,19 +271,20 @@ def _ask_sampler(
 
 
 def _timed_out(request: Request, ready: int, timeout: float | None) -> TimeoutError:
-    why = ", and the sampler chose none" if ready >= request.size else ""
+    size = request.size * (request.ranks or 1)
+    why = ", and the sampler chose none" if ready >= size else ""
     return TimeoutError(
-        f"After {timeout:g} s, task {request.task!r} still waits for {request.size} rows with"
+        f"After {timeout:g} s, task {request.task!r} still waits for {size} rows with"
         f" {list(request.fields)} in partition {request.partition!r}: {ready} that it has not had"
         f" are ready{why}. Check the producer and those names, or raise timeout=."
     )
 
 
-def _meta_of(backend: Backend, partition: str, batch: Batch) -> BatchMeta:
+def meta_of(backend: Backend, partition: str, batch: Batch) -> BatchMeta:
     meta = BatchMeta(batch.rows, [partition] * len(batch.rows), None, batch.ready)
     for name, (layout, shapes) in batch.fields.items():
         meta.field_schema[name] = _schema.entry_for(parse(layout), shapes)
     for mine, stored in zip(meta.custom_meta, batch.custom or (), strict=False):
-        mine.update((plain.loads(key), plain.loads(value)) for key, value in stored.items())
+        mine.update(from_custom(stored))
     meta._origins = frozenset([backend.settings.origin])
     return meta

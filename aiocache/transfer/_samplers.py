@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import heapq
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,6 +33,13 @@ class BaseSampler(abc.ABC):
 
     def clear_cache(self, partition_id: str) -> None:
         vars(self).get("_states", {}).pop(partition_id, None)
+
+    def save_checkpoint(self) -> dict[str, Any]:
+        """Plain values for a checkpoint to keep."""
+        return {"_states": vars(self).get("_states", {})}
+
+    def load_checkpoint(self, state: dict[str, Any]) -> None:
+        self._states = state["_states"]
 
 
 class SequentialSampler(BaseSampler):
@@ -106,6 +114,49 @@ class GRPOGroupNSampler(Repeating):
         )
 
 
+class SeqlenBalancedSampler(GRPOGroupNSampler):
+    """Takes whole groups for `dp_size` ranks at once, and deals them out so that each rank's
+    `total_lengths`, in `custom_meta`, come to about the same."""
+
+    def __init__(self, n_samples_per_prompt: int = 1, dp_size: int = 1) -> None:
+        super().__init__(n_samples_per_prompt)
+        if not isinstance(dp_size, int) or dp_size < 1:
+            raise ValueError(f"dp_size={dp_size!r} must be positive.")
+        self.dp_size = dp_size
+
+    def sample(
+        self,
+        ready_indexes: list[int],
+        batch_size: int,
+        task_name: str = "",
+        partition_id: str = "",
+        *args: Any,
+        **kwargs: Any,
+    ) -> Choice:
+        """Outside a queue there are no lengths, so each rank gets the next rows."""
+        size, rank = self.n_samples_per_prompt, kwargs.get("dp_rank", 0)
+        check_groups(batch_size, size)
+        key, total = (task_name, kwargs.get("batch_index", 0)), batch_size * self.dp_size
+        rows, _ = self._once(
+            ready_indexes, partition_id, key, lambda: whole_groups(ready_indexes, total, size)
+        )
+        return rows[rank * batch_size :][:batch_size], rows[rank * batch_size :][:batch_size]
+
+
+def balance(rows: list[int], lengths: list[float], group: int, ranks: int) -> list[list[int]]:
+    """As many groups for each rank, by Karmarkar and Karp's differencing: of the two most uneven
+    part deals, join the heaviest share of one to the lightest of the other, and so on."""
+    starts = range(0, len(rows), group)
+    groups = sorted((sum(lengths[at : at + group]), rows[at : at + group]) for at in starts)
+    deals = [groups[at : at + ranks] for at in range(0, len(groups), ranks)]
+    heap = sorted((deal[0][0] - deal[-1][0], deal) for deal in deals)
+    while len(heap) > 1:
+        pairs = zip(heapq.heappop(heap)[1], reversed(heapq.heappop(heap)[1]), strict=True)
+        deal = sorted((one[0] + other[0], one[1] + other[1]) for one, other in pairs)
+        heapq.heappush(heap, (deal[0][0] - deal[-1][0], deal))
+    return [sorted(share) for _, share in reversed(heap[0][1])]
+
+
 def whole_groups(ready: Sequence[int], batch_size: int, size: int) -> list[int]:
     """Without a queue's ordinals, any `size` consecutive indexes pass for a group."""
     rows, numbers = (ready, ready.ordinals) if isinstance(ready, Ready) else (sorted(ready),) * 2
@@ -128,17 +179,18 @@ def check_groups(batch_size: int, size: int) -> None:
         )
 
 
-def check_rank(dp_rank: int | None, batch_index: int | None) -> None:
+def check_rank(dp_rank: int | None, batch_index: int | None, ranks: int = 0) -> None:
     if dp_rank is None or batch_index is None:
-        raise ValueError(
-            'RankAwareSampler needs sampling_config={"dp_rank": ..., "batch_index": ...}.'
-        )
+        raise ValueError('This sampler needs sampling_config={"dp_rank": ..., "batch_index": ...}.')
     if dp_rank < 0:
         raise ValueError(f"dp_rank={dp_rank} must be 0 or more.")
+    if 0 < ranks <= dp_rank:
+        raise ValueError(f"dp_rank={dp_rank} must be less than dp_size={ranks}.")
 
 
 BUILT_IN: dict[str, Callable[..., BaseSampler]] = {
-    kind.__name__: kind for kind in (SequentialSampler, RankAwareSampler, GRPOGroupNSampler)
+    kind.__name__: kind
+    for kind in (SequentialSampler, RankAwareSampler, GRPOGroupNSampler, SeqlenBalancedSampler)
 }
 
 
@@ -163,4 +215,5 @@ def describe(sampler: Any) -> list[Any]:
     kind = type(sampler)
     if not is_built_in(sampler):
         return [f"{kind.__module__}.{kind.__qualname__}"]
-    return [kind.__name__, *([sampler.n_samples_per_prompt] if kind is GRPOGroupNSampler else [])]
+    names = ("n_samples_per_prompt", "dp_size")
+    return [kind.__name__, *(getattr(sampler, name) for name in names if hasattr(sampler, name))]

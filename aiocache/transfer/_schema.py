@@ -51,18 +51,39 @@ def shapes_of(entry: Entry, size: int) -> list[Any]:
     return [entry.get("shape")] * size if shapes is None else list(shapes)
 
 
-def joined(name: str, entries: list[Entry], sizes: list[int]) -> Entry:
-    """The field's entry for batches of these sizes, one after another."""
+def check_alike(name: str, entries: list[Entry], any_shape: bool) -> None:
     if len({str(entry.get("dtype")) for entry in entries}) > 1:
         raise _differs(name, "dtype", entries)
-    nested = any(entry.get("is_nested") for entry in entries)
-    if not nested and all(entry.get(SHAPES) is None for entry in entries):
-        shapes = {None if (shape := e.get("shape")) is None else tuple(shape) for e in entries}
-        if len(shapes) > 1:
-            raise _differs(name, "shape", entries)
+    if not any_shape and not any(map(_is_ragged, entries)) and len(_shapes(entries)) > 1:
+        raise _differs(name, "shape", entries)
+
+
+def joined(entries: list[Entry], sizes: list[int]) -> Entry:
+    """The field's entry for batches of these sizes, one after another."""
+    differ = len(_shapes(entries) - {None}) > 1
+    if not differ and not any(map(_is_ragged, entries)):
         return entries[0]
+    nested = differ or any(entry.get("is_nested") for entry in entries)
     listed = [shape for some in map(shapes_of, entries, sizes) for shape in some]
     return {**entries[0], "shape": None, "is_nested": nested, SHAPES: listed}
+
+
+def _is_ragged(entry: Entry) -> bool:
+    return bool(entry.get("is_nested")) or entry.get(SHAPES) is not None
+
+
+def _shapes(entries: list[Entry]) -> set[tuple[int, ...] | None]:
+    return {None if (shape := entry.get("shape")) is None else tuple(shape) for entry in entries}
+
+
+def joined_info(infos: Iterable[Mapping[str, Any] | None]) -> dict[str, Any]:
+    """The `extra_info` of several batches."""
+    whole: dict[str, Any] = {}
+    for info in infos:
+        for key, value in (info or {}).items():
+            if not same(whole.setdefault(key, value), value):
+                raise ValueError(f"The batches have conflicting extra_info under {key!r}.")
+    return whole
 
 
 def _differs(name: str, key: str, entries: list[Entry]) -> ValueError:

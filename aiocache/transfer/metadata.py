@@ -22,10 +22,13 @@ __all__ = ["BatchMeta"]
 class BatchMeta:
     """Small and picklable. Arguments are copied, and every length must agree."""
 
+    #: Whether the rows were found by key, which decides the form of their data.
+    _keyed = False
+
     def __init__(
         self,
-        global_indexes: Iterable[SupportsIndex],
-        partition_ids: Iterable[str],
+        global_indexes: Iterable[SupportsIndex] = (),
+        partition_ids: Iterable[str] = (),
         field_schema: Mapping[str, Mapping[str, Any]] | None = None,
         production_status: ArrayLike | None = None,
         extra_info: Mapping[str, Any] | None = None,
@@ -114,9 +117,12 @@ class BatchMeta:
     def clear_custom_meta(self) -> None:
         self.custom_meta = [{} for _ in self.global_indexes]
 
-    def add_fields(self, data: Any, set_all_ready: bool = True) -> BatchMeta:
-        """Describe the fields of `data` in this batch's schema. Nothing is stored."""
-        fields, count = encode.fields_of(data)
+    def add_fields(
+        self, data: Any = None, set_all_ready: bool = True, *, tensor_dict: Any = None
+    ) -> BatchMeta:
+        """Describe the fields of `data` in this batch's schema. Nothing is stored. `tensor_dict` is
+        TransferQueue's name for `data`."""
+        fields, count = encode.fields_of(tensor_dict if data is None else data)
         if fields:
             check_length("data", range(count), self.size)
             self._describe(fields, set_all_ready)
@@ -171,25 +177,24 @@ class BatchMeta:
         return [self.select_samples(each) for each in positions.values()]
 
     @classmethod
-    def concat(cls, data: Iterable[BatchMeta]) -> BatchMeta:
-        """The rows of several batches with the same fields. Empty batches are left out."""
+    def concat(cls, data: Iterable[BatchMeta], validate: bool = True) -> BatchMeta:
+        """The rows of several batches with the same fields. Empty batches are left out. Without
+        `validate` the fields are the first batch's, whatever the others have."""
         if not (batches := [batch for batch in data if batch]):
             return cls.empty()
-        extra_info: dict[str, Any] = {}
-        for batch in batches:
+        for batch in batches if validate else ():
             if batch.field_names != batches[0].field_names:
                 raise ValueError(
                     f"The batches cannot be joined: one has the fields {batches[0].field_names} and"
                     f" another {batch.field_names}. Use select_fields() first."
                 )
-            for key, value in batch.extra_info.items():
-                if not _schema.same(extra_info.setdefault(key, value), value):
-                    raise ValueError(f"The batches have conflicting extra_info under {key!r}.")
-        sizes = [batch.size for batch in batches]
-        schema = {
-            name: _schema.joined(name, [batch.field_schema[name] for batch in batches], sizes)
-            for name in batches[0].field_schema
-        }
+        extra_info = _schema.joined_info(batch.extra_info for batch in batches)
+        sizes, schema = [batch.size for batch in batches], {}
+        for name in batches[0].field_schema:
+            entries = [batch.field_schema.get(name, {}) for batch in batches]
+            if validate:
+                _schema.check_alike(name, entries, any(batch._keyed for batch in batches))
+            schema[name] = _schema.joined(entries, sizes)
         return cls(
             itertools.chain.from_iterable(batch.global_indexes for batch in batches),
             itertools.chain.from_iterable(batch.partition_ids for batch in batches),
@@ -217,6 +222,7 @@ class BatchMeta:
 
     def _made_from(self, *sources: BatchMeta) -> BatchMeta:
         self._origins = frozenset().union(*(source._origins for source in sources))
+        self._keyed = any(source._keyed for source in sources)
         return self
 
     def __len__(self) -> int:

@@ -11,8 +11,10 @@ import numpy as np
 
 from aiocache._formats import arrays, plain
 from aiocache._formats.arrays import TORCH, Bytes
+from aiocache.transfer._codec import encode
 from aiocache.transfer._codec.layout import (
     DENSE,
+    JAGGED,
     LISTED,
     STACKED,
     STRIDED,
@@ -23,6 +25,7 @@ from aiocache.transfer._codec.layout import (
     Run,
     Shapes,
     is_dense,
+    is_mixed,
     parse,
 )
 
@@ -34,26 +37,68 @@ class Reader(Protocol):
     def read_into(self, piece: Piece, start: int, target: Bytes) -> None: ...
 
 
-def assemble(fields: Mapping[str, list[Run]], count: int, reader: Reader) -> Any:
-    data = {name: _field(runs, count, reader) for name, runs in fields.items()}
+def assemble(fields: Mapping[str, list[Run]], count: int, reader: Reader, keyed: bool) -> Any:
+    """Rows that were found by key come as TransferQueue gives them, which its users count on:
+    in a TensorDict, with tensors nested even if they have one shape."""
+    data = {name: _field(runs, count, reader, keyed) for name, runs in fields.items()}
     layouts = {run.piece.layout for runs in fields.values() for run in runs}
-    if not all(parse(text).in_tensordict for text in layouts):
-        return data
+    if keyed or (layouts and all(parse(text).in_tensordict for text in layouts)):
+        return _box(data, count if data else 0)
+    return data
+
+
+def part_of(data: Any, start: int, stop: int) -> Any:
+    """Some rows of what `assemble` gave. A nested tensor cannot be sliced."""
+    part = {}
+    for name, value in data.items():
+        if not getattr(value, "is_nested", False):
+            part[name] = value[start:stop]
+            continue
+        layout, rows = encode.nested_field(value, False)
+        flat = arrays.need(TORCH).cat([row.reshape(-1) for row in rows[start:stop]])
+        shapes = [list(row.shape) for row in rows[start:stop]]
+        part[name] = _nested(flat, shapes, layout, layout.form == JAGGED)
+    return _box(part, stop - start) if arrays.is_tensordict(data) else part
+
+
+def _box(data: dict[str, Any], count: int) -> Any:
     tensordict = arrays.need("tensordict")
     for name, value in data.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "biufc":
+            value = list(value)
         if isinstance(value, list):
             data[name] = tensordict.NonTensorStack(*map(tensordict.NonTensorData, value))
     return tensordict.TensorDict(data, batch_size=[count])
 
 
-def _field(runs: list[Run], count: int, reader: Reader) -> Any:
+def _field(runs: list[Run], count: int, reader: Reader, keyed: bool) -> Any:
     layout = parse(runs[0].piece.layout)
+    if len(runs) > 1 and is_mixed(runs):
+        return [row for run in runs for row in _listed(run, reader)]
     if not layout.library:
         return _values(runs, layout, reader)
     flat = arrays.from_bytes(_gather(runs, reader), layout.library, layout.dtype)
-    if is_dense(runs):
+    tensors = layout.library == TORCH
+    if is_dense(runs) and not (keyed and tensors and layout.shape):
         return flat.reshape(count, *layout.shape)
-    return _ragged(flat, [shape for run in runs for shape in run.shapes()], layout)
+    shapes = [shape for run in runs for shape in run.shapes()]
+    if keyed and tensors and not any(shapes):
+        return flat
+    if (
+        tensors
+        and (keyed or layout.form != LISTED)
+        and {*map(len, shapes)} == {len(shapes[0]) or -1}
+    ):
+        return _nested(flat, shapes, layout, keyed or layout.form != STRIDED)
+    return _split(flat, shapes)
+
+
+def _listed(run: Run, reader: Reader) -> list[Any]:
+    layout = parse(run.piece.layout)
+    if not layout.library:
+        return list(_values([run], layout._replace(form=VALUES), reader))
+    flat = arrays.from_bytes(_gather([run], reader), layout.library, layout.dtype)
+    return _split(flat, run.shapes())
 
 
 def _offsets(run: Run, reader: Reader) -> list[int]:
@@ -84,21 +129,26 @@ def _gather(runs: list[Run], reader: Reader) -> Bytes:
     return whole
 
 
-def _ragged(flat: Any, shapes: Shapes, layout: Layout) -> Any:
-    nest = layout.library == TORCH and layout.form != LISTED
-    nest = nest and len(set(map(len, shapes))) == 1 and len(shapes[0]) > 0
-    if nest and layout.form != STRIDED and all(s[1:] == shapes[0][1:] for s in shapes):
-        return _jagged(flat, [shape[0] for shape in shapes], shapes[0][1:])
+def _split(flat: Any, shapes: Shapes) -> list[Any]:
     ends = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
-    rows = [flat[a:b].reshape(shape) for (a, b), shape in zip(ends, shapes, strict=True)]
-    return arrays.need(TORCH).nested.as_nested_tensor(rows) if nest else rows
+    return [flat[a:b].reshape(shape) for (a, b), shape in zip(ends, shapes, strict=True)]
 
 
-def _jagged(flat: Any, lengths: list[int], rest: list[int]) -> Any:
+def _nested(flat: Any, shapes: Shapes, layout: Layout, jagged: bool) -> Any:
+    """Jagged if the rows differ in one dimension at most."""
     torch = arrays.need(TORCH)
-    offsets = torch.tensor([0, *itertools.accumulate(lengths)])
+    differing = [n for n, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    if not jagged or len(differing) > 1:
+        return torch.nested.as_nested_tensor(_split(flat, shapes))
+    as_put = layout.shape[0] - 1 if layout.form == JAGGED and layout.shape else 0
+    dim = differing[0] if differing else as_put
+    lengths = [shape[dim] for shape in shapes]
+    values = (
+        torch.cat(_split(flat, shapes), dim) if dim else flat.reshape(sum(lengths), *shapes[0][1:])
+    )
+    offsets = torch.from_numpy(np.cumsum([0, *lengths]))
     return torch.nested.nested_tensor_from_jagged(
-        flat.reshape(sum(lengths), *rest), offsets, min_seqlen=min(lengths), max_seqlen=max(lengths)
+        values, offsets, jagged_dim=dim + 1, min_seqlen=min(lengths), max_seqlen=max(lengths)
     )
 
 

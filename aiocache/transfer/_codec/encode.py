@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from aiocache.transfer._codec.layout import (
     Shapes,
     aligned,
 )
+
+Parser = Callable[[dict[str, Any]], Any]
 
 
 class Field(NamedTuple):
@@ -44,19 +46,51 @@ class Column(NamedTuple):
     size: int
 
 
-def fields_of(data: Any) -> tuple[dict[str, Field], int]:
-    """The fields of a TensorDict or a mapping, and how many rows each has."""
-    boxed = arrays.is_tensordict(data)
-    if not boxed and not isinstance(data, Mapping):
+def fields_of(
+    data: Any, parser: Parser | None = None, boxed: bool = False
+) -> tuple[dict[str, Field], int]:
+    """The fields of a TensorDict or a mapping, and how many rows each has. With `boxed`, a
+    mapping's fields are stored as a TensorDict's."""
+    if arrays.is_tensordict(data):
+        data, boxed = {name: _unboxed(value) for name, value in data.items()}, True
+    elif not isinstance(data, Mapping):
         raise TypeError(
             f"data is a {type(data).__name__}. Give a TensorDict, or a dict from field names to"
             " arrays, tensors or lists."
         )
-    fields = {name: _field(name, value, boxed) for name, value in data.items()}
+    columns = data if parser is None else _parsed(data, parser)
+    fields = {name: _field(name, value, boxed) for name, value in columns.items()}
     counts = {name: len(field.rows) for name, field in fields.items()}
     if len(set(counts.values())) > 1:
         raise ValueError(f"Every field must have the same number of rows, and they have {counts}.")
     return fields, next(iter(counts.values()), 0)
+
+
+def _unboxed(value: Any) -> Any:
+    """A TensorDict's other values as a list. It keeps an array of strings or objects in one piece,
+    and would give each row all of it."""
+    tensordict = sys.modules["tensordict"]
+    if arrays.library_of(value) or not tensordict.utils.is_non_tensor(value):
+        return value
+    if isinstance(value, tensordict.NonTensorData) and _holds_values(whole := value.data):
+        if whole.shape[:1] == value.batch_size[:1] != ():
+            return whole.tolist() if whole.ndim == 1 else list(whole)
+    return value.tolist()
+
+
+def _parsed(columns: Mapping[str, Any], parser: Parser) -> Mapping[str, Any]:
+    def lengths(fields: Mapping[str, Any]) -> dict[str, int]:
+        return {k: v.size(0) if hasattr(v, "is_nested") else len(v) for k, v in fields.items()}
+
+    before = lengths(columns)
+    if not isinstance(after := parser(dict(columns)), Mapping):
+        raise TypeError(f"data_parser must return a dict, not a {type(after).__name__}.")
+    if lengths(after) != before:
+        raise ValueError(
+            f"data_parser must keep the fields and their rows. It got {before} and returned"
+            f" {lengths(after)}."
+        )
+    return after
 
 
 def _field(name: object, value: Any, boxed: bool) -> Field:
@@ -64,8 +98,6 @@ def _field(name: object, value: Any, boxed: bool) -> Field:
         raise TypeError(f"A field's name must be a str, and {name!r} is not.")
     if library := arrays.library_of(value):
         return _array_field(name, value, library, boxed)
-    if boxed and sys.modules["tensordict"].utils.is_non_tensor(value):
-        value = value.tolist()
     if not isinstance(value, list | tuple):
         hint = " Flatten it with flatten_keys()." if arrays.is_tensordict(value) else ""
         raise TypeError(
@@ -86,18 +118,23 @@ def _array_field(name: str, array: Any, library: str, boxed: bool) -> Field:
         if array.ndim > 1:
             return Field(Layout(STACKED, "", "", boxed), array)
         return Field(Layout(form, "", "", boxed), array.tolist())
-    dtype = arrays.dtype_name(array)
     if library == TORCH and array.is_nested:
-        form = JAGGED if array.layout == sys.modules[TORCH].jagged else STRIDED
-        return Field(Layout(form, library, dtype, boxed), _unbind(array, form))
+        return nested_field(array, boxed)
+    dtype = arrays.dtype_name(array)
     return Field(Layout(DENSE, library, dtype, boxed, tuple(array.shape[1:])), array)
 
 
-def _unbind(nested: Any, form: str) -> Any:
-    """A jagged tensor's own `unbind` runs in Python, and takes longer than all the rest."""
-    if form == JAGGED and nested.lengths() is None and not isinstance(nested.size(1), int):
-        return nested.values().tensor_split(nested.offsets().tolist())[1:-1]
-    return nested.unbind()
+def nested_field(nested: Any, boxed: bool) -> Field:
+    dtype = arrays.dtype_name(nested)
+    if nested.layout != sys.modules[TORCH].jagged:
+        return Field(Layout(STRIDED, TORCH, dtype, boxed), nested.unbind())
+    # The shape does not tell: verl moves the ragged dimension by setting this attribute.
+    ragged = nested._ragged_idx
+    layout = Layout(JAGGED, TORCH, dtype, boxed, () if ragged == 1 else (ragged,))
+    if nested.lengths() is not None:
+        return Field(layout, nested.unbind())
+    # Its own `unbind` runs in Python, and takes longer than all the rest.
+    return Field(layout, nested.values().tensor_split(nested.offsets().tolist(), ragged - 1)[1:-1])
 
 
 def _holds_values(array: Any) -> bool:

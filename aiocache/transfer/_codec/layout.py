@@ -27,8 +27,13 @@ class Layout(NamedTuple):
     library: str
     dtype: str
     in_tensordict: bool
-    #: Of one row, if dense.
+    #: Of one row, if dense. If jagged, the ragged dimension, unless that is the first of a row.
     shape: tuple[int, ...] = ()
+
+    def is_typed(self) -> bool:
+        """Whether it must agree in dtype with the field's other rows. Like any other value, the
+        arrays of a `NonTensorStack` need not."""
+        return bool(self.library) and not (self.form == LISTED and self.in_tensordict)
 
     def text(self) -> str:
         parts = (self.form, self.library, self.dtype, int(self.in_tensordict), *self.shape)
@@ -67,6 +72,11 @@ def is_dense(runs: list[Run]) -> bool:
     """Whether the rows make one array. Dense pieces of different widths do not."""
     layouts = [parse(text) for text in {run.piece.layout for run in runs}]
     return all(each.form == DENSE and each.shape == layouts[0].shape for each in layouts)
+
+
+def is_mixed(runs: list[Run]) -> bool:
+    """Whether the rows have several dtypes, or only some are arrays. They then make a list."""
+    return len({parse(text).dtype for text in {run.piece.layout for run in runs}}) > 1
 
 
 def aligned(size: int) -> int:

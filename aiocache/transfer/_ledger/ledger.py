@@ -9,75 +9,42 @@ state, which is how the processes of a machine agree. Events and dumps are store
 
 from __future__ import annotations
 
+import base64
+import collections
+import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache._formats import plain
 from aiocache.errors import EvictedError
 from aiocache.transfer import _samplers
 from aiocache.transfer._codec import layout
 from aiocache.transfer._codec.layout import Piece, Run, parse
+from aiocache.transfer._ledger import storage
 from aiocache.transfer._ledger.partition import CONSUMED, FREE, LEASED, Numbers, Partition
 from aiocache.transfer._ledger.storage import Storage
+from aiocache.transfer._ledger.terms import (
+    Batch,
+    Claim,
+    Custom,
+    Figures,
+    Hold,
+    Keys,
+    Request,
+    Rows,
+    Settings,
+    Status,
+    StorageKeyNotFoundError,
+    Target,
+)
 from aiocache.transfer._samplers import Ready
 
 Event = list[Any]
-#: Rows by partition, in stretches that keep a batch's order.
-Rows = list[tuple[str, list[int]]]
-#: For each row, its custom keys and values, both as JSON.
-Custom = list[dict[str, str]]
-
-
-class Settings(NamedTuple):
-    """What the creator of a queue chose."""
-
-    #: Random, so that metadata from another queue, or an earlier one of this name, is known.
-    origin: int
-    sampler: list[Any]
-    polling_mode: bool
-
-
-class Claim(NamedTuple):
-    """What one fetch took, and so what giving it back undoes."""
-
-    partition: str
-    task: str
-    rows: list[int]
-    #: The rank and the number under which the batch is remembered.
-    batch_key: tuple[int, int] | None
-    #: The lease's number and holder, or 0.
-    lease: int
-    owner: int
-
-
-class Request(NamedTuple):
-    partition: str
-    task: str
-    fields: tuple[str, ...]
-    size: int
-    #: Rows to a group.
-    group: int = 1
-    batch_key: tuple[int, int] | None = None
-    #: The member that wants a lease, or 0.
-    owner: int = 0
-
-
-class Batch(NamedTuple):
-    rows: list[int]
-    #: Each field's layout, and each row's shape unless it is dense.
-    fields: dict[str, tuple[str, list[list[int] | None] | None]]
-    ready: NDArray[np.bool_]
-    custom: Custom | None
-    claim: Claim | None = None
-
-
-class Status(NamedTuple):
-    rows: Numbers
-    values: NDArray[np.int8]
-    #: Whether the partition holds any tensors.
-    torch: bool
+_PLAIN = layout.Layout(layout.VALUES, "", "", False).text()
+_LENGTH = plain.dumps("total_lengths")
 
 
 class Ledger:
@@ -86,6 +53,9 @@ class Ledger:
         self.partitions: dict[str, Partition] = {}
         self.storage = Storage()
         self.leases: dict[int, Claim] = {}
+        #: The pieces that each hold keeps, and where each member serves metrics.
+        self.holds: dict[Hold, list[int]] = {}
+        self.endpoints: dict[int, str] = {}
         self.next_row, self.next_lease = 0, 1
         self.outbox: list[Event] = []
 
@@ -103,39 +73,96 @@ class Ledger:
         partition = self.partitions.get(name) or Partition()
         slots, here = partition.find(rows)
         if not here.all():
-            raise EvictedError(
+            raise StorageKeyNotFoundError(
                 f"Row {rows[int(here.argmin())]} is not in partition {name!r}: it has been cleared"
                 " since this metadata was made. Clear rows only once every stage has read them."
             )
         return partition, slots
 
-    def check_put(self, rows: Rows | str, layouts: dict[str, str]) -> None:
+    def check_put(self, rows: Target, layouts: dict[str, str]) -> None:
+        if isinstance(rows, Hold):
+            return
+        rows = rows.partition if isinstance(rows, Keys) else rows
         for name, some in [(rows, [])] if isinstance(rows, str) else rows:
             partition = self._slots(name, some)[0] if some else self.partitions.get(name)
             for field, text in layouts.items():
                 if partition is not None and partition.filled.get(field):
-                    old, new = (parse(each).dtype for each in (partition.layouts[field], text))
-                    if old != new:
+                    old, new = parse(partition.layouts[field]), parse(text)
+                    if old.dtype != new.dtype and old.is_typed() and new.is_typed():
                         raise ValueError(
-                            f"Field {field!r} of partition {name!r} holds {old or 'plain values'},"
-                            f" and this put has {new or 'plain values'}. Convert it, or use"
-                            " another name."
+                            f"Field {field!r} of partition {name!r} holds {old.dtype}, and this put"
+                            f" has {new.dtype}. Convert it, or use another name."
                         )
 
-    def put(
-        self, rows: Rows | str, count: int, custom: Custom | None, pieces: dict[str, Piece]
-    ) -> int:
-        """Returns the first index, if the rows are new."""
+    def put(self, rows: Target, count: int, custom: Custom | None, pieces: dict[str, Piece]) -> Any:
+        """Returns the first index if the rows are new. For keys it returns their custom values
+        and the fields that they all have."""
         self.check_put(rows, {field: piece.layout for field, piece in pieces.items()})
         first = self.next_row
-        self.emit("put", rows, count, pieces)
-        if custom is not None and not isinstance(rows, str):
-            self.set_custom(rows, custom, True)
+        if isinstance(rows, Hold):
+            self.emit("stage", rows, list(pieces.values()))
+        elif isinstance(rows, Keys):
+            partition, found = self._create(rows)
+            self._fill([(rows.partition, found)], count, custom, pieces)
+            fields = partition.common_fields(partition.find(found)[0])
+            return [partition.custom.get(row, {}) for row in found], fields
+        else:
+            self._fill(rows, count, custom, pieces)
         return first
+
+    def _fill(
+        self, rows: Rows | str, count: int, custom: Custom | None, pieces: dict[str, Piece]
+    ) -> None:
+        if pieces:
+            self.emit("put", rows, count, pieces)
+        if custom is not None and not isinstance(rows, str):
+            self._emit_custom(rows, custom, True)
+
+    def insert(self, name: str, count: int) -> int:
+        """Add rows that have no field. Returns the first index."""
+        self.emit("add", name, count, None)
+        return self.next_row - count
+
+    def _create(self, wanted: Keys) -> tuple[Partition, list[int]]:
+        name, keys = wanted
+        known = self.partitions[name].rows_by_key if name in self.partitions else {}
+        if new := list(dict.fromkeys(key for key in keys if key not in known)):
+            self.emit("add", name, len(new), new)
+        partition = self.partitions[name]
+        return partition, [partition.rows_by_key[key] for key in keys]
+
+    def _known(self, wanted: Keys) -> tuple[Partition, list[int]]:
+        """The rows of those keys that are here."""
+        partition = self.partitions.get(wanted.partition) or Partition()
+        known = partition.rows_by_key
+        return partition, [known[key] for key in wanted.keys if key in known]
+
+    def retrieve(self, wanted: Keys, create: bool) -> Batch:
+        partition, rows = self._create(wanted) if create else self._known(wanted)
+        slots = partition.find(rows)[0]
+        return self._describe(partition, slots, partition.common_fields(slots))
+
+    def keys_of(self, name: str, rows: list[int]) -> list[str | None]:
+        keys = self.partitions[name].keys if name in self.partitions else {}
+        return [keys.get(row) for row in rows]
+
+    def tags(self, only: str | None) -> dict[str, dict[str, dict[str, str]]]:
+        return {
+            name: {key: partition.custom.get(row, {}) for row, key in partition.keys.items()}
+            for name, partition in self.partitions.items()
+            if only in (None, name)
+        }
+
+    def clear_keys(self, wanted: Keys) -> None:
+        if rows := self._known(wanted)[1]:
+            self.clear_rows([(wanted.partition, rows)])
 
     def set_custom(self, rows: Rows, custom: Custom, merge: bool) -> None:
         for name, some in rows:
             self._slots(name, some)
+        self._emit_custom(rows, custom, merge)
+
+    def _emit_custom(self, rows: Rows, custom: Custom, merge: bool) -> None:
         at = 0
         for name, some in rows:
             self.emit("custom", name, some, custom[at : at + len(some)], merge)
@@ -145,15 +172,28 @@ class Ledger:
         """The oldest whole groups, or else how many rows are ready."""
         if (batch := self._repeat(request)) is not None:
             return batch
-        limit = request.size
-        while len(ready := self._ready(request, limit)) >= request.size:
-            rows = _samplers.whole_groups(ready, request.size, request.group)
-            if rows:
-                return self._take(request, rows, rows)
+        limit = size = request.size * (request.ranks or 1)
+        while len(ready := self._ready(request, limit)) >= size:
+            if rows := _samplers.whole_groups(ready, size, request.group):
+                return (
+                    self._deal(request, rows) if request.ranks else self._take(request, rows, rows)
+                )
             if len(ready) < limit:
                 break
             limit *= 4
         return len(ready)
+
+    def _deal(self, request: Request, rows: list[int]) -> Batch:
+        """Consume the rows, and remember a share of about the same length for each rank."""
+        assert request.batch_key is not None
+        name, task, (mine, number) = request.partition, request.task, request.batch_key
+        custom = self.partitions[name].custom
+        lengths = [_length(custom.get(row, {}).get(_LENGTH, "1")) for row in rows]
+        shares = _samplers.balance(rows, lengths, request.group, request.ranks)
+        self.emit("mark", name, task, rows, CONSUMED)
+        for rank, share in enumerate(shares):
+            self.emit("remember", name, task, rank, number, share)
+        return self._describe(*self._slots(name, shares[mine]), request.fields)
 
     def offer(self, request: Request) -> Batch | Ready | int:
         """All ready rows, for the user's sampler to choose from, if they are enough."""
@@ -219,13 +259,51 @@ class Ledger:
                 self.emit("remember", claim.partition, claim.task, *claim.batch_key, [])
 
     def release_dead(self, is_alive: Callable[[int], bool]) -> None:
-        """Take back the leases and the unfinished blocks of members that have gone."""
+        """Take back all that members which have gone had: leases, holds and unfinished blocks."""
         owners = {claim.owner for claim in self.leases.values()} | {*self.storage.reserved.values()}
+        owners.update(self.endpoints, (hold.owner for hold in self.holds))
         if dead := {owner for owner in owners if not is_alive(owner)}:
             for claim in [claim for claim in self.leases.values() if claim.owner in dead]:
                 self.settle(claim, False)
             for block in [block for block, who in self.storage.reserved.items() if who in dead]:
                 self.emit("seal", block)
+            for hold in [hold for hold in self.holds if hold.owner in dead]:
+                self.let_go(hold)
+            for owner in dead.intersection(self.endpoints):
+                self.serve(owner, None)
+
+    def snapshot(self, hold: Hold) -> tuple[list[Any], list[bytes]]:
+        """A dump that shares nothing with the ledger. Its pieces stay until `let_go`."""
+        self.emit("hold", hold)
+        values, raw = self.dump()
+        return json.loads(plain.to_json(values)), raw
+
+    def restore(self, hold: Hold, saved: list[Any], raw: list[bytes]) -> None:
+        """Replace every partition with the saved ones, whose pieces have been put to `hold`."""
+        origin, next_row, numbers, partitions = saved
+        # Metadata that this queue has given out must not come to name another queue's rows.
+        shift = 0 if origin == self.settings.origin else self.next_row
+        for name in list(self.partitions):
+            self.clear_partition(name)
+        columns = [base64.b64encode(column).decode() for column in raw]
+        self.emit("restore", hold, shift, next_row, numbers, plain.to_json(partitions), columns)
+
+    def let_go(self, hold: Hold) -> None:
+        if hold in self.holds:
+            self.emit("unhold", hold)
+
+    def serve(self, owner: int, endpoint: str | None) -> None:
+        self.emit("endpoint", owner, endpoint)
+
+    def endpoint(self) -> str | None:
+        return next(iter(self.endpoints.values()), None)
+
+    def figures(self) -> tuple[dict[str, Figures], list[int]]:
+        """Also the bytes in each tier."""
+        each = {
+            n: Figures(p.live, {**p.filled}, {**p.consumed}) for n, p in self.partitions.items()
+        }
+        return each, list(self.storage.used)
 
     def everything(self, name: str, fields: tuple[str, ...]) -> Batch:
         partition = self.partitions.get(name) or Partition()
@@ -238,9 +316,26 @@ class Ledger:
             ready &= (has := partition.has(field, slots))
             if has.any():
                 runs = self.storage.runs(partition.cells[field][slots[has]])
-                described[field] = runs[0].piece.layout, _shapes(runs, has)
+                mixed = layout.is_mixed(runs)
+                described[field] = (
+                    (_PLAIN, None) if mixed else (runs[0].piece.layout, _shapes(runs, has))
+                )
         custom = [partition.custom.get(row, {}) for row in rows] if partition.custom else None
         return Batch(rows, described, ready, custom)
+
+    def locate_keys(self, wanted: Keys, fields: Sequence[str] | None) -> dict[str, list[Run]]:
+        """Those of `fields` that all the keys have."""
+        partition, rows = self._known(wanted)
+        if len(rows) < len(wanted.keys):
+            missing = [key for key in wanted.keys if key not in partition.rows_by_key]
+            raise ValueError(
+                f"Key {missing[0]!r} was not found in partition {wanted.partition!r}, which lacks"
+                f" {len(missing)} of these {len(wanted.keys)} keys."
+            )
+        slots = partition.find(rows)[0]
+        common = partition.common_fields(slots)
+        chosen = common if fields is None else filter(common.__contains__, fields)
+        return {field: self.storage.runs(partition.cells[field][slots]) for field in chosen}
 
     def locate(self, rows: Rows, fields: Sequence[str]) -> dict[str, list[Run]]:
         found: dict[str, list[Run]] = {field: [] for field in fields}
@@ -254,9 +349,14 @@ class Ledger:
                     )
                 found[field] += self.storage.runs(partition.cells[field][slots])
         for field, runs in found.items() if len(rows) > 1 else ():
-            if len({parse(run.piece.layout).dtype for run in runs}) > 1:
+            layouts = [parse(run.piece.layout) for run in runs]
+            if len({each.dtype for each in layouts if each.is_typed()}) > 1:
                 raise ValueError(f"Field {field!r} has another dtype in each of these partitions.")
         return found
+
+    def whole(self, numbers: list[int]) -> dict[str, list[Run]]:
+        """Where these pieces are."""
+        return {"": [Run(self.storage.pieces[number], 0, 0) for number in numbers]}
 
     def clear_rows(self, rows: Rows) -> None:
         for name, some in rows:
@@ -308,21 +408,31 @@ class Ledger:
         for block in blocks:
             self.storage.deleted(block)
 
+    def _add(self, name: str, count: int) -> tuple[Partition, Numbers]:
+        if name not in self.partitions:
+            self.partitions[name] = Partition()
+        self.next_row += count
+        return self.partitions[name], self.partitions[name].add(self.next_row - count, count)
+
+    def _on_add(self, name: str, count: int, keys: list[str] | None) -> None:
+        partition, slots = self._add(name, count)
+        if keys is not None:
+            partition.name(range(self.next_row - count, self.next_row), keys)
+        partition.changed(slots)
+
     def _on_put(self, rows: Rows | str, count: int, pieces: dict[str, list[Any]]) -> None:
         """`rows` is the name of a partition if they are new."""
         if isinstance(rows, str):
-            if rows not in self.partitions:
-                self.partitions[rows] = Partition()
-            places = [(self.partitions[rows], self.partitions[rows].add(self.next_row, count))]
-            self.next_row += count
+            places = [self._add(rows, count)]
         else:
             places = [(p := self.partitions[name], p.slots_left(some)) for name, some in rows]
         for field, values in pieces.items():
             piece = Piece(*values)
             cells = self.storage.add(piece, count)
             for partition, slots in places:
+                if not partition.filled.get(field) or parse(piece.layout).is_typed():
+                    partition.layouts[field] = piece.layout
                 self.storage.release(partition.fill(field, slots, cells[: len(slots)]))
-                partition.layouts[field] = piece.layout
                 cells = cells[len(slots) :]
         for partition, slots in places:
             partition.changed(slots)
@@ -365,6 +475,43 @@ class Ledger:
             del self.partitions[name]
             self._drop_leases(name, None)
 
+    def _on_hold(self, hold: list[int]) -> None:
+        numbers = self.holds[Hold(*hold)] = list(self.storage.pieces)
+        self.storage.count(dict.fromkeys(numbers, 1), 1)
+
+    def _on_stage(self, hold: list[int], pieces: list[list[Any]]) -> None:
+        for values in pieces:
+            self.holds.setdefault(Hold(*hold), []).append(self.storage.next_piece)
+            self.storage.add(Piece(*values), 1)
+
+    def _on_unhold(self, hold: list[int]) -> None:
+        self.storage.count(dict.fromkeys(self.holds.pop(Hold(*hold)), 1), -1)
+
+    def _on_restore(
+        self,
+        hold: list[int],
+        shift: int,
+        next_row: int,
+        numbers: list[int],
+        partitions: str,
+        columns: list[str],
+    ) -> None:
+        old, new = (np.array(each, np.int64) for each in (numbers, self.holds.get(Hold(*hold), [])))
+        buffers = (memoryview(base64.b64decode(column)) for column in columns)
+        for name, values in json.loads(partitions).items():
+            partition = self.partitions[name] = Partition.load(values, buffers)
+            partition.renumber(shift)
+            for cells in partition.cells.values():
+                cells[~partition.alive] = 0
+                cells[cells != 0] = moved = storage.moved(cells[cells != 0], old, new)
+                self.storage.count(collections.Counter(storage.pieces_of(moved).tolist()), 1)
+        self.next_row = max(self.next_row, next_row + shift)
+
+    def _on_endpoint(self, owner: int, endpoint: str | None) -> None:
+        self.endpoints.pop(owner, None)
+        if endpoint is not None:
+            self.endpoints[owner] = endpoint
+
     def _drop_leases(self, name: str, task: str | None) -> None:
         for lease, claim in list(self.leases.items()):
             if claim.partition == name and task in (None, claim.task):
@@ -380,18 +527,35 @@ class Ledger:
             list(self.leases.values()),
             self.storage.dump(),
             partitions,
+            list(self.holds.items()),
+            list(self.endpoints.items()),
         ]
         return values, [column for _, columns in dumps.values() for column in columns]
 
     @classmethod
     def load(cls, values: list[Any], raw: Iterable[memoryview]) -> Self:
-        settings, counters, leases, storage, partitions = values
+        settings, counters, leases, stored, partitions, holds, endpoints = values
         self, buffers = cls(Settings(*settings)), iter(raw)
         self.next_row, self.next_lease = counters
         self.leases = {claim.lease: claim for claim in map(Claim._make, leases)}
-        self.storage = Storage.load(storage)
+        self.storage = Storage.load(stored)
+        self.holds = {Hold(*hold): numbers for hold, numbers in holds}
+        self.endpoints = dict(endpoints)
         self.partitions = {name: Partition.load(each, buffers) for name, each in partitions.items()}
         return self
+
+
+def from_format_1(values: list[Any]) -> list[Any]:
+    """That dump had no keys, holds or endpoints."""
+    *rest, partitions = values
+    return [*rest, {name: [*each, [[], []]] for name, each in partitions.items()}, [], []]
+
+
+def _length(text: str) -> float:
+    try:
+        return float(plain.loads(text))
+    except (TypeError, ValueError, ImportError):
+        raise ValueError(f'A row\'s "total_lengths" must be a number, not {text}.') from None
 
 
 def _shapes(runs: list[Run], has: NDArray[np.bool_]) -> list[list[int] | None] | None:

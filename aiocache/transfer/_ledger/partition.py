@@ -67,9 +67,12 @@ class Partition:
         #: Living rows that have each field, and that each task has consumed.
         self.filled: dict[str, int] = {}
         self.consumed: dict[str, int] = {}
-        #: The layout that each field was last put with.
+        #: The layout that each field was last put with, but the last typed one if it had any.
         self.layouts: dict[str, str] = {}
         self.custom: dict[int, dict[str, str]] = {}
+        #: The rows that have a key, both ways.
+        self.rows_by_key: dict[str, int] = {}
+        self.keys: dict[int, str] = {}
         #: By task, then by rank: each numbered batch's rows, and the numbers whose rows have gone,
         #: as the start and stop of each range in turn.
         self.batches: dict[str, dict[int, dict[int, list[int]]]] = {}
@@ -125,6 +128,23 @@ class Partition:
         self.used, self.live, self.added = new.stop, self.live + count, self.added + count
         return np.arange(new.start, new.stop)
 
+    def name(self, rows: Sequence[int], keys: Sequence[str]) -> None:
+        self.keys.update(zip(rows, keys, strict=True))
+        self.rows_by_key.update(zip(keys, rows, strict=True))
+
+    def common_fields(self, slots: Numbers) -> list[str]:
+        return [field for field, cells in self.cells.items() if cells[slots].all()]
+
+    def renumber(self, shift: int) -> None:
+        """Raise every index."""
+        self.index[: self.used] += shift
+        self.custom = {row + shift: values for row, values in self.custom.items()}
+        named, self.keys = self.keys, {}
+        self.name([row + shift for row in named], list(named.values()))
+        for ranks in self.batches.values():
+            for rank, batches in ranks.items():
+                ranks[rank] = {n: [row + shift for row in rows] for n, rows in batches.items()}
+
     def fill(self, field: str, slots: Numbers, cells: Numbers) -> Numbers:
         """Returns the cells that were there before."""
         if field not in self.cells:
@@ -158,8 +178,10 @@ class Partition:
             self.filled[field] -= len(released[-1])
         for task, states in self.states.items():
             self.consumed[task] -= int(np.count_nonzero(states[slots] == CONSUMED))
-        for row in self.index[slots].tolist() if self.custom else ():
+        for row in self.index[slots].tolist() if self.custom or self.keys else ():
             self.custom.pop(row, None)
+            if (key := self.keys.pop(row, None)) is not None:
+                del self.rows_by_key[key]
         self.changed(slots)
         if self.used > max(2 * self.live, _SMALLEST):
             self._repack(0)
@@ -206,12 +228,16 @@ class Partition:
         named = [self.filled, self.consumed, self.layouts, list(self.custom.items())]
         columns: list[NDArray[Any]] = [self.index, self.ordinal, self.alive]
         columns += [*self.cells.values(), *self.states.values()]
-        return [counts, *named, batches, forgotten], [c[: self.used].tobytes() for c in columns]
+        keys = [list(self.keys), list(self.keys.values())]
+        return [counts, *named, batches, forgotten, keys], [
+            c[: self.used].tobytes() for c in columns
+        ]
 
     @classmethod
     def load(cls, values: list[Any], raw: Iterable[memoryview]) -> Partition:
         self, buffers = cls(), iter(raw)
-        counts, self.filled, self.consumed, self.layouts, custom, batches, forgotten = values
+        counts, self.filled, self.consumed, self.layouts, custom, batches, forgotten, keys = values
+        self.name(*keys)
         size, self.used, self.live, self.added = counts
 
         def column(dtype: type) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,15 @@ from aiocache.transfer._ledger.partition import Numbers
 SHARED, DISK = 0, 1
 _POSITION_BITS = 24
 MOST_ROWS = 1 << _POSITION_BITS
+
+
+def pieces_of(cells: Numbers) -> Numbers:
+    return cells >> _POSITION_BITS
+
+
+def moved(cells: Numbers, old: Numbers, new: Numbers) -> Numbers:
+    """The cells once the pieces `old`, which ascend, have the numbers `new`."""
+    return new[old.searchsorted(pieces_of(cells))] << _POSITION_BITS | cells & MOST_ROWS - 1
 
 
 @dataclass(slots=True)
@@ -36,7 +46,7 @@ class Storage:
         self.next_block = self.next_piece = 1
         self.blocks: dict[int, Block] = {}
         self.pieces: dict[int, Piece] = {}
-        #: How many cells point into each piece.
+        #: How many cells point into each piece, and how many holds keep it.
         self.cells: dict[int, int] = {}
         #: The member that is writing each unfinished block.
         self.reserved: dict[int, int] = {}
@@ -84,10 +94,13 @@ class Storage:
         return np.arange(first, first + count)
 
     def release(self, cells: Numbers) -> None:
-        if not len(cells):
-            return
-        for number, count in collections.Counter((cells >> _POSITION_BITS).tolist()).items():
-            self.cells[number] -= count
+        if len(cells):
+            self.count(collections.Counter(pieces_of(cells).tolist()), -1)
+
+    def count(self, uses: Mapping[int, int], sign: int) -> None:
+        """Add or take away so many uses of each piece."""
+        for number, count in uses.items():
+            self.cells[number] += sign * count
             if not self.cells[number]:
                 del self.cells[number]
                 block = self.pieces.pop(number).block

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -25,8 +24,9 @@ from aiocache.stores.log.media import SHM_FOLDER
 from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put, QueueFullError
 from aiocache.transfer._codec.layout import Run, aligned
-from aiocache.transfer._ledger.ledger import Ledger, Rows, Settings
+from aiocache.transfer._ledger.ledger import Ledger
 from aiocache.transfer._ledger.storage import DISK, SHARED
+from aiocache.transfer._ledger.terms import Settings
 from aiocache.transfer._local import lifetime
 from aiocache.transfer._local.blocks import BlockReader, is_full, name_of, write
 from aiocache.transfer._local.lifetime import HEAD, QueueFiles
@@ -40,10 +40,13 @@ _SMALL, _OPEN_BLOCK = 128 * KIB, 2 * MIB
 _OWNERS = 1 << 16
 _READING = frozenset(
     {"names", "everything", "production", "consumption", "is_produced", "is_consumed"}
+    | {"keys_of", "tags", "figures"}
 )
 
 
 class LocalBackend:
+    host = "127.0.0.1"
+
     def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         try:
             self._files = files = QueueFiles(address.directory, lifetime.memory_name(address))
@@ -134,7 +137,7 @@ class LocalBackend:
 
         self._change(forget)
 
-    def store(self, put: Put) -> tuple[int | None, int]:
+    def store(self, put: Put) -> tuple[Any, int]:
         size = sum(aligned(column.size) for column in put.columns)
         self._check_size(size)
         version = self._files.words[HEAD]
@@ -167,12 +170,12 @@ class LocalBackend:
                 " SyncCache(directory, shared=, disk=)."
             )
 
-    def _write(self, put: Put, tier: int, size: int) -> int | None:
+    def _write(self, put: Put, tier: int, size: int) -> Any:
         first = self._append(put, tier, size) if size <= _SMALL else None
         return self._fill(put, tier, size) if first is None else first
 
-    def _append(self, put: Put, tier: int, size: int) -> int | None:
-        def append(ledger: Ledger) -> int | None:
+    def _append(self, put: Put, tier: int, size: int) -> Any:
+        def append(ledger: Ledger) -> Any:
             _check(ledger, put)
             storage, loan = ledger.storage, self._files.loans[tier]
             if (file := self._open_block(ledger, tier, size)) is None:
@@ -204,7 +207,7 @@ class LocalBackend:
     def _create(self, tier: int, block: int) -> File:
         return File(self._files.media[tier].open(name_of(block), os.O_CREAT | os.O_TRUNC))
 
-    def _fill(self, put: Put, tier: int, size: int) -> int | None:
+    def _fill(self, put: Put, tier: int, size: int) -> Any:
         block, loan = 0, self._files.loans[tier]
 
         def reserve(ledger: Ledger) -> Request | None:
@@ -239,15 +242,14 @@ class LocalBackend:
                     self._change(abandon)
             raise
 
-    def locate(self, rows: Rows, fields: list[str]) -> tuple[Mapping[str, list[Run]], BlockReader]:
-        return self._read(functools.partial(self._locate, rows, fields))
+    def locate(self, command: str, *arguments: Any) -> tuple[Mapping[str, list[Run]], BlockReader]:
+        def find(ledger: Ledger) -> tuple[Mapping[str, list[Run]], BlockReader]:
+            found, blocks = getattr(ledger, command)(*arguments), ledger.storage.blocks
+            used = {run.piece.block for runs in found.values() for run in runs}
+            tiers = {block: blocks[block].tier for block in used}
+            return found, BlockReader(self._files.media, tiers, self._verified)
 
-    def _locate(
-        self, rows: Rows, fields: list[str], ledger: Ledger
-    ) -> tuple[Mapping[str, list[Run]], BlockReader]:
-        found, blocks = ledger.locate(rows, fields), ledger.storage.blocks
-        tiers = {r.piece.block: blocks[r.piece.block].tier for runs in found.values() for r in runs}
-        return found, BlockReader(self._files.media, tiers, self._verified)
+        return self._read(find)
 
     def _pauses(self, version: int, seconds: float) -> Iterator[float]:
         deadline, pause = time.monotonic() + seconds, 0.00005

@@ -26,11 +26,11 @@ from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.stores.log.media import Medium
-from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.ledger import Ledger, from_format_1
 from aiocache.transfer._ledger.storage import DISK, SHARED
 from aiocache.transfer._local.blocks import is_full, write_parts
 
-MAGIC = b"AIOQUEU1"
+MAGIC, _FORMAT_1 = b"AIOQUEU2", b"AIOQUEU1"
 #: Magic, the head that this generation replaced, and the dump's size and checksum.
 _HEADER = struct.Struct("<8sQQQ")
 _FRAME = struct.Struct("<QQ")
@@ -64,6 +64,8 @@ def read_dump(file: File, path: str) -> Ledger:
         raise _damaged(path)
     at = raw.index(b"\n") + 1
     values, sizes = json.loads(raw[:at])
+    if file.read(0, len(MAGIC)) == _FORMAT_1:
+        values = from_format_1(values)
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=at))
     return Ledger.load(values, (memoryview(raw)[start:stop] for start, stop in ends))
 
@@ -72,7 +74,7 @@ def _header(file: File, path: str) -> tuple[int, int, int]:
     magic, replaces, size, checksum = _HEADER.unpack(file.read(0, 32).ljust(32, b"\0"))
     if magic[:7] != MAGIC[:7]:
         raise _damaged(path)
-    if magic != MAGIC:
+    if magic not in (MAGIC, _FORMAT_1):
         raise FormatError(
             f"this queue has format {magic.decode('latin-1')!r} and this aiocache reads"
             f" {MAGIC.decode()!r}. It was left untouched. Upgrade aiocache-loader.",

@@ -30,8 +30,9 @@ from aiocache.stores.ipc.membership import Membership
 from aiocache.stores.log.media import SHM_FOLDER, FolderMedium, Medium, SharedMedium
 from aiocache.stores.queues import LOCK, NAMED, QUEUES, SITES
 from aiocache.transfer._backend import Address, ended
-from aiocache.transfer._ledger.ledger import Ledger, Settings
+from aiocache.transfer._ledger.ledger import Ledger
 from aiocache.transfer._ledger.storage import DISK, SHARED
+from aiocache.transfer._ledger.terms import Settings
 from aiocache.transfer._local import journal
 from aiocache.transfer._local.blocks import checksum_of, copy, name_of
 from aiocache.transfer._local.journal import Journal

@@ -17,8 +17,9 @@ import ray
 from aiocache.errors import EvictedError
 from aiocache.transfer._backend import Put
 from aiocache.transfer._codec.layout import Piece
-from aiocache.transfer._ledger.ledger import Ledger, Rows, Settings
+from aiocache.transfer._ledger.ledger import Ledger
 from aiocache.transfer._ledger.storage import SHARED
+from aiocache.transfer._ledger.terms import Settings
 
 
 class QueueActor:
@@ -90,8 +91,8 @@ class QueueActor:
             ledger.emit("seal", piece.block)
         return result, self._publish()
 
-    async def locate(self, rows: Rows, fields: list[str]) -> tuple[Any, int]:
-        found, version = await self.call("locate", rows, fields)
+    async def locate(self, command: str, *arguments: Any) -> tuple[Any, int]:
+        found, version = await self.call(command, *arguments)
         if isinstance(found, Exception):
             return found, version
         blocks = {run.piece.block for runs in found.values() for run in runs}

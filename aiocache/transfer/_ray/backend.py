@@ -16,7 +16,7 @@ from aiocache.errors import CacheError
 from aiocache.transfer import _backend
 from aiocache.transfer._backend import Address, Put
 from aiocache.transfer._codec.layout import Piece, Run
-from aiocache.transfer._ledger.ledger import Rows, Settings
+from aiocache.transfer._ledger.terms import Settings
 from aiocache.transfer._ray.actor import QueueActor
 
 NAMESPACE = "aiocache.transfer"
@@ -47,6 +47,7 @@ class RayBackend:
     def __init__(self, address: Address, settings: Settings, create: bool) -> None:
         job_name()
         self.owner = secrets.randbits(62) + 2
+        self.host = ray.util.get_node_ip_address()
         self._closed = False
         self._actor, self.settings = self._join(address, settings, create)
 
@@ -95,7 +96,7 @@ class RayBackend:
     def call(self, command: str, *arguments: Any) -> tuple[Any, int]:
         return self._ask(self._actor.call, command, *arguments)
 
-    def store(self, put: Put) -> tuple[int | None, int]:
+    def store(self, put: Put) -> tuple[Any, int]:
         arrays = [c.parts[0] if len(c.parts) == 1 else np.concatenate(c.parts) for c in put.columns]
         bare = put._replace(columns=[column._replace(parts=[]) for column in put.columns])
         try:
@@ -106,8 +107,8 @@ class RayBackend:
                 raise
             return None, self.call("names")[1]
 
-    def locate(self, rows: Rows, fields: list[str]) -> tuple[Mapping[str, list[Run]], _Objects]:
-        (found, objects), _ = self._ask(self._actor.locate, rows, fields)
+    def locate(self, command: str, *arguments: Any) -> tuple[Mapping[str, list[Run]], _Objects]:
+        (found, objects), _ = self._ask(self._actor.locate, command, *arguments)
         with _translated():
             arrays = ray.get(list(objects.values()))
         return found, _Objects(dict(zip(objects, arrays, strict=True)))

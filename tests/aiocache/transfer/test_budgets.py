@@ -152,8 +152,8 @@ def test_an_idle_process_that_once_had_views_gives_way(directory):
 def test_rows_spill_past_memory_that_views_hold(directory, open_cache):
     set_budgets(directory, disk=BUDGET)
     cache = open_cache(**only("shared", BUDGET))
-    fill(cache, range(220), ENTRY)
-    views = [cache.lookup(str(n)) for n in range(220)]
+    fill(cache, keys := range(22), 10 * ENTRY)  # A small view would be a copy.
+    views = [cache.lookup(str(n)) for n in keys]
     (client := open_queue()).put(numbered(0, 4, MB // 8), None, "p", timeout=0)
     assert all(views) and not files(client, 0, "block") and queued(cache, "shared") <= SLACK
     assert numbers(client.get_data(everything(client))) == [0, 1, 2, 3]

@@ -1,5 +1,6 @@
 """A process dies, or is interrupted, before each thing that it does to a file."""
 
+import functools
 import itertools
 import os
 import signal
@@ -203,3 +204,67 @@ def test_a_stopped_writer_stops_no_reader_and_is_named(client, monkeypatch):
         stopped.kill()
         stopped.communicate()
     assert fetch(client, 2).size == 2
+
+
+def keyed_state():
+    tags = tq.kv_list("p")["p"]
+    return tags, numbers(tq.get_client().get_data(everything(tq.get_client())))
+
+
+def put_keys(start, stop):
+    keys = list(map(str, range(start, stop)))
+    tq.kv_batch_put(keys, "p", numbered(start, stop, WIDE), [{"n": start}] * len(keys))
+
+
+@pytest.mark.parametrize("work", ["put", "load"])
+def test_a_put_of_keys_or_a_load_is_whole_or_absent_and_leaks_nothing(client, tmp_path, work):
+    for start in range(0, 8, 2):
+        put_keys(start, start + 2)
+    after, folder = keyed_state(), tmp_path / "saved"
+    tq.save_checkpoint(folder)
+    act = (lambda: put_keys(6, 8)) if work == "put" else lambda: tq.load_checkpoint(folder)
+    for step in itertools.count():
+        tq.kv_clear(["6", "7"], "p")
+        before, killed = keyed_state(), is_killed_at(step, act, tq.kv_list)
+        assert keyed_state() in ([before, after] if killed else [after])
+        if not killed:
+            break
+    client.clear_partition("p")
+    assert step > 5 and not files(client, 0, "block")
+
+
+@pytest.mark.parametrize("existing", [False, True])
+def test_a_killed_save_leaves_the_last_checkpoint(client, tmp_path, existing):
+    for step in itertools.count():
+        folder = tmp_path / str(step) / "saved"
+        client.clear_partition("p"), put_keys(0, 2)
+        states = [keyed_state()] * existing
+        if existing:
+            tq.save_checkpoint(folder)
+        put_keys(2, 4), states.append(keyed_state())
+        killed = is_killed_at(step, functools.partial(tq.save_checkpoint, folder), tq.kv_list)
+        if existing or folder.exists() or not killed:
+            tq.load_checkpoint(folder)
+            assert keyed_state() in (states if killed else states[-1:])
+        tq.save_checkpoint(folder)
+        assert len(list(folder.parent.rglob("*"))) == 3
+        if not killed:
+            break
+    client.clear_partition("p")
+    assert step > 5 and not files(client, 0, "block")
+
+
+def test_rows_that_are_cleared_during_a_save_are_still_in_it(client, tmp_path, monkeypatch):
+    put_keys(0, 2)
+    state, locate = keyed_state(), backend.LocalBackend.locate
+
+    def clearing(*arguments):
+        client.clear_partition("p")
+        return locate(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.LocalBackend, "locate", clearing)
+        tq.save_checkpoint(tmp_path / "saved")
+    assert not files(client, 0, "block")
+    tq.load_checkpoint(tmp_path / "saved")
+    assert keyed_state() == state

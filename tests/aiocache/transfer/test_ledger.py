@@ -7,7 +7,8 @@ import pytest
 
 from aiocache.transfer._codec.layout import Piece
 from aiocache.transfer._ledger import partition
-from aiocache.transfer._ledger.ledger import Batch, Ledger, Request, Settings
+from aiocache.transfer._ledger.ledger import Ledger
+from aiocache.transfer._ledger.terms import Batch, Request, Settings
 
 
 def through_json(value):

@@ -213,7 +213,7 @@ def test_a_newer_or_damaged_ledger_is_refused_and_left_alone(directory):
     tq.close()
     (path,) = own_folder(directory).glob("queues/*/ledger")
     sound = path.read_bytes()
-    for error, raw in [(FormatError, b"AIOQUEU2" + sound[8:]), (CorruptDataError, sound[:-1])]:
+    for error, raw in [(FormatError, b"AIOQUEU9" + sound[8:]), (CorruptDataError, sound[:-1])]:
         path.write_bytes(raw)
         with pytest.raises(error, match="ledger"):
             tq.init(name="q")

@@ -35,13 +35,11 @@ def check(meta, rows):
 
 def test_the_surface():
     assert tq.BatchMeta is BatchMeta
-    assert " ".join(tq.__all__) == (
-        "BaseSampler BatchMeta EvictedError GRPOGroupNSampler QueueFullError RankAwareSampler"
-        " SequentialSampler StreamingDataset TransferQueueClient close get_client init"
-    )
     methods = {k: v for k, v in vars(tq.TransferQueueClient).items() if not k.startswith("_")}
+    del methods["close"]
+    methods |= {name: getattr(tq, name) for name in tq.__all__ if "kv_" in name}
     blocking = [name for name in methods if not name.startswith("async_")]
-    assert len(methods) == 2 * len(blocking) == 26
+    assert len(methods) == 2 * len(blocking) == 42
     for name in blocking:
         twins = methods[name], methods[f"async_{name}"]
         assert len({tuple(inspect.signature(twin).parameters.values()) for twin in twins}) == 1
