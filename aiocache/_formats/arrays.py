@@ -63,7 +63,7 @@ def dtype_of(library: str, name: str) -> Any:
 def bytes_of(array: Any) -> Bytes:
     """Its elements in order. Nothing is copied if they lie so in main memory."""
     if isinstance(array, np.ndarray):
-        if isinstance(array, np.ma.MaskedArray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # An import.
             raise TypeError("A masked array cannot be stored. Give its data and mask apart.")
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     torch = sys.modules[TORCH]

@@ -37,6 +37,9 @@ class LockTimeout(Exception):
 
 
 class LockFile:
+    #: Seconds between two tries for a lock that stays taken.
+    longest_pause = 0.001
+
     def __init__(self, opener: Callable[[], int]) -> None:
         with fork.no_fork():
             self.fd = opener()
@@ -49,11 +52,11 @@ class LockFile:
         if self.try_lock(byte):
             return
         deadline, pause = time.monotonic() + timeout, 0.00005
-        while time.monotonic() < deadline:
-            time.sleep(pause)
+        while (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(pause, left))
             if self.try_lock(byte):
                 return
-            pause = min(pause * 2, 0.001)
+            pause = min(pause * 2, self.longest_pause)
         raise LockTimeout
 
     def unlock(self, byte: int) -> None:

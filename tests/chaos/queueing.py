@@ -4,6 +4,7 @@ It borrows from the cache's budgets. The saboteur spares its files, since it pro
 damage and not to survive it.
 """
 
+import asyncio
 import contextlib
 import re
 
@@ -40,9 +41,12 @@ async def produce_rows(lane):
     try:  # Open files may hold the cache's room, and nobody clears rows once the campaign closes.
         if lane.worker.blocking:
             client.put(data, partition_id=partition, timeout=0.3)
-        else:
+        elif lane.chance.random() < 0.5:
             await client.async_put(data, partition_id=partition, timeout=0.3)
-    except transfer.QueueFullError:
+        else:
+            keys, tags = list(map(str, numbers)), [{"number": number} for number in numbers]
+            await asyncio.wait_for(transfer.async_kv_batch_put(keys, partition, data, tags), 0.3)
+    except TimeoutError:
         lane.count("queue full")
         return
     for number in numbers:
@@ -61,7 +65,14 @@ async def consume_rows(lane):
         except TimeoutError:
             return
         numbers = _check(lane, client.get_data(meta), partition)
-        client.clear_samples(meta)
+        if any(keys := client.kv_retrieve_keys(meta.global_indexes, partition)):
+            for key, tag, number in zip(keys, meta.custom_meta, numbers, strict=True):
+                if key is not None and (key, tag) != (str(number), {"number": number}):
+                    lane.report("old value", f"row {number} has the key {key} and the tag {tag}")
+        if all(keys):
+            transfer.kv_clear(keys, partition)
+        else:
+            client.clear_samples(meta)
         for number in numbers:
             lane.board.rows[CLEARED][number] = 1
 

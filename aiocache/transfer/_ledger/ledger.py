@@ -80,13 +80,13 @@ class Ledger:
         return partition, slots
 
     def check_put(self, rows: Target, layouts: dict[str, str]) -> None:
-        if isinstance(rows, Hold):
+        """Rows with keys may have any dtypes, as they may in TransferQueue."""
+        if isinstance(rows, Hold | Keys):
             return
-        rows = rows.partition if isinstance(rows, Keys) else rows
         for name, some in [(rows, [])] if isinstance(rows, str) else rows:
             partition = self._slots(name, some)[0] if some else self.partitions.get(name)
             for field, text in layouts.items():
-                if partition is not None and partition.filled.get(field):
+                if partition is not None and partition.filled.get(field) and not partition.keys:
                     old, new = parse(partition.layouts[field]), parse(text)
                     if old.dtype != new.dtype and old.is_typed() and new.is_typed():
                         raise ValueError(
@@ -420,18 +420,30 @@ class Ledger:
             partition.name(range(self.next_row - count, self.next_row), keys)
         partition.changed(slots)
 
+    def add_rows(self, name: str, counts: list[int], puts: list[dict[str, list[Any]]]) -> None:
+        """What several puts of new rows do, if they have the same fields."""
+        partition, slots = self._add(name, sum(counts))
+        fields, first = list(puts[0]), self.storage.next_piece
+        for count, pieces in zip(counts, puts, strict=True):
+            for field, values in pieces.items():
+                self.storage.add(piece := Piece(*values), count)
+                partition.note(field, piece.layout)
+        cells = storage.cells_of(first, len(fields), counts)
+        for n, field in enumerate(fields):
+            partition.fill(field, slots, cells + n * storage.MOST_ROWS)
+        partition.changed(slots)
+
     def _on_put(self, rows: Rows | str, count: int, pieces: dict[str, list[Any]]) -> None:
         """`rows` is the name of a partition if they are new."""
         if isinstance(rows, str):
-            places = [self._add(rows, count)]
-        else:
-            places = [(p := self.partitions[name], p.slots_left(some)) for name, some in rows]
+            self.add_rows(rows, [count], [pieces])
+            return
+        places = [(p := self.partitions[name], p.slots_left(some)) for name, some in rows]
         for field, values in pieces.items():
-            piece = Piece(*values)
-            cells = self.storage.add(piece, count)
+            cells = storage.cells_of(self.storage.next_piece, 1, [count])
+            self.storage.add(piece := Piece(*values), count)
             for partition, slots in places:
-                if not partition.filled.get(field) or parse(piece.layout).is_typed():
-                    partition.layouts[field] = piece.layout
+                partition.note(field, piece.layout)
                 self.storage.release(partition.fill(field, slots, cells[: len(slots)]))
                 cells = cells[len(slots) :]
         for partition, slots in places:

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiocache.transfer._codec.layout import parse
+
 Numbers = NDArray[np.int64]
 
 #: What a row is to a task.
@@ -145,6 +147,11 @@ class Partition:
             for rank, batches in ranks.items():
                 ranks[rank] = {n: [row + shift for row in rows] for n, rows in batches.items()}
 
+    def note(self, field: str, layout: str) -> None:
+        if (last := self.layouts.get(field)) != layout:
+            if last is None or parse(layout).is_typed() or not self.filled.get(field):
+                self.layouts[field] = layout
+
     def fill(self, field: str, slots: Numbers, cells: Numbers) -> Numbers:
         """Returns the cells that were there before."""
         if field not in self.cells:
@@ -180,7 +187,8 @@ class Partition:
             self.consumed[task] -= int(np.count_nonzero(states[slots] == CONSUMED))
         for row in self.index[slots].tolist() if self.custom or self.keys else ():
             self.custom.pop(row, None)
-            if (key := self.keys.pop(row, None)) is not None:
+            # In a replay, a later row may have taken the key already.
+            if (key := self.keys.pop(row, None)) is not None and self.rows_by_key.get(key) == row:
                 del self.rows_by_key[key]
         self.changed(slots)
         if self.used > max(2 * self.live, _SMALLEST):
@@ -217,7 +225,7 @@ class Partition:
         return bisect.bisect(self.forgotten.get(task, {}).get(rank, []), number) % 2 == 1
 
     def dump(self) -> tuple[list[Any], list[bytes]]:
-        """Plain values and raw columns. A loaded copy repacks at the same moments as this one."""
+        """Plain values and raw columns."""
         batches = [
             [task, rank, list(numbered.items())]
             for task, ranks in self.batches.items()

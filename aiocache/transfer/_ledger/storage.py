@@ -23,6 +23,16 @@ _POSITION_BITS = 24
 MOST_ROWS = 1 << _POSITION_BITS
 
 
+def cells_of(first: int, step: int, counts: list[int]) -> Numbers:
+    """A cell for each row of the pieces `first`, `first + step` and so on."""
+    start, total = first << _POSITION_BITS, sum(counts)
+    cells = np.arange(start, start + total)
+    if len(counts) > 1:
+        before = itertools.accumulate(counts[:-1], initial=0)
+        cells += np.repeat([n * step * MOST_ROWS - rows for n, rows in enumerate(before)], counts)
+    return cells
+
+
 def pieces_of(cells: Numbers) -> Numbers:
     return cells >> _POSITION_BITS
 
@@ -82,16 +92,13 @@ class Storage:
             gone = self.blocks.pop(block)
             self.used[gone.tier] -= gone.size
 
-    def add(self, piece: Piece, count: int) -> Numbers:
-        """Returns a cell for each of its rows."""
+    def add(self, piece: Piece, count: int) -> None:
         number, self.next_piece = self.next_piece, self.next_piece + 1
         self.pieces[number], self.cells[number] = piece, count
         block = self.blocks[piece.block]
         block.filled = max(block.filled, aligned(piece.offset + piece.size))
         block.pieces += 1
         self.reserved.pop(piece.block, None)
-        first = number << _POSITION_BITS
-        return np.arange(first, first + count)
 
     def release(self, cells: Numbers) -> None:
         if len(cells):

@@ -58,6 +58,8 @@ class LocalBackend:
             ) from error
         self._journal, self._locks = files.journal, files.membership.locks
         self.settings, self.owner = self._journal.ledger.settings, files.membership.machine.token
+        # In a crowd, frequent tries cost more than the calls, and each change of holder a replay.
+        self._locks.longest_pause = 0.032
         self._locks.try_lock(_OWNERS + self.owner)
         # In the order of taking: this process's writers, all writers, this process's ledger.
         self._own_writers, self._writers = Mutex(None), Mutex(self._locks, CLAIMS_LOCK)

@@ -27,6 +27,7 @@ from aiocache._sizes import MIB
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.stores.log.media import Medium
 from aiocache.transfer._ledger.ledger import Ledger, from_format_1
+from aiocache.transfer._ledger.replay import apply_all
 from aiocache.transfer._ledger.storage import DISK, SHARED
 from aiocache.transfer._local.blocks import is_full, write_parts
 
@@ -134,14 +135,17 @@ class Journal:
 
     def _replay(self, start: int, head: int) -> None:
         assert self._file is not None
-        raw, at = self._file.read(start, (head & _LENGTH) - start), 0
-        while start + at < head & _LENGTH:
-            size, checksum = _FRAME.unpack(raw[at : at + _FRAME.size].ljust(_FRAME.size, b"\0"))
+        length, at, texts = (head & _LENGTH) - start, 0, []
+        raw = self._file.read(start, length).ljust(length + _FRAME.size, b"\0")
+        unpack, digest = _FRAME.unpack_from, xxhash.xxh3_64_intdigest
+        while at < length:
+            size, checksum = unpack(raw, at)
             at += _FRAME.size + size
-            if xxhash.xxh3_64_intdigest(text := raw[at - size : at]) != checksum:
+            if digest(text := raw[at - size : at]) != checksum:
                 raise _damaged(self._path(head))
-            for event in json.loads(text.decode()):
-                self.ledger.apply(event)
+            texts.append(text[1:-1])
+        if texts:
+            apply_all(self.ledger, json.loads(f"[{b','.join(texts).decode()}]"))
 
     def commit(self, head: int) -> None:
         """Publish the ledger's outbox. `head` is what the ledger matched before those events."""

@@ -49,6 +49,11 @@ def test_fields_and_tags_add_up_under_a_key(client):
         client.get_data(found)
     assert isinstance(caught.value, KeyError) and isinstance(caught.value, EvictedError)
     assert put("a", 8).tags == [{}] and values("ab") == [8, 7]
+    put("a", 0.5)
+    assert [row.dtype for row in tq.kv_batch_get(["a", "b"], "p")["x"]] == [
+        torch.float32,
+        torch.int64,
+    ]
 
 
 def test_bad_input_is_refused_and_makes_no_key(client):
@@ -56,7 +61,6 @@ def test_bad_input_is_refused_and_makes_no_key(client):
     for error, message, call in [
         (ValueError, "nothing to put", lambda: tq.kv_put("b", "p")),
         (ValueError, "'b' is given twice", lambda: put("bb")),
-        (ValueError, "holds int64", lambda: put("b", 0.5)),
         (ValueError, "tags has 2", lambda: put("b", tags=[{}, {}])),
         (ValueError, "1 keys.*2 rows", lambda: tq.kv_batch_put(["b"], "p", {"x": [1, 2]})),
         (TypeError, "key must be a str", lambda: tq.kv_put(5, "p", tag={})),

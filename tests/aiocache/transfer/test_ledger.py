@@ -8,11 +8,26 @@ import pytest
 from aiocache.transfer._codec.layout import Piece
 from aiocache.transfer._ledger import partition
 from aiocache.transfer._ledger.ledger import Ledger
-from aiocache.transfer._ledger.terms import Batch, Request, Settings
+from aiocache.transfer._ledger.replay import apply_all
+from aiocache.transfer._ledger.terms import Batch, Keys, Request, Settings
 
 
 def through_json(value):
     return json.loads(json.dumps(value))
+
+
+def known_by(ledger):
+    """All but where the rows lie in their columns, which depends on when they were packed."""
+    rows = {}
+    for name, each in ledger.partitions.items():
+        slots = each.all_slots()
+        columns = {**each.cells, **each.states, "index": each.index, "ordinal": each.ordinal}
+        counts = {key: count for key, count in (each.filled | each.consumed).items() if count}
+        filled = {
+            key: column[slots].tolist() for key, column in columns.items() if column[slots].any()
+        }
+        rows[name] = filled, counts, each.keys, each.rows_by_key, each.custom
+    return through_json([rows, ledger.storage.dump(), ledger.leases, ledger.next_row])
 
 
 class Model:
@@ -37,11 +52,20 @@ class Model:
             self.cells.setdefault(row, {})[field] = block, position
             self.had.setdefault(row, set())
 
+    def use_keys(self):
+        keys = Keys("keyed", self.chance.sample("klmno", 2))
+        if self.chance.random() < 0.5:
+            self.ledger.clear_keys(keys)
+        else:
+            self.ledger.put(keys, 2, [{"1": str(self.ledger.next_row)}] * 2, {})
+
     def fetch(self):
         task, fields = self.chance.choice("tu"), self.chance.choice([("a",), ("a", "b")])
         size, group = self.chance.choice([(1, 1), (5, 1), (4, 2)])
         ready = [r for r, c in self.cells.items() if task not in self.had[r] and {*fields} <= {*c}]
-        whole = [row for row in ready if group == 1 or row ^ 1 in ready]
+        ordinals = {row: n for n, row in enumerate(self.had)}
+        paired = {ordinals[row] ^ 1 for row in ready}
+        whole = [row for row in ready if group == 1 or ordinals[row] in paired]
         found = self.ledger.fetch(Request("p", task, fields, size, group, None, 7))
         assert isinstance(found, Batch) == (len(whole) >= size)
         if isinstance(found, Batch):
@@ -75,12 +99,10 @@ class Model:
             assert self.ledger.is_consumed("p", "t") == (bool(have) and status.values.all())
 
     def replicate(self):
-        for event in through_json(self.ledger.outbox):
-            self.copy.apply(event)
+        apply_all(self.copy, through_json(self.ledger.outbox))
         self.ledger.outbox.clear()
         values, raw = self.ledger.dump()
-        assert through_json(self.copy.dump()[0]) == through_json(values)
-        assert self.copy.dump()[1] == raw
+        assert known_by(self.copy) == known_by(self.ledger)
         self.ledger, self.copy = self.copy, Ledger.load(through_json(values), map(memoryview, raw))
 
 
@@ -88,7 +110,7 @@ class Model:
 def test_against_a_model(seed, monkeypatch):
     monkeypatch.setattr(partition, "_SMALLEST", 4)
     model = Model(seed)
-    actions = [model.put, model.fetch, model.settle, model.clear, model.replicate]
-    for action in model.chance.choices(actions, [9, 8, 6, 2 + seed % 4, 1], k=700):
+    actions = [model.put, model.fetch, model.settle, model.clear, model.use_keys, model.replicate]
+    for action in model.chance.choices(actions, [9, 8, 6, 2 + seed % 4, 4, 1], k=700):
         action()
         model.check()
