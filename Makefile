@@ -5,7 +5,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli tests/aiocache/order \
 	$(filter-out %/test_fsspec.py,$(wildcard tests/aiocache/test_*.py))
 
-.PHONY: demo test test-tools test-core test-conda test-install lint chaos bench fuzz
+.PHONY: demo test test-tools test-core test-conda test-install lint chaos chaos-training bench fuzz
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ test-install:
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
+chaos-training: .venv/.dev
+	$(BIN)/python -m tests.chaos.training $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +50,7 @@ bench: .venv/.bench $(ECHO_MODULE)
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet -c requirements/pins.txt atheris
 	$(BIN)/python -m tests.fuzz_tar -max_total_time=60 $(ARGS)
+	$(BIN)/python -m tests.fuzz_zip -max_total_time=60 $(ARGS)
 
 $(ECHO_MODULE):
 	$(AS_ROOT) apt-get update

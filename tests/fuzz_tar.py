@@ -41,7 +41,7 @@ def outcome(data, steps, bulk_from, **how):
 
 
 def check_grouping(names):
-    writer, numbers = ListingWriter(), list(range(len(names)))
+    writer, numbers = ListingWriter(), list(range(1, len(names) + 1))
     writer.add(names, numbers, numbers, numbers, numbers)
     for naming in (NamingRules(), NamingRules(last_dot=True)):
         if pattern := naming.pattern(names):

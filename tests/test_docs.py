@@ -1,5 +1,6 @@
 """A page's Python blocks run in order, as one script, against a loopback origin at `BASE`."""
 
+import json
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from tests.frameworks.jobs import run_together, torchrun
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+RELEASED = json.loads((ROOT / "tests/released/1.0.0-examples.json").read_text())
 
 
 def code_of(page):
@@ -22,8 +24,8 @@ def run_page(tmp_path):
     (files := tmp_path / "served/files").mkdir(parents=True)
     write_images(files.parent, (96, 64))
 
-    def run(page, *launcher):
-        (script := tmp_path / "page.py").write_text(f"BASE = {origin.url!r}\n{code_of(page)}")
+    def run(code, *launcher):
+        (script := tmp_path / "page.py").write_text(f"BASE = {origin.url!r}\n{code}")
         run_together([([*launcher, script], {"ACCELERATE_USE_CPU": "true"})], files)
 
     with Origin(files.parent) as origin:
@@ -32,11 +34,16 @@ def run_page(tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
 def test_the_examples_run(page, run_page):
-    run_page(page)
+    run_page(code_of(page))
+
+
+@pytest.mark.parametrize("page", RELEASED)
+def test_the_examples_of_the_first_release_still_run(page, run_page):
+    run_page("\n".join(RELEASED[page]))
 
 
 def test_the_training_examples_run_on_two_ranks(run_page):
-    run_page(ROOT / "docs/training.md", *torchrun())
+    run_page(code_of(ROOT / "docs/training.md"), *torchrun())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -19,6 +19,7 @@ from aiocache._core.reading import Reader, changed_meanwhile
 from aiocache._core.schedule.engine import Engine
 from aiocache._process.tasks import each_of
 from aiocache._sizes import KIB, MIB
+from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, NoRanges
 from aiocache.stores.since import ANY_TIME
@@ -43,6 +44,8 @@ class SeekingReader:
         #: What it reads from: the whole object, or else blocks of the outline's version.
         self._whole: Reader | None = None
         self._outline: Outline | None = None
+        #: The download from before a jump, until a range has come. Its URL may have expired.
+        self._fallback: Reader | None = None
         #: Whether it will keep to the whole object.
         self.is_settled = not target.key or target.is_list
         self._has_jumped = self._closed = False
@@ -141,8 +144,9 @@ class SeekingReader:
             self._outline = await self._runner.blocking(
                 ranges.adopt, tiers, self._target, label, size, whole.version
             )
-            self._whole = None
-            whole.close()
+            self._whole, self._fallback = None, whole
+            if "?" not in self.url:
+                self._drop_fallback()
         self._has_jumped, self._run_start, self._run_stop = True, start, start
 
     async def _from_blocks(self, start: int, count: int, wanted: int) -> bytes | None:
@@ -159,8 +163,15 @@ class SeekingReader:
                 try:
                     found = await self._fetch(tiers, outline, low, high)
                 except NoRanges:  # Nor can the download that was given up be continued.
+                    self._drop_fallback()
                     await self._operations.forget(self.url)
                     self._has_jumped = True
+                except FetchError:
+                    if self._fallback is None:
+                        raise
+                    self._whole, self._fallback, self.is_settled = self._fallback, None, True
+                    return None
+            self._drop_fallback()
             if not found:
                 await self._open_whole()
                 return None
@@ -208,7 +219,13 @@ class SeekingReader:
         if kept is not None and kept.token == outline.token:
             await self._runner.blocking(tiers.forget, ranges.outline_key(target))
 
+    def _drop_fallback(self) -> None:
+        if (fallback := self._fallback) is not None:
+            self._fallback = None
+            fallback.close()
+
     def close(self) -> None:
+        self._drop_fallback()
         self._closed, self._outline, self._held = True, None, b""
         if self._whole is not None:
             self._whole.close()

@@ -7,9 +7,7 @@ and the names in UTF-8. All are in order of name, so a look-up is a binary searc
 from __future__ import annotations
 
 import bisect
-import bz2
 import itertools
-import lzma
 import stat
 import struct
 import unicodedata
@@ -263,6 +261,7 @@ class Unpacker:
         self._shown = shown
         self._head: bytes | None = b""
         self._codec: Any = None
+        self._errors: tuple[type[Exception], ...] = (zlib.error, OSError, EOFError)
         self._packed_left, self._left, self._crc = member.packed, member.size, 0
         self.needs_input, self.is_done = True, False
 
@@ -278,7 +277,7 @@ class Unpacker:
             data = data[: self._packed_left]
             self._packed_left -= len(data)
             piece = self._unpack(data) if self._left else b""
-        except (zlib.error, lzma.LZMAError, OSError, EOFError) as error:
+        except self._errors as error:
             raise self._corrupt(f"it cannot be unpacked ({error})") from None
         self._left -= len(piece)
         self._crc = zlib.crc32(piece, self._crc)
@@ -299,12 +298,19 @@ class Unpacker:
         if len(head) < start + more:
             return b""
         if method == _LZMA:
+            import lzma  # Python can be built without it, or without bz2.
+
+            self._errors += (lzma.LZMAError,)
             bits, window = _LZMA_HEAD.unpack_from(head, start)
             options = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45}
             options |= {"id": lzma.FILTER_LZMA1, "dict_size": min(window, self._left + 4096, GIB)}
             self._codec = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[options])
-        elif method != _STORED:
-            self._codec = bz2.BZ2Decompressor() if method == _BZIP2 else zlib.decompressobj(-15)
+        elif method == _BZIP2:
+            import bz2
+
+            self._codec = bz2.BZ2Decompressor()
+        elif method == _DEFLATE:
+            self._codec = zlib.decompressobj(-15)
         self._head, self._packed_left = None, max(0, self._packed_left - more)
         return head[start + more :]
 

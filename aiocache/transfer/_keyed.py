@@ -58,7 +58,7 @@ def put(
     target = _some_keys(keys, partition)
     check_unique("key", target.keys)
     _operations.check_count(count := len(target.keys))
-    fields, rows = ({}, count) if data is None else encode.fields_of(data, parser, boxed=True)
+    fields, rows = ({}, count) if data is None else encode.fields_of(data, parser)
     if fields and rows != count:
         raise ValueError(f"There are {count} keys, and the fields have {rows} rows.")
     if tags is not None:

@@ -5,8 +5,10 @@ import hashlib
 import itertools
 import pickle
 
+import numpy as np
+
 from aiocache import EvictedError, FetchError, FormatError
-from aiocache.datasets import IndexedShardDataset, UrlDataset
+from aiocache.datasets import Cached, IndexedShardDataset, TableDataset, UrlDataset
 from tests.chaos import queueing, world
 from tests.chaos.board import WORKERS
 from tests.support import KB
@@ -22,7 +24,8 @@ def step(weight):
 
 def choose(chance, worker):
     chosen = chance.choices(list(STEPS), list(STEPS.values()))[0]
-    return chosen if worker.blocking or chosen is not index_a_shard else stream_shards
+    needs_a_dataset = chosen in (index_a_shard, read_a_table, decode_once)
+    return stream_shards if needs_a_dataset and not worker.blocking else chosen
 
 
 def any_thing(lane):
@@ -365,6 +368,40 @@ async def meet_a_cut_shard(lane):
         async for sample in lane.cache.samples(lane.url(world.CUT_SHARD)):
             _check_sample(lane, sample, next(expected))
         lane.report("wrong bytes", "a cut shard ended without an error")
+
+
+@step(12)
+async def read_an_archive(lane):
+    archive, at = lane.url(lane.chance.choice(world.ARCHIVES)), lane.chance.randrange(56)
+    things = [*world.MEMBERS[at : at + 4], lane.chance.choice(world.MEMBERS)]
+    found = await lane.cache.get_many([f"zip://{thing.name}::{archive}" for thing in things])
+    for thing, data in zip(things, found, strict=True):
+        lane.check(thing, data)
+
+
+@step(4)
+async def read_a_table(lane):
+    table = lane.chance.choice(world.TABLES)
+    dataset = TableDataset(lane.url(table), cache=lane.cache.cache)
+    numbers = lane.chance.sample(range(len(world.ROWS)), 8)
+    lane.board.reads[lane.row] += len(numbers)
+    if dataset.__getitems__(numbers) != [world.ROWS[number] for number in numbers]:
+        lane.report("wrong bytes", f"rows {numbers} of {table.name}")
+    assert len(dataset) == len(world.ROWS)
+
+
+def _decode(data):
+    return {"pixels": np.frombuffer(data, np.uint8)}
+
+
+@step(4)
+async def decode_once(lane):
+    things, cache = lane.chance.sample(world.COLD[:100], 6), lane.cache.cache
+    raw = UrlDataset(map(lane.url, things), cache=cache, transform=_decode)
+    found = Cached(raw, "1", cache=cache).__getitems__(range(len(things)))
+    for thing, sample in zip(things, found, strict=True):
+        lane.check(thing, sample["pixels"])
+        sample["pixels"][:] = 0
 
 
 @step(25)

@@ -10,9 +10,11 @@ from tests.chaos.settings import BREAKAGES, SETTINGS
 from tests.stores.test_mounts import may_mount
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
 
-def campaign(*arguments):
-    command = [sys.executable, "-m", "tests.chaos", "--seconds=90", *arguments]
+
+def campaign(*arguments, start=("tests.chaos", "--seconds=90")):
+    command = [sys.executable, "-m", *start, *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=115)
     assert not done.stderr, done.stderr
     return done.returncode, done.stdout
@@ -59,3 +61,13 @@ def test_a_broken_safeguard_is_caught(breakage):
 def test_targets_that_are_missed_are_a_failure():
     code, summary = campaign("--seconds=0")
     assert code == 1 and "FOUND out of time" in summary
+
+
+def test_a_short_training_campaign_finds_nothing():
+    code, summary = campaign("--kills=12", start=["tests.chaos.training"])
+    assert code == 0 and count(summary, "kills") == 12 and "epochs of" in summary, summary
+
+
+def test_a_job_that_loses_its_state_is_caught():
+    code, summary = campaign("--forget", start=["tests.chaos.training"])
+    assert code == 1 and "did not come once" in summary, summary

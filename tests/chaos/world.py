@@ -1,13 +1,19 @@
 """The objects of a campaign. Each version of each is a slice of one pool of random bytes."""
 
 import gzip
+import io
+import json
 import random
+import zipfile
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from xxhash import xxh3_64_intdigest
 
 from tests.shards import samples_of, shard_of
 from tests.support import KB, MB
+from tests.zips import zip_of
 
 POOL = random.Random(0).randbytes(40 * MB)
 #: How the origin serves an object for as long as it exists. Passing faults come on top.
@@ -104,8 +110,35 @@ SHARDS = dict(
 )
 CUT_SHARD = Thing("cut.tar", 20 * KB, body=next(iter(SHARDS)).body[: 20 * KB])
 
+#: The members of each archive, and the rows of each table.
+MEMBERS = _things("member", [_sizes.randrange(30 * KB) for _ in range(60)])
+ROWS = [{"number": n, "text": POOL[n * 900 : n * 900 + 900].hex()} for n in range(300)]
+
+
+def _file(name, body, manner="plain"):
+    return Thing(name, len(body), manner, body=body)
+
+
+def _parquet():
+    pq.write_table(pa.Table.from_pylist(ROWS), buffer := io.BytesIO(), row_group_size=40)
+    return buffer.getvalue()
+
+
+_members = {thing.name: bytes(thing.content()) for thing in MEMBERS}
+_lines = "".join(f"{json.dumps(row)}\n" for row in ROWS).encode()
+ARCHIVES = [
+    _file("stored.zip", zip_of(_members)),
+    _file("packed.zip", zip_of(_members, zipfile.ZIP_DEFLATED)),
+    _file("whole.zip", zip_of(_members), "no-ranges"),
+]
+TABLES = [
+    _file("rows.parquet", _parquet()),
+    _file("rows.jsonl", _lines),
+    _file("rows.jsonl.gz", gzip.compress(_lines, 1, mtime=0)),
+]
+
 SERVED = {
     thing.target: thing
-    for group in (HOT, COLD, MEDIUM, LARGE, MUTABLE, FICKLE, DOWN, BUSY, SHARDS)
+    for group in (HOT, COLD, MEDIUM, LARGE, MUTABLE, FICKLE, DOWN, BUSY, SHARDS, ARCHIVES, TABLES)
     for thing in (*group, HUGE, ENDLESS, CUT_SHARD)
 }

@@ -121,7 +121,8 @@ def test_the_date_of_a_page_earns_no_304(origin, open_cache):
         ({"Last-Modified": OLD}, {"Last-Modified": OLDER}, b"new"),
         ({"ETag": '"1"'}, {"ETag": 'W/"1"'}, b"old"),
         ({"ETag": '"1"', "Last-Modified": OLDER}, {"ETag": '"1"', "Last-Modified": OLD}, b"old"),
-        ({"Last-Modified": OLD}, {}, b"old"),
+        ({"Last-Modified": OLD}, {}, b"new"),
+        ({"Last-Modified": OLD}, {"Last-Modified": OLD}, b"old"),
     ],
 )
 def test_a_304_for_another_version_confirms_nothing(origin, open_cache, held, said, expected):

@@ -19,7 +19,7 @@ from aiocache._core.client import NotKept
 from aiocache._formats import text
 from aiocache.cli import _output
 from aiocache.cli._url_lists.base import FAILURE_FORMAT, FAILURE_MARK
-from aiocache.errors import CacheError
+from aiocache.errors import CacheError, FormatError
 from aiocache.fetchers import urls
 
 _SHOWN, _KEPT = 10, 100
@@ -36,7 +36,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, url: str, digest: str | None, error: Exception) -> Failure:
-        kind = "NotKept" if isinstance(error, NotKept) else type(error).__name__
+        general = (each for each in (NotKept, FormatError) if isinstance(error, each))
+        kind = next(general, type(error)).__name__
         return cls(url, digest, kind, getattr(error, "status", None), _output.explain(error))
 
 

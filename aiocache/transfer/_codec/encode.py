@@ -46,13 +46,10 @@ class Column(NamedTuple):
     size: int
 
 
-def fields_of(
-    data: Any, parser: Parser | None = None, boxed: bool = False
-) -> tuple[dict[str, Field], int]:
-    """The fields of a TensorDict or a mapping, and how many rows each has. With `boxed`, a
-    mapping's fields are stored as a TensorDict's."""
-    if arrays.is_tensordict(data):
-        data, boxed = {name: _unboxed(value) for name, value in data.items()}, True
+def fields_of(data: Any, parser: Parser | None = None) -> tuple[dict[str, Field], int]:
+    """The fields of a TensorDict or a mapping, and how many rows each has."""
+    if boxed := arrays.is_tensordict(data):
+        data = {name: _unboxed(value) for name, value in data.items()}
     elif not isinstance(data, Mapping):
         raise TypeError(
             f"data is a {type(data).__name__}. Give a TensorDict, or a dict from field names to"

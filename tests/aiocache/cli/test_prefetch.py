@@ -44,7 +44,8 @@ def test_beside_a_live_job_only_the_missing_are_fetched(command, origin, cache):
     cache.get_many(urls[:15])
     out, err = command("prefetch", *urls)
     assert "5 downloaded" in out and "15 already cached" in out and err == ""
-    assert len(origin.log) == 20 and cache.stats().shared.entries == 15
+    assert sorted(seen.status for seen in origin.log) == [200] * 20 + [304] * 15
+    assert cache.stats().shared.entries == 15
 
 
 def test_a_job_waits_for_what_prefetch_is_fetching(command, origin, cache):

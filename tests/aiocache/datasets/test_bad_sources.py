@@ -80,6 +80,7 @@ def test_a_job_whose_origin_is_down_does_not_train_on_the_cached_half(hosts, ope
 
 @pytest.mark.parametrize("on_error", ["skip", lambda error: True, lambda error: False])
 @pytest.mark.parametrize("kind", [iter_samples, ShardDataset])
+@pytest.mark.filterwarnings("ignore:.*cannot be checked")
 def test_a_stream_skips_no_shard_for_an_outage(origin, open_cache, on_error, kind):
     cache = open_cache(http=HttpOptions(outage_timeout=0.2))
     urls = [origin.add(f"/{n}.tar", shard_of(samples_of(3, 10, f"{n}-"))) for n in range(3)]

@@ -38,7 +38,8 @@ def test_the_map_style_datasets(cache, labels):
         " set_epoch(epoch)"
     )
     assert public_face(LabelFileDataset(labels, cache=cache)) == (
-        "(label_files, *, data_dir=None, ratios=1.0, delimiter='\\t', encoding=None, shuffle=False,"
+        "(label_files, *, data_dir=None, ratios=1.0, delimiter='\\t', extra_columns=None,"
+        " encoding=None, shuffle=False,"
         " seed=0, cache=None, transform=None, on_error='raise') cache set_epoch(epoch)"
         " split(sizes, *, seed=0) transform urls_for(index)"
     )

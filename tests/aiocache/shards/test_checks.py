@@ -198,7 +198,7 @@ def test_a_stream_and_an_index_agree_on_what_lies_apart(runs, folder, step):
         for kind in kinds.split()
     ]
     heads, writer, log = list(range(len(names))), ListingWriter(), KeyLog(NamingRules())
-    writer.add(names, heads, heads, heads, heads)
+    writer.add(names, heads, [head + 1 for head in heads], heads, heads)
     table = SampleTable(memoryview(build_table(writer.finish(0, False, ""), NamingRules(), "")))
     for at in range(0, len(names), step):
         log.add(names[at : at + step], heads[at : at + step])

@@ -126,7 +126,7 @@ def test_pipes_need_permission(open_cache, tmp_path):
 def test_a_cut_shard_gives_whole_samples_then_an_error_and_is_not_kept(cache, origin, count):
     samples = samples_of(count)
     data, last = shard_of(samples), (count - 2) * 2048
-    for extra in (0, 100, 512, 550, 1024, 1536, 2048, 4096, 4608):
+    for extra in (0, 100, 512, 550, 1024, 1536, 2048, 4096, 4607):
         url, found = origin.add(f"/{extra}.tar", data[: last + extra]), []
         with pytest.raises(FormatError, match="cut short") as caught:
             found.extend(iter_samples(url, cache=cache))

@@ -181,7 +181,8 @@ def test_workers_agree_on_the_next_epoch_and_a_peek_is_none(cache, origin, optio
         return DataLoader(dataset, 4, **options)
 
     counting, told = make(), make()
-    for epoch, steps in enumerate([None, 5, None]):
+    # Workers cannot tell a pass that is shorter than their queues from a look at one batch.
+    for epoch, steps in enumerate([None, 12, None]):
         next(iter(counting))
         told.dataset.set_epoch(epoch)
         expected = list(told)
