@@ -2,17 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 ECHO_MODULE := /usr/lib/nginx/modules/ngx_http_echo_module.so
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+# Tests wait a good deal, so two cores keep three processes busy.
+PARALLEL := -n 3 --dist loadfile
 CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli tests/aiocache/order \
 	$(filter-out %/test_fsspec.py,$(wildcard tests/aiocache/test_*.py))
 
-.PHONY: demo test test-tools test-core test-conda test-install lint chaos chaos-training bench fuzz
+.PHONY: demo test test-slow test-tools test-core test-conda test-install lint chaos chaos-training bench fuzz
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 	$(BIN)/python examples/shards.py
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # The S3 and Azure servers and the browser. Without them `make test` skips what needs them.
 test-tools:
@@ -26,7 +31,7 @@ test-core:
 	.venv-core/bin/pytest $(CORE_TESTS) $(ARGS)
 
 test-conda:
-	.ci/conda $(CORE_TESTS) tests/test_readme.py::test_the_first_loop $(ARGS)
+	.ci/conda $(PARALLEL) $(CORE_TESTS) tests/test_readme.py::test_the_first_loop $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/install $(or $(ARGS),wheel git)

@@ -1,4 +1,4 @@
-"""Runs every `benchmarks/suite_*.py`, or those named, and rewrites docs/benchmarks.md.
+"""Runs the usual cases, those named, or `all`, and rewrites docs/benchmarks.md.
 
 A suite is a module with `CASES`: functions that take a scratch folder and yield `Row`s. Its
 docstring is its section of the page: a title, then the method.
@@ -7,10 +7,17 @@ docstring is its section of the page: a title, then the method.
 import argparse
 import importlib
 import tempfile
+import time
 from pathlib import Path
 
 from benchmarks import chart, harness, page
 from benchmarks.results import Results
+
+#: What a user would choose a loader by, each against its best rival.
+USUAL = (
+    "loader:first_epoch loader:second_epoch cold:plain order:shards training:first_epoch s3:loader"
+    " shards:cold tables:text tables:images zip:epochs cached"
+)
 
 
 def main() -> None:
@@ -23,7 +30,8 @@ def main() -> None:
     recorded = arguments.seconds is None
     harness.SECONDS = harness.SECONDS if recorded else arguments.seconds
     results = Results.load()
-    for name in [] if arguments.page else arguments.names or suites:
+    names = suites if arguments.names == ["all"] else arguments.names or USUAL.split()
+    for name in [] if arguments.page else names:
         suite, _, only = name.partition(":")
         if suite not in suites:
             parser.error(f"there is no suite {suite!r}")
@@ -41,11 +49,12 @@ def main() -> None:
 
 
 def measure(case) -> list[harness.Row]:
-    rows = []
+    rows, began = [], time.monotonic()
     with tempfile.TemporaryDirectory(prefix="aiocache-bench-") as scratch:
         for row in case(Path(scratch)):
             print(row, flush=True)
             rows.append(row)
+    print(f"({case.__name__} took {time.monotonic() - began:.0f} s)", flush=True)
     return rows
 
 

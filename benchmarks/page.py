@@ -18,11 +18,12 @@ _OPENING = """\
 # Benchmarks
 
 ```sh
-make bench                             # everything, in over an hour; installs what it needs
+make bench                             # the main comparisons; installs what it needs
+make bench ARGS=all                    # everything, in about two hours
 make bench ARGS="loader:first_epoch"   # one suite, or one case of it
 ```
 
-Either rewrites this page. To change its text, edit the suites' docstrings and pass `ARGS=--page`.
+Each rewrites its part of this page. For its text, edit the suites' docstrings and pass `ARGS=--page`.
 
 {setting}
 

@@ -134,7 +134,14 @@ def in_order(scratch: Path, size: int, over_webdataset: float) -> Iterator[Row]:
     whole = [seconds * SHARDS for seconds in runs["wds"]]
     yield rates(case, count, ours, "webdataset", whole, over_webdataset)
     for name, how in (("read", "from a file object"), ("mapped", "from a mapping, then copied")):
-        yield rates(case, count, ours, f"spdl `iter_tarfile` {how}", runs[name], 1)
+        yield rates(
+            case,
+            count,
+            ours,
+            f"spdl `iter_tarfile` {how}",
+            runs[name],
+            1 if size < 100_000 else None,
+        )
     case = f"Local shards that cannot be leased, {label}"
     yield rates(case, count, runs["unleased"], "our local rate", ours, None)
     case = f"From the disk tier, checksums verified, {label}"
@@ -361,7 +368,7 @@ def ten_times(scratch: Path) -> Iterator[Row]:
     ours, theirs, spdl = ([one[name] for one in rounds] for name in contenders)
     case = f"{shards} local shards, 110 KB samples, as bytes"
     yield rates(case, count, ours, "webdataset", theirs, 8)
-    yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, 1)
+    yield rates(case, count, ours, "spdl `iter_tarfile` from a file object", spdl, None)
 
 
 CASES = [

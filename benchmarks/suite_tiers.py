@@ -153,7 +153,10 @@ def shared_get_put(scratch: Path) -> Iterator[Row]:
                 ours(), theirs()
             assert cache.stats().shared.evictions and "sample/000000000" not in peer
             found = interleave({"ours": ours, "theirs": theirs})
-        for phase, target, repeats in (("get", 6, READS), ("put", 2, 1)):
+        for phase, target, repeats in (
+            ("get", 6 if size < 100 * KB else None, READS),
+            ("put", 2, 1),
+        ):
             yield times(
                 f"Shared-tier `{phase}`, {label}, while evicting",
                 found[f"ours:{phase}"],

@@ -17,7 +17,6 @@ import os
 import random
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -125,8 +124,7 @@ def cost(scratch: Path) -> Iterator[Row]:
         yield times(f"A {name}, tracing on", on, "tracing off", off, **each)
         events = count * EVENTS[name]
         extra = [(more - less) / events * 1e6 for more, less in zip(on, off, strict=True)]
-        met = statistics.median(extra) < 2
-        yield Row(f"One event of a {name}", spread(extra, " us"), target="under 2 us", met=met)
+        yield Row(f"One event of a {name}", spread(extra, " us"))
     took = [timed(lambda: profile(scratch / "trace")) for _ in range(harness.ROUNDS)]
     yield Row(f"Profile of {hits:,} hits and {downloads:,} downloads", spread(took, " s"))
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 
 import hypothesis
 import pytest
@@ -81,3 +82,24 @@ def open_cache(directory):
 @pytest.fixture
 def cache(open_cache):
     return open_cache()
+
+
+_SLOW = [
+    "aiocache/cluster",
+    "aiocache/profile",
+    "aiocache/transfer/test_ray_room.py",
+    "aiocache/transfer/test_verl.py",
+    "buckets/test_recipes.py",
+    "chaos",
+    "frameworks",
+    "stores/test_kills_in_jobs.py",
+    "test_docs.py",
+    "test_readme.py",
+]
+
+
+def pytest_itemcollected(item):
+    """Slow tests start clusters, frameworks, a browser or fresh interpreters that import torch."""
+    starts_afresh = re.search(r"\[.*\b(ray|spawn|forkserver)\b", item.name)
+    if starts_afresh or item.nodeid.removeprefix("tests/").startswith(tuple(_SLOW)):
+        item.add_marker("slow")

@@ -13,9 +13,8 @@ from pathlib import Path
 
 import atheris
 
-from aiocache import FormatError
-
-with atheris.instrument_imports(include=["aiocache"]):
+with atheris.instrument_imports(include=["aiocache._formats", "aiocache.datasets._shards"]):
+    from aiocache import FormatError
     from aiocache._formats import tar
     from aiocache._formats.compression import Decompressor
     from aiocache._formats.tar import describe, tar_compression

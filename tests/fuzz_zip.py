@@ -13,9 +13,8 @@ from pathlib import Path
 
 import atheris
 
-from aiocache import CorruptDataError, FormatError
-
-with atheris.instrument_imports(include=["aiocache"]):
+with atheris.instrument_imports(include=["aiocache._formats"]):
+    from aiocache import CorruptDataError, FormatError
     from aiocache._formats import zip as parser
 
 from tests.zips import streamed, zip_of
@@ -50,7 +49,8 @@ def check(data):
     for name in directory.names():
         if (member := directory.find(name)).size < 1 << 24:
             whole = unpacked(data, member, len(data))
-            assert whole == unpacked(data, member, 7)
+            # Damage past the content's end is seen only if it comes in the same piece.
+            assert whole is None or unpacked(data, member, 7) == whole
             assert whole is None or by_zipfile(data, name, member) in (None, whole)
 
 

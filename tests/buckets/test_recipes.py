@@ -22,7 +22,6 @@ PAGE = (ROOT / "docs/recipes.md").read_text()
 RECIPES = dict(re.findall(r'^```python title="(.*?)"\n(.*?)^```', PAGE, re.S | re.M))
 NUMBERS = range(40)
 picture = functools.cache(functools.partial(jpeg, size=(48, 48)))
-pytestmark = pytest.mark.slow
 
 
 def parquet(**columns):

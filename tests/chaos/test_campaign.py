@@ -10,8 +10,6 @@ from tests.chaos.settings import BREAKAGES, SETTINGS
 from tests.stores.test_mounts import may_mount
 from tests.support import ROOT
 
-pytestmark = pytest.mark.slow
-
 
 def campaign(*arguments, start=("tests.chaos", "--seconds=90")):
     command = [sys.executable, "-m", *start, *arguments]
