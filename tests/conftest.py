@@ -84,7 +84,7 @@ def cache(open_cache):
     return open_cache()
 
 
-_SLOW = [
+_SLOW = (
     "aiocache/cluster",
     "aiocache/profile",
     "aiocache/transfer/test_ray_room.py",
@@ -95,11 +95,11 @@ _SLOW = [
     "stores/test_kills_in_jobs.py",
     "test_docs.py",
     "test_readme.py",
-]
+)
 
 
 def pytest_itemcollected(item):
     """Slow tests start clusters, frameworks, a browser or fresh interpreters that import torch."""
     starts_afresh = re.search(r"\[.*\b(ray|spawn|forkserver)\b", item.name)
-    if starts_afresh or item.nodeid.removeprefix("tests/").startswith(tuple(_SLOW)):
+    if starts_afresh or item.nodeid.removeprefix("tests/").startswith(_SLOW):
         item.add_marker("slow")

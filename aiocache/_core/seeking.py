@@ -162,6 +162,7 @@ class SeekingReader:
             if not found and not self._is_read_through(outline, start, wanted):
                 try:
                     found = await self._fetch(tiers, outline, low, high)
+                    self._drop_fallback()
                 except NoRanges:  # Nor can the download that was given up be continued.
                     self._drop_fallback()
                     await self._operations.forget(self.url)
@@ -169,9 +170,9 @@ class SeekingReader:
                 except FetchError:
                     if self._fallback is None:
                         raise
-                    self._whole, self._fallback, self.is_settled = self._fallback, None, True
-                    return None
-            self._drop_fallback()
+            if not found and self._fallback is not None:
+                self._whole, self._fallback, self.is_settled = self._fallback, None, True
+                return None
             if not found:
                 await self._open_whole()
                 return None

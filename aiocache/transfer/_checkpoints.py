@@ -8,6 +8,7 @@ out, and keeps loaded ones out of sight until one event puts them all in place.
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -20,6 +21,7 @@ import numpy as np
 import xxhash
 
 from aiocache._formats import plain
+from aiocache._process.files import File
 from aiocache._sizes import MIB
 from aiocache.errors import CacheError, CorruptDataError, FormatError
 from aiocache.transfer import _operations, _samplers
@@ -78,18 +80,22 @@ def _holding(backend: Backend) -> Iterator[Hold]:
 
 @contextlib.contextmanager
 def _draft_of(folder: Path) -> Iterator[Path]:
-    """Inside the folder if there is one, since that may be another file system."""
-    prefix = f".{folder.name}.draft-"
-    for place in filter(Path.is_dir, (folder, folder.parent)):
-        for left in place.iterdir():
-            if left.name.startswith(prefix):
-                shutil.rmtree(left, ignore_errors=True)
-    draft = (folder if folder.exists() else folder.parent) / (prefix + secrets.token_hex(8))
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    """Inside the folder if there is one, since that may be another file system. Saves to one folder
+    take turns, as each removes what earlier ones have left."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_name(f".{folder.name}.lock").open("ab") as lock:
+        with contextlib.suppress(OSError):  # A file system without locks.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        drafts = [place / f".{folder.name}.draft" for place in (folder.parent, folder)]
+        for left in drafts:
+            shutil.rmtree(left, ignore_errors=True)
+        (draft := drafts[folder.exists()]).mkdir()
+        try:
+            yield draft
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+            with contextlib.suppress(OSError):  # A child forked meanwhile has the file open too.
+                fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager
@@ -106,6 +112,9 @@ def _publish(draft: Path, folder: Path, name: str) -> None:
         return
     for each in (name, _INDEX):
         (draft / each).replace(folder / each)
+    opened = File(os.open(folder, os.O_RDONLY))
+    with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+        os.fsync(opened.fd)
     for earlier in folder.glob(_ROWS + "[0-9a-f]" * 16):
         if earlier.name != name:
             earlier.unlink(missing_ok=True)
@@ -149,8 +158,11 @@ def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
     """Replace all that the queue holds. After an error or a kill it is as it was."""
     client, folder = get_client(), Path(checkpoint_dir)
     name, description = _read_index(folder / _INDEX)
+    if not (folder / name).exists():
+        raise _damaged(folder / name)
     with (folder / name).open("rb") as file, _holding(backend := client._backend()) as hold:
         saved, pieces, places, sampler = json.loads(_read(file, *description))
+        state = plain.loads(sampler)
         for group in _groups([place[1] for place, _, _ in pieces]):
             columns = [
                 Column(str(n), layout, shapes, [np.frombuffer(_read(file, *at), np.uint8)], at[1])
@@ -158,7 +170,7 @@ def load_checkpoint(checkpoint_dir: str | os.PathLike[str]) -> None:
             ]
             run(_operations.store(backend, Put(hold, 1, None, columns), _operations.TIMEOUT))
         backend.call("restore", hold, saved, [_read(file, *place) for place in places])
-    if (state := plain.loads(sampler)) is not None and _own_sampler(client._sampler) is not None:
+    if state is not None and hasattr(_own_sampler(client._sampler), "load_checkpoint"):
         client._sampler.load_checkpoint(state)
 
 
@@ -194,6 +206,6 @@ def _read(file: BinaryIO, start: int, size: int, checksum: int) -> bytes:
 
 def _damaged(path: object) -> CorruptDataError:
     return CorruptDataError(
-        f"The checkpoint's file {path} has been cut short or changed. The queue is as it was."
+        f"The checkpoint's file {path} is missing, cut short or changed. The queue is as it was."
         " Copy the whole folder again, or load an earlier checkpoint."
     )

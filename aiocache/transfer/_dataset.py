@@ -13,7 +13,7 @@ import numpy as np
 
 from aiocache.transfer import _joining, _operations
 from aiocache.transfer._backend import RAY
-from aiocache.transfer._codec.decode import part_of
+from aiocache.transfer._codec.decode import copy_of, part_of
 from aiocache.transfer._operations import FetchArguments, field_names, text
 from aiocache.transfer._steps import Deadline, run
 from aiocache.transfer.metadata import BatchMeta
@@ -93,7 +93,10 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
     def _stream(self, only_turn: int | None) -> Iterator[tuple[Any, BatchMeta]]:
         """A worker keeps to one turn: the answers to requests left from it are thrown away."""
         if get_worker_info() and self._client._member.address.backend == RAY:
-            raise ValueError("A DataLoader's workers cannot reach Ray. Use num_workers=0.")
+            raise ValueError(
+                "A DataLoader's workers cannot reach Ray. Use num_workers=0, or on one machine"
+                ' init(backend="local").'
+            )
         while self._await_rows(only_turn):
             if self._pending[0][0] is None:
                 self._pending[0] = self._client.get_data(meta := self._pending[0][1]), meta
@@ -164,6 +167,8 @@ class StreamingDataset(IterableDataset):  # type: ignore[misc]
 
     def _take(self, data: Any, meta: BatchMeta) -> None:
         self._taken, size = self._taken + 1, self.micro_batch_size
+        if self._keeps:  # The user may write to what is yielded.
+            data, meta = copy_of(data), meta.copy()
         if self._process_hook is not None:
             self._pending.extend(self._process_hook(data, meta, micro_batch_size=size))
             return

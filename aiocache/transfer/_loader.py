@@ -46,7 +46,7 @@ class StreamingDataLoader(DataLoader):  # type: ignore[misc]
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
         )
-        dataset._keeps = True
+        dataset._keeps = persistent_workers or not num_workers
 
     def reset(self) -> None:
         """Start again with the first batch of this step."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import secrets
 import threading
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from aiocache._process import fork
+from aiocache.errors import CacheWarning
 from aiocache.transfer import _backend, _samplers
 from aiocache.transfer._backend import RAY, Address, Backend
 from aiocache.transfer._ledger.terms import Settings
@@ -48,10 +50,18 @@ class Member:
 
     def serve_metrics(self, port: int) -> None:
         """Unless a member does so already."""
-        from aiocache.transfer._metrics import Metrics
-
-        if self._backend is not None and self._backend.call("endpoint")[0] is None:
-            self._metrics = Metrics(self._backend, port)
+        try:
+            from aiocache.transfer._metrics import Metrics
+        except ImportError:
+            message = 'The queue serves no metrics: install the "metrics" extra.'
+            warnings.warn(message, CacheWarning, stacklevel=3)
+            return
+        if (backend := self._backend) and backend.call("claim_endpoint", backend.owner)[0]:
+            try:
+                self._metrics = Metrics(backend, port)
+            except BaseException:
+                backend.call("serve", backend.owner, None)
+                raise
 
     def close(self) -> None:
         with self._lock():

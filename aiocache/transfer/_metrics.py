@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-try:
-    import prometheus_client
-    from prometheus_client.core import GaugeMetricFamily
-    from prometheus_client.registry import Collector
-except ImportError as error:
-    raise ImportError('Metrics need prometheus_client. Install the "metrics" extra.') from error
+import prometheus_client
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from aiocache.errors import CacheError
 from aiocache.transfer._backend import Backend

@@ -22,7 +22,6 @@ from aiocache.transfer._samplers import (
     RankAwareSampler,
     Ready,
     Repeating,
-    SeqlenBalancedSampler,
 )
 from aiocache.transfer._steps import Deadline, Steps
 from aiocache.transfer.metadata import BatchMeta
@@ -240,7 +239,7 @@ def _request(
     group = sampler.n_samples_per_prompt if isinstance(sampler, GRPOGroupNSampler) else 1
     _samplers.check_groups(size, group)
     rank, number, batch_key = config.get("dp_rank"), config.get("batch_index"), None
-    ranks = sampler.dp_size if type(sampler) is SeqlenBalancedSampler else 0
+    ranks = sampler.dp_size if _samplers.is_balanced(sampler) else 0
     if ranks or isinstance(sampler, RankAwareSampler):
         _samplers.check_rank(rank, number, ranks)
     if isinstance(sampler, Repeating) and rank is not None and number is not None:

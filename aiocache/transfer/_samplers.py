@@ -134,6 +134,8 @@ class SeqlenBalancedSampler(GRPOGroupNSampler):
         **kwargs: Any,
     ) -> Choice:
         """Outside a queue there are no lengths, so each rank gets the next rows."""
+        if isinstance(ready_indexes, Ready):
+            raise TypeError("In a queue, a SeqlenBalancedSampler's sample() cannot be overridden.")
         size, rank = self.n_samples_per_prompt, kwargs.get("dp_rank", 0)
         check_groups(batch_size, size)
         key, total = (task_name, kwargs.get("batch_index", 0)), batch_size * self.dp_size
@@ -207,12 +209,17 @@ def resolve(sampler: Any) -> Any:
 
 
 def is_built_in(sampler: object) -> bool:
-    return type(sampler) in BUILT_IN.values()
+    return type(sampler) in BUILT_IN.values() or is_balanced(sampler)
+
+
+def is_balanced(sampler: object) -> bool:
+    """Only the ledger can deal one batch to all ranks, so it does that for a subclass too."""
+    return getattr(type(sampler), "sample", None) is SeqlenBalancedSampler.sample
 
 
 def describe(sampler: Any) -> list[Any]:
     """What a queue stores of its sampler: enough to make one of ours, or to name the user's."""
-    kind = type(sampler)
+    kind = SeqlenBalancedSampler if is_balanced(sampler) else type(sampler)
     if not is_built_in(sampler):
         return [f"{kind.__module__}.{kind.__qualname__}"]
     names = ("n_samples_per_prompt", "dp_size")

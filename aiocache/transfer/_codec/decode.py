@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Mapping
@@ -59,6 +60,17 @@ def part_of(data: Any, start: int, stop: int) -> Any:
         shapes = [list(row.shape) for row in rows[start:stop]]
         part[name] = _nested(flat, shapes, layout, layout.form == JAGGED)
     return _box(part, stop - start) if arrays.is_tensordict(data) else part
+
+
+def copy_of(data: Any) -> Any:
+    """Of what `assemble` gave. A nested tensor has no deep copy."""
+    boxed, copied = arrays.is_tensordict(data), {}
+    for name, value in data.items():
+        if arrays.library_of(value) == TORCH:
+            copied[name] = value.clone()
+        else:
+            copied[name] = copy.deepcopy(value.tolist() if boxed else value)
+    return _box(copied, len(data)) if boxed else copied
 
 
 def _box(data: dict[str, Any], count: int) -> Any:

@@ -255,7 +255,9 @@ class Ledger:
             self.emit("unlease", claim.lease)
         if claim.partition in self.partitions:
             self.emit("mark", claim.partition, claim.task, claim.rows, CONSUMED if keep else FREE)
-            if claim.batch_key is not None and not keep:
+            if keep or claim.batch_key is None:
+                return
+            if not claim.rows or len(self.partitions[claim.partition].slots_left(claim.rows)):
                 self.emit("remember", claim.partition, claim.task, *claim.batch_key, [])
 
     def release_dead(self, is_alive: Callable[[int], bool]) -> None:
@@ -292,11 +294,17 @@ class Ledger:
         if hold in self.holds:
             self.emit("unhold", hold)
 
+    def claim_endpoint(self, owner: int) -> bool:
+        """Whether this member is to serve the metrics. It gives their address later."""
+        if is_first := not self.endpoints:
+            self.serve(owner, "")
+        return is_first
+
     def serve(self, owner: int, endpoint: str | None) -> None:
         self.emit("endpoint", owner, endpoint)
 
     def endpoint(self) -> str | None:
-        return next(iter(self.endpoints.values()), None)
+        return next(filter(None, self.endpoints.values()), None)
 
     def figures(self) -> tuple[dict[str, Figures], list[int]]:
         """Also the bytes in each tier."""

@@ -8,10 +8,14 @@ could tell the difference. None comes back to a row that has been cleared.
 from __future__ import annotations
 
 import collections
+from typing import Any
 
+from aiocache.transfer._codec.layout import Piece
 from aiocache.transfer._ledger.ledger import Event, Ledger
 from aiocache.transfer._ledger.partition import CONSUMED
+from aiocache.transfer._ledger.terms import Rows
 
+_LAYOUT = Piece._fields.index("layout")
 #: These do the same whether or not other rows have been consumed or cleared by then.
 _INDIFFERENT = frozenset({"add", "put", "custom", "remember"})
 
@@ -36,7 +40,11 @@ def apply_all(ledger: Ledger, events: list[Event]) -> None:
 
     for event in events:
         kind = event[0]
-        if kind == "put" and isinstance(event[1], str):
+        if kind == "put" and not _keeps_layouts(ledger, event[1], event[3]):
+            add_rows()
+            finish()  # Which layout a field then has depends on whether it has rows.
+            ledger.apply(event)
+        elif kind == "put" and isinstance(event[1], str):
             if puts and (event[1] != puts[0][1] or [*event[3]] != [*puts[0][3]]):
                 add_rows()
             puts.append(event)
@@ -51,3 +59,12 @@ def apply_all(ledger: Ledger, events: list[Event]) -> None:
             ledger.apply(event)
     add_rows()
     finish()
+
+
+def _keeps_layouts(ledger: Ledger, rows: Rows | str, pieces: dict[str, list[Any]]) -> bool:
+    for name in (rows,) if isinstance(rows, str) else (name for name, _ in rows):
+        known = ledger.partitions[name].layouts if name in ledger.partitions else {}
+        for field, piece in pieces.items():
+            if known.get(field) != piece[_LAYOUT]:
+                return False
+    return True

@@ -99,6 +99,7 @@ class Journal:
         self._word = word
         self._file: File | None = None
         self._dumped = self._most_pieces = 0
+        self._is_old = False
         self.ledger: Ledger
         #: The head that `ledger` matches. It is 0 while that changes, so that after an exception at
         #: any point the ledger is loaded afresh.
@@ -129,7 +130,7 @@ class Journal:
             else:
                 self.ledger = read_dump(file, self._path(head))
             self._file, self._dumped = file, _HEADER.size + size
-            self._most_pieces = 0
+            self._most_pieces, self._is_old = 0, file.read(0, len(MAGIC)) != MAGIC
             seen = self._dumped
         self._replay(seen & _LENGTH, head)
 
@@ -151,6 +152,10 @@ class Journal:
         """Publish the ledger's outbox. `head` is what the ledger matched before those events."""
         if not self.ledger.outbox:
             self.seen = head
+            return
+        if self._is_old:  # Members that know only that format must be told, and not misread it.
+            self.ledger.outbox.clear()
+            self.start(self.ledger, 0)
             return
         text = to_json(self.ledger.outbox).encode()
         self.ledger.outbox.clear()
@@ -190,7 +195,7 @@ class Journal:
                 medium.unlink(name)
                 if tier == DISK or not is_full(error):
                     raise
-        self.seen = 0
+        self.seen, self._is_old = 0, False
         self.ledger, self._file, self._dumped, self._most_pieces = ledger, file, length, 0
         self.seen = self._word[0] = head | length
         for medium in self._media:  # The one before that too, in case its successor's writer died.

@@ -7,6 +7,7 @@ import json
 import pickle
 import random
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -115,8 +116,13 @@ def test_any_selection_of_any_kind_of_field_comes_back(client, kind):
             kinds.check(kind, data, [rows[n] for n in chosen])
 
 
-def test_ranks_get_whole_groups_of_about_one_length(join):
-    client = join(sampler=tq.SeqlenBalancedSampler(2, 2))
+class Derived(tq.SeqlenBalancedSampler):
+    pass
+
+
+@pytest.mark.parametrize("kind", [tq.SeqlenBalancedSampler, Derived])
+def test_ranks_get_whole_groups_of_about_one_length(join, kind):
+    client = join(sampler=kind(2, 2))
     meta = client.put(numbered(0, 8), partition_id="p")
     meta.update_custom_meta([{"total_lengths": n} for n in (9, 9, 8, 8, 2, 2, 1, 1)])
     client.set_custom_meta(meta)
@@ -161,9 +167,17 @@ def test_a_checkpoint_brings_back_rows_keys_and_what_was_consumed(client, tmp_pa
     for name in client.get_partition_list():
         client.clear_partition(name)
     tq.save_checkpoint(folder)
-    assert len(list(folder.iterdir())) == 2 and len(list(folder.parent.iterdir())) == 1
+    assert len(list(folder.iterdir())) == 2 and not list(folder.parent.glob("*draft"))
     put("a"), tq.load_checkpoint(folder)
     assert tq.kv_list() == {}
+
+
+def test_saves_to_one_folder_take_turns(client, tmp_path):
+    put("a", 1)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(tq.save_checkpoint, [tmp_path / "saved"] * 20))
+    put("a", 2), tq.load_checkpoint(tmp_path / "saved")
+    assert values("a") == [1]
 
 
 def test_another_queues_checkpoint_never_answers_to_this_ones_metadata(join, tmp_path):

@@ -247,7 +247,7 @@ def test_a_killed_save_leaves_the_last_checkpoint(client, tmp_path, existing):
             tq.load_checkpoint(folder)
             assert keyed_state() in (states if killed else states[-1:])
         tq.save_checkpoint(folder)
-        assert len(list(folder.parent.rglob("*"))) == 3
+        assert len(list(folder.parent.rglob("*"))) == 4
         if not killed:
             break
     client.clear_partition("p")

@@ -46,7 +46,8 @@ class Model:
         field, count = self.chance.choice("ab"), len(old) or self.chance.randint(1, 9)
         block = self.ledger.storage.next_block
         self.ledger.emit("reserve", 0, 64, 5)
-        pieces = {field: Piece(block, 0, 64, 0, "dense numpy int8 0", None)}
+        layout = self.chance.choice(["dense numpy int8 0"] * 3 + ["values   0"])
+        pieces = {field: Piece(block, 0, 64, 0, layout, None)}
         first = self.ledger.put([("p", old)] if old else "p", count, None, pieces)
         for position, row in enumerate(old or range(first, first + count)):
             self.cells.setdefault(row, {})[field] = block, position
@@ -114,3 +115,13 @@ def test_against_a_model(seed, monkeypatch):
     for action in model.chance.choices(actions, [9, 8, 6, 2 + seed % 4, 4, 1], k=700):
         action()
         model.check()
+
+
+def test_a_replay_agrees_on_what_a_field_holds():
+    ledger, copy = Ledger(Settings(1, [], False)), Ledger(Settings(1, [], False))
+    ledger.emit("reserve", 0, 640, 0)
+    for layout in ("dense numpy int8 0", "values   0"):
+        ledger.clear_rows([("p", [0])])
+        ledger.put("p", 1, None, {"x": Piece(1, 0, 64, 0, layout, None)})
+    apply_all(copy, through_json(ledger.outbox))
+    assert copy.partitions["p"].layouts == ledger.partitions["p"].layouts == {"x": "values   0"}

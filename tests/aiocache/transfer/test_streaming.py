@@ -93,3 +93,12 @@ def test_kept_batches_are_split_by_rows(client, kind):
     dataset = tq.StreamingDataset(None, 5, 2, ["f"], "p", "t", 0, True)
     for at, (data, _) in zip((0, 2, 4), tq.StreamingDataLoader(dataset), strict=True):
         kinds.check(kind, data, rows[at : at + 2])
+
+
+def test_a_write_to_a_batch_is_not_repeated(client):
+    client.put(numbered(0, 2), partition_id="p")
+    loader = tq.StreamingDataLoader(tq.StreamingDataset(None, 2, 2, ["x"], "p", "t", 0, True))
+    for data, _ in loader:
+        data["x"] += 5
+    loader.reset()
+    assert take(loader, 9) == [0, 1]
