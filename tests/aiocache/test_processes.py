@@ -1,6 +1,7 @@
 """Threads, forks, spawns, signals and exits."""
 
 import concurrent.futures
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -143,6 +145,13 @@ def test_a_forgotten_handle_lets_go_of_everything(origin, directory):
     until(lambda: gc.collect() is None or set(os.listdir("/proc/self/fd")) <= before)
 
 
+def all_asleep(pid):
+    with contextlib.suppress(OSError):  # A thread has just ended.
+        states = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+        return all(state.rpartition(") ")[2].startswith("S") for state in states)
+    return False
+
+
 ENDINGS = {
     "get": "cache.get(urls[-1])",
     "stream": "list(cache.stream(urls))",
@@ -178,6 +187,8 @@ def test_a_signal_ends_the_job_promptly_and_leaks_nothing(origin, directory, how
     env = {**os.environ, "PYTHONWARNINGS": "ignore:resource_tracker"}
     process = python(code, directory, *urls, start_new_session=True, env=env)
     origin.wait_for(lambda: origin.requests("/never"), 90)
+    # Python loses a KeyboardInterrupt that lands in a weak reference's callback.
+    until(lambda: all_asleep(process.pid))
     os.killpg(process.pid, number)
     said = "interrupted\n" if number == signal.SIGINT else ""
     assert process.communicate(timeout=20) == (said, "")
