@@ -16,8 +16,10 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
 
+# A campaign has eight workers and a time limit, so it gets the machine to itself.
 test-slow: .venv/.dev
-	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m slow --ignore tests/chaos $(ARGS)
+	$(BIN)/pytest tests/chaos
 
 # The S3 and Azure servers and the browser. Without them `make test` skips what needs them.
 test-tools:

@@ -11,9 +11,9 @@ from tests.chaos.board import SUPERVISOR
 from tests.stores.helpers import flip
 from tests.support import own_folder
 
-_FILES = {"*.seg": 70, "*.bin": 20, "index": 5, "table": 4, "cache.json": 1}
-_HARMS = {"flipped": 6, "cut": 2, "deleted": 2}
-COUNTS = [*(f"files {harm}" for harm in _HARMS), "folders removed"]
+FILES = {"*.seg": 70, "*.bin": 20, "index": 5, "table": 4, "cache.json": 1}
+HARMS = {"flipped": 6, "cut": 2, "deleted": 2}
+COUNTS = [*(f"files {harm}" for harm in HARMS), "folders removed"]
 
 
 class Saboteur:
@@ -23,8 +23,8 @@ class Saboteur:
         self._chance = random.Random(f"saboteur {stage.seed}")
 
     def strike(self):
-        [pattern] = self._chance.choices(list(_FILES), _FILES.values())
-        [harm] = self._chance.choices(list(_HARMS), _HARMS.values())
+        [pattern] = self._chance.choices(list(FILES), FILES.values())
+        [harm] = self._chance.choices(list(HARMS), HARMS.values())
         # The file may be gone or empty by now, or the truce may hold.
         with contextlib.suppress(OSError, IndexError, ValueError):
             path = self._chance.choice(sorted(self._folder.glob(pattern)))

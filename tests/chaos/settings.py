@@ -17,6 +17,7 @@ from aiocache.stores.blobs import blob
 from aiocache.stores.ipc import membership, reaper
 from aiocache.stores.log import index, log, policy
 from aiocache.video._log import GopLog
+from tests.chaos import saboteur
 from tests.stores.test_mounts import UNSHARE, fill_up, may_mount, mount
 from tests.support import MB
 
@@ -120,6 +121,8 @@ def _break_the_checksum():
 
 
 def _break_the_block_checksum():
+    """Other harm removes large files too soon for a flipped bit in one to be read."""
+    saboteur.FILES, saboteur.HARMS = {"*.bin": 1}, {"flipped": 1}
     blob.Blob._checksums = lambda self, offset, data: array("Q", [1] * -(-len(data) // blob.BLOCK))
 
 
