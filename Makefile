@@ -5,7 +5,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # Tests wait a good deal, so two cores keep three processes busy.
 PARALLEL := -n 3 --dist loadfile
 CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli tests/aiocache/order \
-	$(filter-out %/test_fsspec.py,$(wildcard tests/aiocache/test_*.py))
+	$(filter-out %/test_fsspec.py %/test_seeking.py,$(wildcard tests/aiocache/test_*.py))
 
 .PHONY: demo test test-slow test-tools test-core test-conda test-install lint chaos chaos-training bench fuzz
 

@@ -58,8 +58,8 @@ def epoch(dataset, batch_sampler):
         worker.join()
 
 
-def train(name: str, urls: list[str], origin: Origin, cache: SyncCache) -> None:
-    dataset = UrlDataset(urls, cache=cache, transform=decode)
+def train(name: str, dataset: UrlDataset, origin: Origin) -> None:
+    cache = dataset.cache
     before, asked, began = cache.stats(), origin.requests, time.perf_counter()
     count = sum(map(len, epoch(dataset, Lookahead(ShuffledBatches(), dataset))))
     rate, after = count / (time.perf_counter() - began), cache.stats()
@@ -80,10 +80,12 @@ def main() -> None:
         with Origin(images, LATENCY) as origin:
             urls = [f"{origin.url}/{number}.jpg" for number in range(IMAGES)]
             with SyncCache(directory, policy="epoch") as cache:
-                train("epoch 1", urls, origin, cache)
-                train("epoch 2", urls, origin, cache)
+                dataset = UrlDataset(urls, cache=cache, transform=decode)
+                train("epoch 1", dataset, origin)
+                train("epoch 2", dataset, origin)
             with SyncCache(directory, policy="epoch") as cache:
-                train("a new job's first", urls, origin, cache)
+                train("a new job's first", UrlDataset(urls, cache=cache, transform=decode), origin)
+        print("\nA new job asks whether each image has changed, and downloads none that has not.")
 
 
 if __name__ == "__main__":

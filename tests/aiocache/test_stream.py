@@ -74,7 +74,8 @@ def test_a_run_of_larger_objects_waits_outside_memory(origin, open_cache, monkey
         [engine] = cache._handle._engines.values()
         until(lambda: not (engine.scheduler.waiting or engine.scheduler._running()))
         until(lambda: tracemalloc.get_traced_memory()[0] < 20 * MB, timeout=5)
-        assert sum(map(cache.contains, large)) == (3 if framing == "length" else 30)
+        # The next to be read is always let in, even if its reply finds the window full.
+        assert sum(map(cache.contains, large)) in ((3, 4) if framing == "length" else (30,))
     finally:
         tracemalloc.stop()
     assert dict(stream) == large

@@ -54,7 +54,7 @@ def test_a_url_signed_anew_is_a_hit(origin, cache, query):
 
 
 def test_what_the_vendors_libraries_sign_is_recognised():
-    import boto3
+    boto3 = pytest.importorskip("boto3")
     from azure.storage.blob import generate_blob_sas
     from botocore.config import Config
 
