@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import time
 from pathlib import Path
 
 from aiocache.stores.folder import Folder, resolve
 from aiocache.stores.ipc import control_block
 from aiocache.stores.ipc.locks import LockFile
+from aiocache.stores.queues import NAMED
 from aiocache.video._attachment import name_of
 from tests.chaos.board import WORKERS
 from tests.stores.helpers import margin
@@ -92,13 +94,21 @@ class Watch:
                             names.append(path.name.removesuffix(control_block.CONTROL))
         return tuple(names)
 
+    def _stay_for_a_full_disk(self, left):
+        """A named queue's rows stay in shared memory if the disk cannot take them."""
+        if not all(path.name.startswith(f"aiocache-{NAMED}") for path in left):
+            return False
+        return shutil.disk_usage(self._stage.directory.parent).free < allocated(left)
+
     def check_leftovers(self, when, but=()):
         deadline = time.monotonic() + self._patience
         while left := [path for path in self.leftovers() if not path.name.startswith(but)]:
             if time.monotonic() > deadline:
                 break
             time.sleep(0.02)
-        if left:
+        if left and self._stay_for_a_full_disk(left) and not self._board.closing:
+            print("The disk is full, so the queue's rows have stayed in shared memory.")
+        elif left:
             self._board.report("left in /dev/shm", f"{when}: {[path.name for path in left]}")
         for path in left:
             path.unlink(missing_ok=True)
