@@ -191,7 +191,7 @@ class Lane:
             return self.count("damaged faster than mended")
         if isinstance(error, StoreFull) and self.worker.stage.setting.explains(str(error)):
             return self.count("gop store full")
-        if self.worker.stage.setting.fills_shm and queueing.NO_ROOM.match(str(error)):
+        if self.worker.stage.setting.needs_mounts and queueing.NO_ROOM.match(str(error)):
             return self.count("no room to open the queue")
         return self.report("unexpected exception", "".join(traceback.format_exception(error)))
 
