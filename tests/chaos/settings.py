@@ -42,10 +42,6 @@ class Setting:
     def needs_mounts(self):
         return self.warning is not None
 
-    @property
-    def fills_shm(self):
-        return self.needs_mounts and not self.disk
-
     def prepare(self, folder):
         """Returns the cache's directory, and the file that is now and then to fill its medium."""
         (folder / "disk").mkdir()
