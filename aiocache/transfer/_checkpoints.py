@@ -142,7 +142,7 @@ def _write_rows(backend: Backend, hold: Hold, file: BinaryIO, sampler: str) -> l
     ledger.release_dead(lambda owner: False)  # Leased rows go back to their tasks.
     numbers, pieces = sorted(ledger.storage.pieces), []
     for group in _groups([ledger.storage.pieces[number].size for number in numbers]):
-        found, reader = backend.locate("whole", numbers[group])
+        found, reader = backend.locate("locate_pieces", numbers[group])
         for piece, _, _ in found[""]:
             pieces.append(
                 [write(reader.view(piece, 0, piece.size).data), piece.layout, piece.shapes]

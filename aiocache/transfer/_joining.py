@@ -54,7 +54,7 @@ def init(
 def get_client() -> TransferQueueClient:
     """The client of the queue that this process, or else an ancestor, last joined."""
     if _client is None:
-        if not (os.environ.get("AIOCACHE_QUEUE") or _inherited()):
+        if not _has_a_queue_to_join():
             raise CacheError("This process is in no queue. Call aiocache.transfer.init() first.")
         init()
     assert _client is not None
@@ -63,10 +63,14 @@ def get_client() -> TransferQueueClient:
 
 def get_metrics_endpoint() -> str | None:
     """`host:port` of the queue's Prometheus metrics, or None if no member serves them."""
-    if _client is None and not (os.environ.get("AIOCACHE_QUEUE") or _inherited()):
+    if _client is None and not _has_a_queue_to_join():
         return None
     endpoint: str | None = get_client()._backend().call("endpoint")[0]
     return endpoint
+
+
+def _has_a_queue_to_join() -> bool:
+    return bool(os.environ.get("AIOCACHE_QUEUE") or _inherited())
 
 
 def close() -> None:

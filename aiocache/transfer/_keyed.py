@@ -19,8 +19,12 @@ Names = Iterable[str] | str
 Tag = Mapping[str, Any]
 
 
+def _as_list(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
 def _keys(keys: Names, partition: str) -> Keys:
-    listed = [text(key, "A key") for key in ([keys] if isinstance(keys, str) else keys)]
+    listed = [text(key, "A key") for key in _as_list(keys)]
     return Keys(text(partition, "partition_id"), listed)
 
 
@@ -76,12 +80,12 @@ def put(
 
 def get(backend: Backend, keys: Names, partition: str, fields: Names | None) -> Any:
     wanted = _some_keys(keys, partition)
-    names = None if fields is None else field_names([fields] if isinstance(fields, str) else fields)
+    names = None if fields is None else field_names(_as_list(fields))
     return _operations.read(backend, len(wanted.keys), True, "locate_keys", wanted, names)
 
 
 def get_by_meta(backend: Backend, meta: KVBatchMeta, fields: Names | None) -> Any:
-    names = meta.fields if fields is None else [fields] if isinstance(fields, str) else [*fields]
+    names = meta.fields if fields is None else _as_list(fields)
     if unknown := sorted({*(names or ())} - {*(meta.fields or ())}):
         raise ValueError(f"This KVBatchMeta lacks the fields {unknown}. It has {meta.fields}.")
     return get(backend, meta.keys, text(meta.partition_id, "partition_id"), names)

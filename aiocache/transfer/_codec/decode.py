@@ -95,12 +95,9 @@ def _field(runs: list[Run], count: int, reader: Reader, keyed: bool) -> Any:
         return flat.reshape(count, *layout.shape)
     shapes = [shape for run in runs for shape in run.shapes()]
     if keyed and tensors and not any(shapes):
-        return flat
-    if (
-        tensors
-        and (keyed or layout.form != LISTED)
-        and {*map(len, shapes)} == {len(shapes[0]) or -1}
-    ):
+        return flat  # Each row is a scalar.
+    can_nest = len(shapes[0]) > 0 and len(set(map(len, shapes))) == 1
+    if tensors and can_nest and (keyed or layout.form != LISTED):
         return _nested(flat, shapes, layout, keyed or layout.form != STRIDED)
     return _split(flat, shapes)
 

@@ -362,8 +362,8 @@ class Ledger:
                 raise ValueError(f"Field {field!r} has another dtype in each of these partitions.")
         return found
 
-    def whole(self, numbers: list[int]) -> dict[str, list[Run]]:
-        """Where these pieces are."""
+    def locate_pieces(self, numbers: list[int]) -> dict[str, list[Run]]:
+        """For a checkpoint, which copies whole pieces: runs of no rows, under no field's name."""
         return {"": [Run(self.storage.pieces[number], 0, 0) for number in numbers]}
 
     def clear_rows(self, rows: Rows) -> None:
