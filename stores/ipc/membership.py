@@ -185,13 +185,15 @@ def leftovers(*, remove: bool = False) -> dict[str, int]:
 
 
 def abandoned(
-    name: str, *, remove: bool, as_reaper: bool = False, finish: Callable[[], object] = bool
+    name: str, *, remove: bool, as_reaper: bool = False, finish: Callable[[], object] | None = None
 ) -> bool:
     """Memory that has a reaper is left to it, since it will first finish the writes to disk.
     `finish` runs just before the removal, while nobody can join."""
     medium = SharedMedium(name)
     try:
-        locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT if remove else 0))
+        # A control block is made only to lock what is left. A group that has just gone gets none.
+        has_work = remove and (finish is not None or set(medium.names()) - {CONTROL})
+        locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT if has_work else 0))
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:
@@ -204,7 +206,8 @@ def abandoned(
             return False
         if remove and _is_linked(locks):
             try:
-                finish()
+                if finish is not None:
+                    finish()
             finally:
                 _remove(medium)
         return True

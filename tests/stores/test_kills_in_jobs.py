@@ -185,6 +185,24 @@ def test_the_only_process_killed_at_each_step_of_opening_and_closing(directory, 
         shutil.rmtree(directory)
 
 
+def test_a_sweep_makes_no_file_for_a_cache_that_has_just_closed(directory):
+    """Another job saw its files a moment ago."""
+    with SyncCache(directory, **ROOMY) as cache:
+        fill(cache, ["k"])
+    name = folder.Folder(folder.resolve(directory)).machine_name()
+    for step in itertools.count():
+
+        def sweep(step=step):
+            at_lines(membership)(step)
+            membership.abandoned(name, remove=True)
+
+        with Child(sweep) as child:
+            outcome = child.wait()
+        assert not shm_files(directory)
+        if outcome == "done":
+            break
+
+
 def gop(number):
     return value(number, 40 * KB)
 
