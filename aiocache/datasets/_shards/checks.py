@@ -2,8 +2,8 @@
 checksum holds, that no sample's members lie apart, and that the shard fits its manifest.
 
 That takes a pass over the shard. Its *verdict* is kept in the cache under the shard's version, so a
-machine makes that pass once. A plain shard that is still downloading is not waited for: a `Watch`
-checks what it can as the stream goes, and leaves the verdict at the end.
+machine makes that pass once. A plain shard that is still downloading is not waited for while its
+samples look whole: a `Watch` checks it as the stream goes, and leaves the verdict at the end.
 """
 
 from __future__ import annotations
@@ -173,6 +173,16 @@ class Checker:
             tiers, key = self._client.tiers, _key(listed, shard.target, rules, stamp)
             tiers.store(tiers.entry(key, json.dumps(verdict).encode()), tiers.version(key))
 
+    async def wait_for_verdict(self, listed: ShardInfo, shard: Shard) -> None:
+        """Raise if members of a plain shard that is still downloading lie apart. Damage is left for
+        the stream to report in its place."""
+        try:
+            verdict = await self._scan(listed, shard, self._rules[-1])
+        except FormatError:
+            return
+        if verdict.apart is not None:
+            raise verdict.apart.error(shard.shown)
+
     async def passed(self, listed: ShardInfo, shard: Shard, samples: int) -> None:
         """A `Watch` has seen all of it."""
         if not self.naming.has_functions:
@@ -237,7 +247,7 @@ def _misfit(listed: ShardInfo, shard: Shard, verdict: Verdict) -> Exception | No
 
 class Watch:
     """Checks a shard as a stream reads it. With a `table`, no sample passes that is not the one
-    which was indexed. Without, members that lie apart show only when their key comes back."""
+    which was indexed. Without, a sample that looks incomplete waits for the whole shard's check."""
 
     def __init__(
         self, checker: Checker, listed: ShardInfo, shard: Shard, table: SampleTable | None
@@ -248,9 +258,17 @@ class Watch:
     def begin(self, start: int, stop: int | None) -> None:
         self._log = KeyLog(self._checker.naming)
         self._is_whole = not start and stop is None
+        self._may_wait = self._table is None and stop is None
         self._number = 0 if self._table is None else self._table.number_from(start)
 
-    def see(self, members: Members) -> None:
+    async def see(self, members: Members) -> None:
+        """Before any of these members is given."""
+        await self._shard.client.blocking(self._log_members, members)
+        if self._may_wait and not self._log.looks_whole:
+            self._may_wait = False
+            await self._checker.wait_for_verdict(self._listed, self._shard)
+
+    def _log_members(self, members: Members) -> None:
         """Only a tar's size is compared, so that an error page is reported as what it is."""
         if misfit := _misfit(self._listed, self._shard, Verdict(None)):
             raise misfit

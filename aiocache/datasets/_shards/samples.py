@@ -310,7 +310,7 @@ class SampleStream:
             )
         while not self._waiting and (found := await self._parsing(self._scanner.next())):
             if self._watch is not None and found[0].names:
-                await self._shard.client.blocking(self._watch.see, found[0])
+                await self._watch.see(found[0])
             slicer = _slicer_for(*found, self._shard, self._views)
             self._waiting.extend((some, slicer) for some in _pieces(found[0], slicer))
         return bool(self._waiting)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,16 +22,16 @@ from aiocache._process.tasks import each_of
 from aiocache.datasets._on_error import Skipping
 from aiocache.datasets._shards.assignment import Assignment, ShardPart
 from aiocache.datasets._shards.checks import Checker, Watch
-from aiocache.datasets._shards.indexer import Indexer, miscounted, outdated
+from aiocache.datasets._shards.indexer import Indexer, miscounted
 from aiocache.datasets._shards.manifest import ShardInfo
 from aiocache.datasets._shards.samples import SampleStream, ShardPrefetcher
 from aiocache.datasets._shards.shard import Shard
 from aiocache.datasets._shards.sources import RangeBytes
-from aiocache.errors import CorruptDataError
+from aiocache.errors import CorruptDataError, FormatError
 from aiocache.fetchers.urls import redact
 
-#: A shard's number, and where a sample starts and stops in it.
-SampleSpan = tuple[int, int, int]
+#: A shard's number, where a sample starts and stops in it, and the sample's `_mark`.
+SampleSpan = tuple[int, int, int, int]
 
 _RANGES_AT_ONCE = 256
 
@@ -45,6 +46,9 @@ class Cursor:
     offset: int = -1
     #: The size of the shard in which that offset was found, if it is known.
     size: int | None = None
+    #: Where the sample before it starts, or -1 if that is not known, and its `_mark`.
+    previous: int = -1
+    mark: int = 0
     #: Samples still to read, or -1 for all that there are.
     left: int = -1
     #: Compressed shards among those read, which range requests cannot serve.
@@ -129,19 +133,23 @@ class AssignmentReader:
             cursor.compressed.append(number)
         start, skip = self._start_of(listed, shard)
         stream = SampleStream(shard, watch, self._indexer.naming, self._views, start)
-        position = cursor.sample - skip
-        for sample, end in _samples_and_ends(stream):
+        position, found = cursor.sample - skip, _samples_and_ends(stream)
+        if cursor.offset >= 0 and skip:
+            _expect(found, shard, (number, start, cursor.offset, cursor.mark))
+            start, position = cursor.offset, cursor.sample
+        for sample, end in found:
             head, start, position = start, end, position + 1
             if count is not None and (position == count) != stream.has_ended:
                 raise miscounted(listed, position if stream.has_ended else f"more than {count}")
             if position <= cursor.sample:
                 continue
             cursor.sample, cursor.offset, cursor.size = position, start, shard.size
+            cursor.previous, cursor.mark = head, _mark(sample)
             if stream.has_ended or position == stop:
                 self._next_part()  # Now, so that a run resumed from here never opens this shard.
             if (position - 1) % assignment.sharers == assignment.turn:
                 cursor.left -= cursor.left > 0
-                yield sample, (number, head, start)
+                yield sample, (number, head, start, cursor.mark)
             if stream.has_ended:
                 return
             if not cursor.left or position == stop:
@@ -157,11 +165,8 @@ class AssignmentReader:
         if cursor.offset >= 0:
             # In another version of a shard, an offset may well lead to the middle of a sample.
             if len({cursor.size, shard.size} - {None}) > 1:
-                shard.is_bad = True  # It may be the cached copy that is out of date.
-                raise CorruptDataError(
-                    f"{shard.shown} has changed since the state was saved. Start at the next epoch."
-                )
-            return cursor.offset, 0
+                raise _changed(shard)
+            return (cursor.offset, 0) if cursor.previous < 0 else (cursor.previous, 1)
         table = drive(self._checker.table(listed, shard)) if cursor.sample else None
         if table is None or cursor.sample >= table.count:
             return 0, cursor.sample
@@ -183,7 +188,7 @@ class AssignmentReader:
                         (self._checker.watch if ranges else self._checker.check)(listed, shard)
                     )
                     for span in some:
-                        found[span] = self._sample_at(listed, shard, watch, span)
+                        found[span] = self._sample_at(shard, watch, span)
             except Exception as error:
                 found = {**dict.fromkeys(some, error), **found}
         # Padding may put one sample in the buffer twice, and a transform may change it.
@@ -206,14 +211,13 @@ class AssignmentReader:
         held = dict(indexer.run(lambda: each_of(fetch, spans, _RANGES_AT_ONCE)))
         return RangeBytes(self._client, listed.url, held)
 
-    def _sample_at(
-        self, listed: ShardInfo, shard: Shard, watch: Watch | None, span: SampleSpan
-    ) -> Any:
-        stream = SampleStream(shard, watch, self._indexer.naming, self._views, *span[1:])
-        found = [sample for sample, _ in _samples_and_ends(stream)]
-        if len(found) != 1:
-            raise outdated(listed)
-        return found[0]
+    def _sample_at(self, shard: Shard, watch: Watch | None, span: SampleSpan) -> Any:
+        stream = SampleStream(shard, watch, self._indexer.naming, self._views, *span[1:3])
+        found = _samples_and_ends(stream)
+        sample = _expect(found, shard, span)
+        if next(found, None) is not None:
+            raise _changed(shard)
+        return sample
 
     def close(self) -> None:
         self._ahead.close()
@@ -223,6 +227,34 @@ def _samples_and_ends(stream: SampleStream) -> Iterator[Any]:
     while (runs := drive(stream.next())) is not None:
         for run in runs:
             yield from zip(run.samples, run.ends, strict=True)
+
+
+def _mark(sample: Any) -> int:
+    """A checksum of its key, by which a resumed pass knows it again. 0 matches any sample."""
+    if type(sample) is not dict:
+        return 0
+    return zlib.crc32(sample["__key__"].encode("utf-8", "surrogatepass"))
+
+
+def _expect(found: Iterator[Any], shard: Shard, span: SampleSpan) -> Any:
+    """The next sample, which must be the one that was at `span` when the state was saved."""
+    _, head, stop, mark = span
+    try:
+        sample, end = next(found, (None, -1))
+    except FormatError as error:
+        if error.offset != head:
+            raise
+        raise _changed(shard) from error
+    if end < 0 or (mark and (mark, stop) != (_mark(sample), end)):
+        raise _changed(shard)
+    return sample
+
+
+def _changed(shard: Shard) -> CorruptDataError:
+    shard.is_bad = True  # It may be the cached copy that is out of date.
+    return CorruptDataError(
+        f"{shard.shown} has changed since the state was saved. Start at the next epoch."
+    )
 
 
 @dataclass
@@ -239,13 +271,17 @@ class Progress:
         cursor = {**vars(self.cursor), "compressed": list(self.cursor.compressed)}
         cursor["leg"] = cursor.pop("part")
         counts = {"drawn": self.drawn, "given": self.given, "stopped": self.stopped}
-        return {"cursor": cursor, "places": list(itertools.chain(*self.spans)), **counts}
+        places = list(itertools.chain(*self.spans))
+        marks = places[3::4]
+        del places[3::4]
+        return {"cursor": cursor, "places": places, "marks": marks, **counts}
 
     @classmethod
     def load(cls, saved: dict[str, Any]) -> Progress:
         numbers, fields = iter(saved["places"]), dict(saved["cursor"])
         fields.update(part=fields.pop("leg"), compressed=list(fields["compressed"]))
-        spans = list(zip(numbers, numbers, numbers, strict=True))
+        marks = saved.get("marks") or [0] * (len(saved["places"]) // 3)  # Format 1 has none.
+        spans = list(zip(numbers, numbers, numbers, marks, strict=True))
         return cls(Cursor(**fields), spans, saved["drawn"], saved["given"], saved["stopped"])
 
 

@@ -1,6 +1,7 @@
 """What a stream makes sure of before it gives out a shard's samples."""
 
 import gzip
+import itertools
 import json
 import lzma
 import os
@@ -21,7 +22,7 @@ from aiocache.datasets._shards.index import ListingWriter, SampleTable, build_ta
 from aiocache.datasets._shards.tools import write_manifest
 from tests.origin import Reply
 from tests.shards import COMPRESSORS, key_of, plain, publish, samples_of, serve, shard_of, tar_of
-from tests.support import KB, in_forks, until
+from tests.support import KB, MB, in_forks, until
 
 STREAMS = [iter_samples, ShardDataset]
 PACKS = {
@@ -139,12 +140,17 @@ def unsorted(count):
     return tar_of([(f"{n}.{kind}", b"x") for kind in ("jpg", "cls") for n in range(count)])
 
 
-@pytest.mark.parametrize("place", ["local", "cached", "gzip", "manifest", "old manifest"])
+@pytest.mark.parametrize(
+    "place", ["local", "cached", "downloading", "gzip", "manifest", "old manifest"]
+)
 def test_members_that_lie_apart_are_found_before_any_sample(open_cache, origin, tmp_path, place):
     cache, data = open_cache(), unsorted(5000)
     (url := tmp_path / "a.tar").write_bytes(data)
     if place == "cached":
         cache.prefetch([url := origin.add("/a.tar", data)])
+    elif place == "downloading":
+        url = origin.add("/a.tar", data, Reply(pause_at=512 * KB, resume=(go := threading.Event())))
+        threading.Timer(0.3, go.set).start()
     elif place == "gzip":
         url = origin.add("/a.tar", gzip.compress(data, 1))
     elif "manifest" in place:
@@ -171,14 +177,31 @@ def test_the_naming_decides_what_lies_apart(cache, tmp_path):
 
 
 def test_a_downloading_shard_reports_a_key_that_comes_back_from_any_distance(cache, origin):
-    header = tar_of([("00000.cls", b"")])[:512]
-    names = [f"{n}.jpg" for n in range(3000)]
-    data = tar_of([*((name, b"") for name in names), ("1500.cls", b"")])
+    names = [f"{n}.{kind}" for n in range(1500) for kind in ("cls", "jpg")]
+    data = tar_of([*((name, b"") for name in names), ("700.txt", b"")])
     resume = threading.Event()
-    url = origin.add("/a.tar", header + data, Reply(pause_at=512 * KB, resume=resume))
+    url = origin.add("/a.tar", data, Reply(pause_at=512 * KB, resume=resume))
     next(stream := iter_samples(url, cache=cache))
     resume.set()
-    until_error(stream, FormatError, f"offset {3001 * 512}: .*'1500' are not next")
+    until_error(stream, FormatError, f"offset {3000 * 512}: .*'700' are not next")
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("kinds", [["jpg"], ["cls jpg", "cls jpg txt"]])
+@pytest.mark.parametrize("budget", [None, MB])
+def test_a_sound_shard_that_looks_scattered_is_read_whole(
+    open_cache, origin, stream, kinds, budget
+):
+    samples = [
+        {"__key__": str(n), **dict.fromkeys(kinds[n % len(kinds)].split(), b"%d" % n * KB)}
+        for n in range(3000)
+    ]
+    go = threading.Event()
+    url = origin.add("/a.tar", shard_of(samples), Reply(pause_at=512 * KB, resume=go))
+    threading.Timer(0.2, go.set).start()
+    cache = open_cache(shared=budget, disk=budget)
+    assert plain(stream(url, cache=cache)) == samples
+    assert len(origin.log) == 1
 
 
 @given(
@@ -205,6 +228,9 @@ def test_a_stream_and_an_index_agree_on_what_lies_apart(runs, folder, step):
         log.apart(False)
     assert (log.apart(True) is not None) == table.is_scattered
     assert table.is_scattered or log.samples == table.count
+    keys = [name.rpartition(".")[0] for name in names]
+    lengths = {*[len(list(run)) for _, run in itertools.groupby(keys)][:-1]}
+    assert log.looks_whole == (len(lengths) < 2 and 1 not in lengths)
 
 
 def relabelled(count, size):

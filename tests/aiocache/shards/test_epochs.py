@@ -307,6 +307,34 @@ def test_a_shard_that_has_changed_is_not_entered_midway(cache, tmp_path, sit):
         next(iter(counted))
 
 
+@pytest.mark.parametrize("change", ["reordered", "shifted", "relabelled"])
+@pytest.mark.parametrize("buffer_size", [1, 8])
+@pytest.mark.parametrize("taken", [3, 30])
+def test_resuming_in_a_replaced_shard_of_the_same_size(cache, origin, change, buffer_size, taken):
+    """After 30, with a buffer, the shard has been read to its end and only the buffer needs it."""
+    samples = samples_of(34, 600)
+    url = origin.add("/a.tar", data := shard_of(samples))
+    options = {"cache": cache, "shuffle": True, "buffer_size": buffer_size}
+    before = list(itertools.islice(dataset := ShardDataset(url, **options), taken))
+    if change == "reordered":
+        samples.reverse()
+    elif change == "shifted":
+        samples[0]["jpg"], samples[-1]["jpg"] = bytes(1100), bytes(100)
+    else:
+        samples = [{**each, "cls": b"X"} for each in samples]
+    origin.add("/a.tar", replaced := shard_of(samples))
+    assert len(replaced) == len(data)
+    resumed = ShardDataset(url, **options)
+    resumed.load_state_dict(dataset.state_dict())
+    if change == "relabelled":
+        after = list(resumed)
+        assert sorted(map(key_of, before + after)) == list(map(key_of, samples))
+        assert {each["cls"] for each in after} == {b"X"}
+    else:
+        with pytest.raises(CorruptDataError, match="has changed since the state was saved"):
+            list(resumed)
+
+
 def test_a_repeated_extension_costs_one_sample_and_not_its_shard(cache, origin):
     url = origin.add("/a.tar", tar_of([(f"{key}.x", b"") for key in "abbc"]))
     options = {"cache": cache, "transform": key_of}
