@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import re
 import shutil
@@ -332,7 +333,7 @@ def lru_cleanup(
     first for whose file `keyfn` is lowest. Files in use stay, and so do all that are not ours."""
     if cache_size < 0 or not folder.Folder(_directory(cache_dir)).exists():
         return
-    for size in trim(Client.of(_cache(-1, cache_dir, None, sized=False)).tiers, cache_size, keyfn):
+    for size in trim(Client.of(_cache(math.inf, cache_dir, None)).tiers, cache_size, keyfn):
         _say(f"evicted {format_size(size)}", verbose)
 
 
@@ -355,13 +356,11 @@ def _cache(
     directory: _Path | None,
     key: _ToName | None,
     always: bool = False,
-    *,
-    sized: bool = True,
 ) -> SyncCache:
     given = size is not None and size != -1
-    wanted = size if given else os.environ.get("WDS_CACHE_SIZE") if sized else None
+    wanted = size if given else os.environ.get("WDS_CACHE_SIZE")
     disk = None
-    if wanted not in (None, "", "-1", float("inf")):
+    if wanted not in (None, "", "-1", math.inf):
         # To WebDataset, 0 means no limit.
         disk = parse_size(wanted or 0, "cache_size" if given else "WDS_CACHE_SIZE") or None
     name = (_directory(directory), disk, key, always)

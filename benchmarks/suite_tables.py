@@ -34,6 +34,7 @@ import zstandard
 
 from aiocache import SyncCache
 from aiocache.datasets import TableDataset
+from aiocache.datasets._tables.layout import TextOptions
 from aiocache.datasets._tables.tools import write_manifest
 from aiocache.torch import DataLoader
 from benchmarks import harness
@@ -100,7 +101,7 @@ def _write(data: Data, root: Path) -> None:
         (folder / name).symlink_to(names[number % data.files])
     if data.suffix != "parquet":
         with SyncCache(root.with_name("counting")) as cache:
-            write_manifest(cache, folder, folder / "manifest.json")
+            write_manifest(cache, folder, folder / "manifest.json", TextOptions())
         return
     chunks = [
         {"filename": name, "chunk_size": data.rows_each, "dim": None}

@@ -1,8 +1,9 @@
 """The one way in which datasets, video, fsspec, the command line and the cluster use a cache beyond
 its public methods. The import rules allow them no other module of `_core`.
 
-It has five calls: `locate`, `read`, `window`, `open` and `claim`. Beside them stand the public
-methods as coroutines, and ways to say where code runs.
+Objects are read through `locate`, `read`, `window`, `open` and `claim`, and what is derived from
+them is kept in `tiers`. Beside these stand the public methods as coroutines, and ways to say where
+code runs.
 """
 
 from __future__ import annotations
@@ -44,7 +45,6 @@ __all__ = [
     "Reader",
     "Slot",
     "Target",
-    "Window",
     "check_settings",
     "digest_of",
     "drive",

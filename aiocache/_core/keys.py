@@ -159,6 +159,11 @@ def derive(key: bytes, detail: bytes) -> bytes:
     return sha256(b"\0part\0" + key + detail).digest()[:13] + key[13:]
 
 
+def outline(key: bytes) -> bytes:
+    """The key of the object's size and version, which are kept when it is read by ranges."""
+    return derive(key, b"")
+
+
 def _encode(name: str | bytes, what: str) -> bytes:
     if isinstance(name, str):
         return name.encode("utf-8", "surrogatepass")

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from aiocache._core import removal
+from aiocache._core import keys, removal
 from aiocache._core.download import ranges
 from aiocache._core.handle import Handle
 from aiocache._core.keys import Target
@@ -268,7 +268,7 @@ class Operations:
     async def forget(self, url: Url) -> None:
         target, tiers = self.target(url), self.handle.attach()
         if target.key:
-            for key in (ranges.outline_key(target), target.key):
+            for key in (keys.outline(target.key), target.key):
                 await self.runner.blocking(tiers.forget, key)
         else:  # A local archive is then looked at again.
             await self.runner.blocking(tiers.forget, self.handle.keys.of_archive(target.url))

@@ -20,7 +20,7 @@ from aiocache._core.schedule.engine import Engine
 from aiocache._core.schedule.pending import PendingDownload, Priority, Waiter
 from aiocache._sizes import MIB
 from aiocache.fetchers import local, urls
-from aiocache.fetchers.urls import Url, as_text, each_url
+from aiocache.fetchers.urls import Url, each_url
 from aiocache.stores.blobs import placement
 from aiocache.stores.blobs.blob import Blob, Damaged, Missing
 from aiocache.stores.since import ANY_TIME
@@ -287,13 +287,14 @@ class Prefetch(Waiter):
     def _lose(self, url: str, digest: str | None) -> None:
         self.not_kept += 1
         if self._on_failure is not None:
-            self._on_failure(url, digest, NotKept(f"{urls.redact(url)} was fetched but not kept."))
+            problem = "is not kept, most likely for lack of room. Raise disk=, or prefetch less"
+            self._on_failure(url, digest, NotKept(f"{urls.redact(url)} {problem}."))
 
 
 async def _batches(given: Iterable[Url] | AsyncIterable[Url]) -> AsyncIterator[list[Url]]:
     if isinstance(given, AsyncIterable):
         async for url in given:
-            yield [as_text(url)]
+            yield [url]
     else:
         rest = iter(each_url(given))
         while batch := list(itertools.islice(rest, _BATCH)):

@@ -43,7 +43,7 @@ class Selection:
 
     def _add(self, url: str) -> None:
         key = self._handle_keys.of_archive(url)
-        self._keys.update((key, keys.derive(key, b"")))
+        self._keys.update((key, keys.outline(key)))
         if "?" not in urls.identity(url) or urls.is_literal(urls.outermost(url)):
             self._names.add(self._handle_keys.label(url)[:-1])
 

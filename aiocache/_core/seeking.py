@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import re
 
+from aiocache._core import keys
 from aiocache._core.download import blocks, ranges
 from aiocache._core.download.blocks import BLOCK
 from aiocache._core.download.ranges import Outline
@@ -22,7 +23,6 @@ from aiocache._sizes import KIB, MIB
 from aiocache.errors import FetchError
 from aiocache.fetchers import urls
 from aiocache.fetchers.base import Changed, NoRanges
-from aiocache.stores.since import ANY_TIME
 from aiocache.stores.tiers import Tiers
 
 #: Formats whose readers start with a jump. By then a download would have megabytes on their way.
@@ -64,7 +64,7 @@ class SeekingReader:
     async def _find_outline(self, tiers: Tiers) -> Outline | None:
         """None if it should begin with the whole object."""
         target, blocking = self._target, self._runner.blocking
-        outline, key = None, ranges.outline_key(target)
+        outline, key = None, keys.outline(target.key)
         listed = await blocking(tiers.listed, [target.key, key])
         if target.key in listed and await blocking(tiers.summary, target.key) is not None:
             return None
@@ -216,9 +216,9 @@ class SeekingReader:
     async def _drop(self, outline: Outline) -> None:
         """So that opening it again gives the new version."""
         tiers, target = self._operations.handle.attach(), self._target
-        kept = await self._runner.blocking(ranges.find_outline, tiers, target, ANY_TIME)
-        if kept is not None and kept.token == outline.token:
-            await self._runner.blocking(tiers.forget, ranges.outline_key(target))
+        await self._runner.blocking(
+            ranges.drop_outline, tiers, target, lambda kept: kept.token == outline.token
+        )
 
     def _drop_fallback(self) -> None:
         if (fallback := self._fallback) is not None:

@@ -58,7 +58,8 @@ class Slot(Waiter):
         window, outcome, self.download = self._window, download.outcome, None
         if outcome is None:
             self.stays = True
-            window.note_size(self, download.downloaded or 0)
+            confirmed = download.target.old
+            window.note_size(self, download.downloaded or (confirmed.size if confirmed else 0))
         elif isinstance(outcome, Entry | Blob):
             window.note_size(self, size_of(outcome))
         self.is_done = True

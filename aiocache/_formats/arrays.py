@@ -46,7 +46,7 @@ def _name_of(dtype: Any) -> str:
     if not isinstance(dtype, np.dtype):
         return str(dtype).removeprefix("torch.")
     if dtype.kind not in "biufcmMSU":
-        raise TypeError(f"An array of {dtype} cannot be stored. Give each of its parts apart.")
+        raise TypeError(f"An array of {dtype} cannot be stored. Store each field as its own array.")
     return str(dtype)
 
 
@@ -64,7 +64,7 @@ def bytes_of(array: Any) -> Bytes:
     """Its elements in order. Nothing is copied if they lie so in main memory."""
     if isinstance(array, np.ndarray):
         if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # An import.
-            raise TypeError("A masked array cannot be stored. Give its data and mask apart.")
+            raise TypeError("A masked array cannot be stored. Store data and mask as two arrays.")
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     torch = sys.modules[TORCH]
     if array.layout != torch.strided or array.is_quantized or array.is_nested:

@@ -228,8 +228,13 @@ def spaced(delimiter: str, header: Row) -> str:
 def titles(rows: list[Row]) -> int:
     """How many of a table's first rows are titles. One that holds a delimiter is known by the
     blank line below it."""
-    first = next((n for n, row in enumerate(rows) if row.filled > 1), 0)
+    first = next((n for n, row in enumerate(rows) if row.filled > 1 or _heads_one(row)), 0)
     widths = [len(row.cells) for row in rows[first:]]
     if len(widths) > 2 and widths[0] < widths[1] and rows[first + 1].first > rows[first].last + 1:
         return first + 1
     return first
+
+
+def _heads_one(row: Row) -> bool:
+    """As pandas saves one column, after an index that has no name."""
+    return len(row.cells) == 2 and not row.cells[0]

@@ -16,6 +16,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from aiocache._formats.compression import ALWAYS_ALLOWED, LARGEST_RATIO
 from aiocache._sizes import GIB, MIB, format_size
 from aiocache.errors import CorruptDataError, FormatError
 from aiocache.fetchers.urls import member_name
@@ -23,8 +24,6 @@ from aiocache.fetchers.urls import member_name
 #: Of the flat directory.
 FORMAT = 1
 MOST_MEMBERS, LARGEST_DIRECTORY = 20_000_000, 2 * GIB
-#: A member may unpack to this many times its size, or to the size below if that is more.
-_MOST_RATIO, _ALWAYS_ALLOWED = 500, GIB
 
 _END = struct.Struct("<4sHH4xIIH")
 _LOCATOR_SIZE = 20
@@ -86,7 +85,7 @@ def find_directory(tail: bytes, size: int, shown: str) -> Place:
                 break
     else:
         raise FormatError(
-            "this is no zip archive, or it is cut short, or it is one part of a split archive: it"
+            "this is not a zip archive, or is cut short, or is one part of a split archive: it"
             f" ends with {tail[-24:]!r} and not with a directory. Check the URL and its size.",
             file=shown,
         )
@@ -124,7 +123,7 @@ def flatten(raw: bytes | bytearray, place: Place, shown: str) -> bytes:
             if len(starts) > MOST_MEMBERS:
                 raise _too_many(shown)
     except (struct.error, ValueError, OverflowError):
-        raise _damaged(f"entry {len(starts) + 1} of its directory is not sound", shown) from None
+        raise _damaged(f"entry {len(starts) + 1} of its directory is invalid", shown) from None
     limit = place.start
     for number in sorted(range(len(starts)), key=starts.__getitem__, reverse=True):
         start, at = starts[number], number * _MEMBER.size
@@ -240,7 +239,7 @@ def _check_readable(member: Member, shown: Callable[[], str]) -> None:
     elif member.method not in (_STORED, _DEFLATE, _BZIP2, _LZMA):
         method = _OTHER_METHODS.get(member.method, f"method {member.method}")
         problem = f"is packed with {method}. Unpack the archive with 7-Zip, and use `zip -r`"
-    elif member.size > max(_ALWAYS_ALLOWED, _MOST_RATIO * member.packed):
+    elif member.size > max(ALWAYS_ALLOWED, LARGEST_RATIO * member.packed):
         problem = (
             f"would unpack from {format_size(member.packed)} to {format_size(member.size)}, like a"
             " zip bomb. If it is sound, unpack it yourself"

@@ -16,7 +16,7 @@ from aiocache._process import fork
 T = TypeVar("T")
 
 #: Name look-ups run in these threads, and a dead resolver must not hold up the other hosts.
-_RESOLVERS = 32
+RESOLVERS = 32
 
 _loop: asyncio.AbstractEventLoop | None = None
 _thread: threading.Thread | None = None
@@ -29,7 +29,7 @@ def loop() -> asyncio.AbstractEventLoop:
             if _loop is None:
                 _spare_inherited_heap()
                 made = asyncio.SelectorEventLoop()
-                made.set_default_executor(_Resolvers(_RESOLVERS, "aiocache-resolver"))
+                made.set_default_executor(_Resolvers(RESOLVERS, "aiocache-resolver"))
                 fork.abandon(made)
                 _thread = threading.Thread(
                     target=_run, args=(made,), name="aiocache-loop", daemon=True

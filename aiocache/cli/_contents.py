@@ -90,7 +90,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
 @click.option("--unnamed", is_flag=True, help="Also the objects that were stored with no name.")
 @_options.common
 def rm(patterns: tuple[str, ...], lists: tuple[str, ...], unnamed: bool, **flags: Any) -> int:
-    """Remove objects from the cache, with what was made of them, and free their room.
+    """Remove objects from the cache, with the data derived from them, and free their room.
 
     A SOURCE is a URL, a prefix that ends in a slash, or a quoted pattern such as
     's3://bucket/train/*.jpg'. Exits with 1 if nothing matched.

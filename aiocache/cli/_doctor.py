@@ -1,4 +1,5 @@
-"""`doctor`: what about this machine will slow a cache down or stop it. It only looks."""
+"""`doctor`: what about this machine will slow a cache down or stop it.
+It changes nothing, except with --clean."""
 
 from __future__ import annotations
 
@@ -109,7 +110,7 @@ def cache_folder(folder: Folder, nearest: Path) -> Finding:
     state = "holds a cache" if folder.exists() else "holds no cache yet"
     found = f"{folder.directory} {state}, and has {format_size(free)} free."
     if free < GIB:
-        return Finding("folder", "warning", found, f"Free some space. Or: {_ELSEWHERE} more room.")
+        return Finding("folder", "warning", found, f"{_ELSEWHERE} a larger disk, or free space.")
     return Finding("folder", "ok", found)
 
 

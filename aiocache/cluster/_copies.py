@@ -147,7 +147,7 @@ def store_whole(tiers: Tiers, arrived: Sequence[tuple[Target, Chunk | None]]) ->
 
 def _forget(tiers: Tiers, key: bytes) -> None:
     """An old copy, and the ranges that were cached of it."""
-    tiers.forget(keys.derive(key, b""))
+    tiers.forget(keys.outline(key))
     tiers.forget(key)
 
 

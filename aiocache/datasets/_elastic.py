@@ -321,6 +321,8 @@ class ElasticSampler:
         """The next pass gives the rest of the state's epoch, on any number of ranks. The state's
         seed, partitions and window replace this sampler's."""
         check_state(state, _KIND, ("epoch", "position", "partitions", "shuffle_window"))
+        if missing := [name for name in _Settings._fields if name not in state]:
+            raise ValueError(f"This state is damaged: it has no {missing[0]!r}.")
         if state.get("data", self._data()) != self._data():
             raise ValueError(
                 "This state was saved with other data: the samples, their order or a Subset's"
@@ -360,5 +362,5 @@ def _noting_strays(batches: Iterator[Batch], reads: BlockReads) -> Iterator[list
 
 def _positive(name: str, value: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name}={value!r} must be a whole number from 1.")
+        raise ValueError(f"{name}={value!r} must be an integer, 1 or more.")
     return operator.index(value)

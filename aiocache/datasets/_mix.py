@@ -47,8 +47,8 @@ class Mix(Mixture):
         return self._length
 
     def set_epoch(self, epoch: int) -> None:
-        """For a sampler other than ours, which asks for `mix[0]` to `mix[len(mix) - 1]`: make those
-        the samples of this epoch."""
+        """Choose which epoch's samples `mix[0]` to `mix[len(mix) - 1]` give. It is not needed with
+        `aiocache.torch.DataLoader` or `ElasticSampler`."""
         self._epoch.value, self._is_manual = epoch, True
 
     def _follow_epoch(self, epoch: int) -> None:
@@ -98,7 +98,7 @@ def _checked(datasets: list[Any], weights: list[Any]) -> list[float]:
         )
     for number, (dataset, weight) in enumerate(zip(datasets, weights, strict=True)):
         if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
-            raise ValueError(f"The weight {weight!r} is not a number from 0.")
+            raise ValueError(f"The weight {weight!r} must be a finite number, 0 or more.")
         if isinstance(dataset, Mix):
             raise TypeError("A Mix cannot hold a Mix. List its datasets, and multiply the weights.")
         if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):

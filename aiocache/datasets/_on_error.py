@@ -122,8 +122,8 @@ class ErrorPolicy:
         first.add_note(
             f"{tried} other samples were tried in its place, and all failed too."
             if tried
-            else "No other sample of this pass is known here to take its place. With"
-            " aiocache.torch.DataLoader or Lookahead, all are."
+            else "No substitute was tried, because this process does not know which other samples"
+            " the pass uses. Use aiocache.torch.DataLoader or Lookahead, which tell it."
         )
         raise first
 

@@ -197,8 +197,9 @@ def check_state(state: Any, kind: str, numbers: tuple[str, ...]) -> None:
     """`numbers` name the entries that must be whole numbers from 0."""
     if not isinstance(state, dict) or (state.get("kind"), state.get("format")) != (kind, 1):
         raise ValueError(
-            f"This is not a state of the kind {kind!r} in format 1. Load it into the same kind of"
-            " loader as saved it. If a newer aiocache did, upgrade aiocache-loader."
+            f"This state was not saved by this kind of loader ({kind!r}, format 1). Make the loader"
+            " as it was then, with or without sampler=. If a newer aiocache saved it, upgrade"
+            " aiocache-loader."
         )
     for name in numbers:
         if type(state.get(name)) is not int or state[name] < 0:

@@ -38,9 +38,9 @@ def check_nothing_overlooked() -> None:
     """For a loader with no length, whose first batch was taken when it was set up."""
     if (trainer := callers.lightning_trainer()) and _has_overlooked(trainer):
         raise ValueError(
-            "Lightning began this stream before it read the checkpoint, which"
-            " estimated_stepping_batches makes it do. Give the stream a length: for shards, a"
-            " manifest or index=True."
+            "This stream cannot be resumed: trainer.estimated_stepping_batches made Lightning start"
+            " it before loading the checkpoint. Give the stream a length: for shards, a manifest or"
+            " index=True."
         )
 
 

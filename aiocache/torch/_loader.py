@@ -20,7 +20,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
     """torch's DataLoader, which also fetches ahead, gives each rank its share, and resumes.
 
     It takes torch's arguments. Each pass is the next epoch, until `set_epoch` is called. Given a
-    `sampler` or `batch_sampler`, it keeps that order, and the arguments below do not apply.
+    `sampler` or `batch_sampler`, it keeps that order, and the arguments below do not apply. An
+    iterable dataset has its own order, so only `rank` and `world_size` apply to it.
 
     Args:
         seed: With the epoch, it decides the order. It must be the same on every rank.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch.utils.data
 
@@ -79,14 +79,9 @@ class StreamOrder(Order):
         self._tell_datasets()
 
     def delivered(self, batches: Iterator[Any]) -> Iterator[Any]:
-        if (job := self._dealing()).ranks > 1:
-            batches = self._own(batches, job.own_rank(), job.ranks)
-        return itertools.islice(batches, self.counter.start, None)
-
-    def _own(self, batches: Iterator[Any], rank: int, ranks: int) -> Iterator[Any]:
-        while step := list(itertools.islice(batches, ranks)):
-            if len(step) == ranks or not self._drops:
-                yield step[rank % len(step)]
+        job, counter = self._dealing(), self.counter
+        assert counter.tally is not None
+        return _OwnBatches(batches, job, self._drops, counter.start, counter.tally)
 
     def _fixed(self) -> dict[str, Any]:
         data = [dataset._settings() for dataset in self._shards]
@@ -107,6 +102,41 @@ class StreamOrder(Order):
             check_unchanged(state, self._fixed(), remedy)
         self.counter.load(state["epoch"], state["batches"])
         self._tell_datasets()
+
+
+class _OwnBatches:
+    """One rank's batch of each step, from step `start`. Unlike a generator it goes on after an
+    error, as torch's iterators do. A batch that fails counts as a step."""
+
+    def __init__(
+        self, batches: Iterator[Any], job: Job, drops: bool, start: int, tally: Tally
+    ) -> None:
+        self._batches, self._drops, self._tally = batches, drops, tally
+        self._rank, self._ranks = job.own_rank(), job.ranks
+        self._to_skip = start
+        self._step: list[Any] = []
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while self._to_skip:
+            self._to_skip -= 1
+            try:
+                self._next_step()
+            except StopIteration:
+                raise
+            except Exception:
+                self._tally.asked -= 1  # The state has counted this step already.
+                raise
+        return self._next_step()
+
+    def _next_step(self) -> Any:
+        self._step += itertools.islice(self._batches, self._ranks - len(self._step))
+        step, self._step = self._step, []
+        if not step or (self._drops and len(step) < self._ranks):
+            raise StopIteration
+        return step[self._rank % len(step)]
 
 
 def shards_in(value: Any, depth: int = 0) -> list[ShardDataset]:

@@ -66,8 +66,9 @@ class UserOrder(Order):
         self._source: Any = lookahead.batch_sampler
         self._ranks = Ranks(None, None)
         self.counter = lookahead._epochs.counter
-        #: The random state from which the latest pass drew its order.
+        #: The random state from which the latest pass drew its order, and that pass's epoch.
         self._random: str | None = None
+        self._random_epoch = 0
         self._start = _Snapshot()
 
     def set_epoch(self, epoch: int) -> None:
@@ -115,13 +116,13 @@ class UserOrder(Order):
 
     def begin(self, tally: Tally) -> Iterator[list[Any]]:
         (counter := self.counter).settle()
-        epoch, is_again = counter.epoch, counter.tally is None or counter.tally.is_peek
+        is_again = counter.tally is None or counter.tally.is_peek
         if any(isinstance(each, Lookahead) for each in self._chain()):
             counter.begin(tally)  # Lightning has wrapped it for prediction.
             return (batch for batch in self._source)
         self._lookahead._epochs.begin(tally, self._lookahead._planner.node)
-        if not is_again or counter.epoch != epoch:
-            self._random = None
+        if not is_again or counter.epoch != self._random_epoch:
+            self._random, self._random_epoch = None, counter.epoch
         stateful = self._stateful()
         if not counter.start:
             self._start = _Snapshot()
@@ -179,11 +180,12 @@ class UserOrder(Order):
     def state_dict(self) -> dict[str, Any]:
         counter, fixed = self.counter, self._fixed()
         counter.settle()
-        notes = (counter.tally and counter.tally.notes) or _Notes(self._start, self._random)
+        random = self._random if counter.epoch == self._random_epoch else None
+        notes = (counter.tally and counter.tally.notes) or _Notes(self._start, random)
         done = counter.tally.delivered if counter.tally else 0
         is_finished = bool(counter.tally and counter.tally.is_finished)
         snapshot, random, generator = notes.after(done), notes.random, self._generator()
-        if is_finished:
+        if is_finished or random is None:  # The next pass draws from where the generator is now.
             random = None if generator in (None, torch.default_generator) else _encoded(generator)
         return {
             "kind": _KIND,
@@ -201,7 +203,8 @@ class UserOrder(Order):
         check_state(state, _KIND, ("epoch", "batches", "checksum"))
         check_unchanged(state, self._fixed(), "With your own sampler, it must stay the same.")
         self._lookahead._epochs.load(state["epoch"], state["batches"])
-        self._random, self._start = state["random"], _Snapshot(state["checksum"], state["sampler"])
+        self._random, self._random_epoch = state["random"], state["epoch"]
+        self._start = _Snapshot(state["checksum"], state["sampler"])
         if not state["batches"] and state["sampler"] is not None:  # It had reached its end.
             self._stateful().load_state_dict(copy.deepcopy(state["sampler"]))
             next(iter(self._source), None)

@@ -11,12 +11,9 @@ from typing import Any
 
 import av
 import numpy as np
-from numpy.typing import NDArray
 
 from aiocache.errors import FormatError
-from aiocache.video._index import EARLIER, LATER, Codec, Gop
-
-Picture = NDArray[np.uint8]
+from aiocache.video._index import EARLIER, LATER, Codec, Gop, Picture
 
 
 class _Unsound(Exception):

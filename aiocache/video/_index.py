@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 from aiocache._sizes import GIB, MIB, format_size
 from aiocache.errors import FormatError
 
+Picture = NDArray[np.uint8]
+
 INDEX_FORMAT, GOP_FORMAT = b"AIOVIDX2", b"AIOVGOP2"
 #: In place of a frame number, for a packet that is decoded only for the sake of others: one that is
 #: never shown, or is shown in the GOP before or the one after.

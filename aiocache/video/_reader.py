@@ -11,9 +11,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from aiocache._core.client import Client, keys
 from aiocache._process import fork
 from aiocache._process.threads import map_unordered
@@ -24,11 +21,10 @@ from aiocache.fetchers.urls import Url
 from aiocache.video import _parameters
 from aiocache.video._catalog import GopRef
 from aiocache.video._file import Replaced, VideoFile
-from aiocache.video._index import GOP_FORMAT, INDEX_FORMAT, Gop, Span, VideoIndex
+from aiocache.video._index import GOP_FORMAT, INDEX_FORMAT, Gop, Picture, Span, VideoIndex
 from aiocache.video._store import SharedGopStore, shared_by_readers
 
 T = TypeVar("T")
-Picture = NDArray[np.uint8]
 
 #: Bytes of parsed indexes that a process keeps, at 24 a frame.
 _INDEXES_KEPT = 32 * MIB
@@ -84,7 +80,8 @@ class VideoReader:
             return self._own_store[1]
 
     def frame_count(self, url: Url) -> int:
-        """How many frames the video has. It costs the index, and no picture."""
+        """How many frames the video has. Of MP4 and MOV only the index is read. A Matroska or WebM
+        file is downloaded whole."""
         return self._with_file(url, self._index).frame_count
 
     def gop(self, url: Url, frame_id: int) -> GopRef:
@@ -102,7 +99,7 @@ class VideoReader:
         start of the video, and may come in any order."""
         gop, frames = Gop.parse(self._store().read(ref).data), _numbers(frame_ids)
         if gop is None:
-            raise ValueError(f"{ref} holds other bytes than VideoReader.gop() stores. Use that.")
+            raise ValueError(f"{ref} was not stored by a VideoReader. Pass one from its gop().")
         for frame in frames:
             if not 0 <= frame - ref.first_frame_id < ref.gop_len:
                 raise IndexError(

@@ -27,7 +27,7 @@ from aiocache.fetchers.http.client import Client, Reply
 from aiocache.fetchers.http.connection import HungUp, ProxyFailed
 from aiocache.fetchers.http.dead_links import MOST_LINKS, Cause, HostShares, link
 from aiocache.fetchers.http.health import NETWORK, Heard
-from aiocache.fetchers.http.outages import ORIGIN_SHARE, UNAVAILABLE
+from aiocache.fetchers.http.outages import LINKS_FOR_OUTAGE, ORIGIN_SHARE
 from aiocache.fetchers.http.plain import SentRequest
 
 #: Seconds for which a request waits for a descriptor to come free.
@@ -45,6 +45,7 @@ _MOST_OUTAGES = 6
 #: Seconds of a wait that the server asks for, from which it is logged.
 _LONG_PAUSE = 10.0
 
+#: Makes a request for a URL with these headers. A `FirstRequest` may take a direct connection.
 Get = Callable[[str, dict[str, str], FirstRequest | None], Awaitable[Reply]]
 
 
@@ -310,7 +311,7 @@ class Attempts:
         is_outage = status == 429 and is_origin
         if not self._health.read(host.tag).answered_at:
             is_all = not self._health.read(NETWORK).answered_at if share is None else is_origin
-            is_outage |= is_all and (is_unreachable or host.unavailable >= UNAVAILABLE)
+            is_outage |= is_all and (is_unreachable or host.unavailable >= LINKS_FOR_OUTAGE)
         if is_unreachable and not is_origin and await self._is_host_dead():
             self._dead.remember(host.tag, Cause.UNREACHABLE)
         if share is not None and not is_outage:
@@ -327,9 +328,11 @@ class Attempts:
     def _outage(self, down: Heard) -> FetchError:
         what, (message, status, _, _) = down.name or "The network", self._last
         state = "has kept throttling" if status == 429 else "is down"
-        waited = f"after {self._outages.patience:g} s" if self._outages.patience else "at once"
+        waited = (
+            f"Waited {patience:g} s" if (patience := self._outages.patience) else "Did not wait"
+        )
         return self.error(
-            f"{what} {state}, and is given up {waited}. {message.rpartition('. ')[0] or message}."
+            f"{what} {state}. {waited} for it. {message.rpartition('. ')[0] or message}."
             " Try again when it is back, or raise HttpOptions(outage_timeout=...)",
             status,
             OutageError,
@@ -337,7 +340,7 @@ class Attempts:
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, silence.Silent):
-            return "The host is silent. Check the server and the network"
+            return "The host did not reply. Check the server and the network"
         if isinstance(error, TimeoutError):
             return (
                 f"Nothing came for {self._client.options.stall_timeout:g} s. Check the server, or"

@@ -57,10 +57,10 @@ class AuthHook:
         except Exception as error:
             # Its own error stays in the traceback, unless it repeats the URL's secrets.
             cause = error if urls.scrub(str(error)) == str(error) else None
-            raise Refused(f"The auth hook raised {type(error).__name__}. Correct it") from cause
+            raise Refused(f"The auth= function raised {type(error).__name__}") from cause
         finally:
             self._has_answered = True
         try:
             return Proof(check_headers(headers or {}), generation)
         except ValueError as error:
-            raise Refused(f"The auth hook gave bad headers. {error} Correct it") from None
+            raise Refused(f"The auth= function gave bad headers. {error} Correct it") from None

@@ -9,7 +9,6 @@ the version or those bytes differ, `Changed` is raised, so bytes of two versions
 from __future__ import annotations
 
 import re
-from collections.abc import Awaitable, Callable
 
 from xxhash import xxh3_128
 
@@ -18,7 +17,6 @@ from aiocache.fetchers import urls
 from aiocache.fetchers.base import (
     PARALLEL_FROM,
     Changed,
-    FirstRequest,
     NoRanges,
     NotModified,
     Refused,
@@ -28,9 +26,15 @@ from aiocache.fetchers.base import (
     undeclared_limit,
 )
 from aiocache.fetchers.http import retry, versions
-from aiocache.fetchers.http.attempts import Attempts
+from aiocache.fetchers.http.attempts import Attempts, Get
 from aiocache.fetchers.http.client import Client, Reply
-from aiocache.fetchers.http.connection import NETWORK_ERRORS, Interrupted, Response, TooSlow
+from aiocache.fetchers.http.connection import (
+    CUT_SHORT,
+    NETWORK_ERRORS,
+    Interrupted,
+    Response,
+    TooSlow,
+)
 from aiocache.fetchers.http.host_limits import Host
 from aiocache.fetchers.http.large_kinds import HEAD
 from aiocache.fetchers.http.links import Board, Follower, Links
@@ -43,9 +47,6 @@ _RANGE_REFUSED = (400, 405, 406, 501)
 #: A transfer that got this much further before it broke earns its retries anew.
 _PROGRESS = 4096
 _UNKNOWN = Version()
-
-#: Makes a request for a URL with these headers. A `FirstRequest` may take a direct connection.
-Get = Callable[[str, dict[str, str], FirstRequest | None], Awaitable[Reply]]
 
 
 class HttpSource:
@@ -184,7 +185,7 @@ class HttpBody:
         """Returns only if the object must be asked for after all."""
         held, self._unless = self._unless, None
         if held is None or not (held.etag or held.modified):
-            raise Refused("The server said 'not modified' unasked. Check it", 304)
+            raise Refused("The server answered 304 to a request with no condition. Check it", 304)
         if versions.confirms(response.headers, held):
             raise NotModified
         self.close()
@@ -293,7 +294,7 @@ class HttpBody:
             await self.connect()
             return
         if self._skip:
-            raise Interrupted("the body is cut short") if open_ended else Changed
+            raise Interrupted(CUT_SHORT) if open_ended else Changed
         if self.size is None and open_ended:
             self.close()
             self.size = await self._probe_size()
@@ -301,7 +302,7 @@ class HttpBody:
             if self.size is not None and self.size < self._position:
                 raise Changed
         if self.size is not None and self._position < self.size:
-            raise Interrupted("the body is cut short")
+            raise Interrupted(CUT_SHORT)
         self._finish()
 
     async def _probe_size(self) -> int | None:

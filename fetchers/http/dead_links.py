@@ -87,7 +87,7 @@ class Failure(NamedTuple):
         status = self.cause if self.cause >= 100 else None
         said = f"The server answered {status}" if status else _SAID[Cause(self.cause)]
         error = (NotFoundError if status in (404, 410) else FetchError)(
-            f"{said} earlier in this job, and is asked again only now and then. Check the URL",
+            f"{said} earlier in this job, so no request was sent this time. Check the URL",
             url=urls.redact(url),
             status=status,
             attempts=0,

@@ -26,7 +26,7 @@ _POLL = 0.1
 #: Seconds after which a wait is first logged, and between lines.
 _LOG_AFTER, _LOG_EVERY = 1.0, 60.0
 #: A CDN may have the witness while the origin behind it is down. So many links outweigh it.
-UNAVAILABLE = 16
+LINKS_FOR_OUTAGE = 16
 
 
 class Outages:
@@ -52,7 +52,9 @@ class Outages:
         shared = self._health.read(host.tag).witness.decode(errors="replace")
         others = [each for each in (*host.witnesses, shared) if each and each != url]
         requests = [Request(each, 0, 1, is_check=quickly) for each in others[:1]]
-        return await self._judge(host, requests if host.unavailable < UNAVAILABLE else [], since)
+        return await self._judge(
+            host, requests if host.unavailable < LINKS_FOR_OUTAGE else [], since
+        )
 
     async def is_cut_off(self, since: float) -> bool:
         """Whether no host can be reached. A job with too few hosts cannot tell."""

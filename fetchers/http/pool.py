@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import aiohappyeyeballs
 
 from aiocache._process import fork
+from aiocache._process.loop_thread import RESOLVERS
 from aiocache.fetchers.http import tls
 from aiocache.fetchers.http.connection import Connection, HungUp, Response
 from aiocache.fetchers.http.direct import CHUNK, RECORD, DirectConnection, DirectResponse
@@ -32,8 +33,6 @@ T = TypeVar("T")
 _KEEP_ALIVE = 15.0
 #: Seconds after which the next of a host's addresses is tried as well.
 _NEXT_ADDRESS = 0.25
-#: Threads that a loop has for looking up names, at most.
-_RESOLVERS = 32
 
 
 def load_aiohttp() -> type[SessionConnection]:
@@ -115,7 +114,7 @@ class Pool:
 
     def is_listening(self, task: object) -> bool:
         """With more look-ups than threads for them, a name may not have been asked for yet."""
-        is_queued = task in self._looking_up and len(self._names) > _RESOLVERS
+        is_queued = task in self._looking_up and len(self._names) > RESOLVERS
         return task in self._listening and not is_queued
 
     async def _look_up(self, name: str, port: int) -> list[Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import email.utils
 import errno
 import random
 import re
@@ -10,6 +9,7 @@ import socket
 import ssl
 
 from aiocache.fetchers.http.connection import ProxyFailed
+from aiocache.fetchers.http.versions import timestamp
 
 #: Seconds that a server may ask a request to wait, unless `outage_timeout` is longer.
 LONGEST_WAIT = 300.0
@@ -58,7 +58,7 @@ def retry_after(value: str | None, date: str | None, now: float) -> float | None
         return None
     if value.strip().replace(".", "", 1).isdecimal():
         return min(float(value), 1e9)
-    then, server_now = _timestamp(value), _timestamp(date)
+    then, server_now = timestamp(value), timestamp(date)
     return None if then is None else max(0.0, then - (now if server_now is None else server_now))
 
 
@@ -66,14 +66,6 @@ def quota_reset(value: str | None) -> float | None:
     """Seconds until a quota that is used up returns, by a RateLimit header."""
     found = re.search(r";\s*r=0\s*;\s*t=(\d{1,9})", value or "")
     return float(found[1]) if found else None
-
-
-def _timestamp(value: str | None) -> float | None:
-    try:
-        parsed = email.utils.parsedate_tz(value)
-        return None if parsed is None else float(email.utils.mktime_tz(parsed))
-    except (ValueError, OverflowError):
-        return None
 
 
 def advice(status: int) -> str:

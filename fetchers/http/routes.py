@@ -89,7 +89,10 @@ class Routes:
                 return proxy
         except ValueError:
             pass
-        raise Refused(f"The proxy {urls.redact(proxy)} is not an HTTP proxy. Use one, or NO_PROXY")
+        raise Refused(
+            f"The proxy {urls.redact(proxy)} is not an HTTP proxy. Change HTTP_PROXY, HTTPS_PROXY"
+            " or ALL_PROXY, or add the host to NO_PROXY"
+        )
 
 
 def _in_network(host: str | None, network: str) -> bool:

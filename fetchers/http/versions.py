@@ -45,7 +45,7 @@ def confirms(headers: Mapping[str, str], held: Version) -> bool:
     if said.etag and held.etag:
         return bare(said.etag) == bare(held.etag)
     if said.modified and held.modified and said.modified != held.modified:
-        return (then := _seconds(said.modified)) is not None and then == _seconds(held.modified)
+        return (then := timestamp(said.modified)) is not None and then == timestamp(held.modified)
     return bool(held.etag or said.modified)
 
 
@@ -54,11 +54,11 @@ def bare(etag: str) -> str:
 
 
 def _is_strong(modified: str, date: str) -> bool:
-    then, now = _seconds(modified), _seconds(date)
+    then, now = timestamp(modified), timestamp(date)
     return then is not None and then + 1 <= (time.time() - _SKEW if now is None else now)
 
 
-def _seconds(date: str) -> float | None:
+def timestamp(date: str | None) -> float | None:
     try:
         parsed = email.utils.parsedate_tz(date)
         return None if parsed is None else email.utils.mktime_tz(parsed)

@@ -12,9 +12,10 @@ import warnings
 import pytest
 
 from aiocache import Cache, CacheWarning, FetchError, HttpOptions, NotFoundError
+from aiocache._core.client import Client, drive
 from tests.aiocache.test_revalidation import TIERS
 from tests.origin import Reply, content
-from tests.support import KB, MB, in_forks
+from tests.support import KB, MB, in_forks, until
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
 
@@ -402,3 +403,38 @@ def test_a_download_that_began_before_a_job_is_not_current_for_it(origin, open_c
     later = open_cache()
     slow.resume.set()
     assert earlier.get(url) == content(KB) and later.get(url) == b"new"
+
+
+def test_a_new_version_that_cannot_be_read_does_not_excuse_the_old(origin, open_cache):
+    open_cache().get(url := origin.add("/a", b"old"))
+    origin.add("/a", content(KB))
+    with pytest.raises(FetchError, match="max_bytes"):
+        open_cache(http=HttpOptions(max_bytes=100)).get(url)
+
+
+def test_a_304_for_another_date_confirms_nothing_on_either_path(origin, open_cache):
+    dates = [f"Wed, 01 Jan {year} 00:00:00 GMT" for year in (2020, 2025)]
+    urls = [origin.add(f"/{n}", b"old", Reply(modified=dates[0])) for n in range(3)]
+    open_cache().get_many(urls)
+    for n in range(3):
+        origin.add(f"/{n}", b"new", Reply(304, {"Last-Modified": dates[1]}, b""), Reply())
+    assert list(map(open_cache().get, urls)) == [b"new"] * 3
+
+
+def test_a_confirmed_object_takes_its_size_of_a_window(origin, open_cache):
+    open_cache().get_many(urls := [origin.add(f"/{n}", content(200 * KB)) for n in range(8)])
+    window = Client.of(open_cache(policy="epoch")).window(4 * MB)
+    for url in urls:
+        [slot] = drive(window.add([url])).values()
+        until(lambda slot=slot: slot.is_done)
+    assert window.mean == 200 * KB
+    window.close()
+
+
+async def test_a_bad_item_of_an_async_list_is_counted_like_any_other(origin, directory):
+    async def items():
+        for item in (None, origin.add("/a", b"x")):
+            yield item
+
+    async with Cache(directory) as cache:
+        assert (await cache.prefetch(items())).failed == 1

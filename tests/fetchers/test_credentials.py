@@ -105,7 +105,7 @@ def test_a_refusal_that_no_token_mends_is_an_error(origin, open_cache, changing,
 
 @pytest.mark.parametrize("result", ["Bearer x", {"A": "1\r\nB: 2"}, {"Range": "x"}, {"A": 1}])
 def test_bad_headers_are_refused(origin, open_cache, result):
-    with pytest.raises(FetchError, match="auth hook gave bad headers"):
+    with pytest.raises(FetchError, match="auth= function gave bad headers"):
         open_cache(http=HttpOptions(auth=lambda *_: result)).get(origin.add("/a", b""))
     with pytest.raises(ValueError, match="eader"):
         HttpOptions(headers={origin.base: result})

@@ -81,7 +81,7 @@ def test_a_wait_that_runs_out_names_the_option_and_is_not_begun_again(host, open
     cache = open_cache(http=HttpOptions(outage_timeout=0.3))
     cache.get(host.url("first"))
     go_down(host, "refusing")
-    with pytest.raises(OutageError, match=r"is down.*after 0\.3 s.*Connect call.*outage_timeout"):
+    with pytest.raises(OutageError, match=r"is down. Waited 0\.3 s.*Connect call.*outage_timeout"):
         cache.get(host.url("a"))
     with pytest.raises(OutageError) as caught:
         cache.get(host.url("b"))

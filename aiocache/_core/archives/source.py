@@ -171,7 +171,9 @@ class ZipSource:
             else:
                 self._fetched = None
             if target.key:
-                await services.io(_drop_outline, self._tiers, target, edition)
+                await services.io(
+                    ranges.drop_outline, self._tiers, target, lambda kept: _is_of(edition, kept)
+                )
             self._rule(edition.url).forget()
 
         await self._shared((edition, "given up"), start_again)
@@ -279,19 +281,11 @@ def _is_of(edition: Edition, found: ranges.Outline | Stored) -> bool:
 
 def _look(tiers: Tiers, target: Target) -> Summary | None:
     """Of the whole archive or else its outline, if that will do."""
-    if (whole := tiers.summary(target.key)) and target.since.accepts(tiers, whole):
-        return whole
-    outline = ranges.find_outline(tiers, target, target.since)
-    return outline and _summary_of(outline)
+    found = ranges.whole_or_outline(tiers, target)
+    return _summary_of(found) if isinstance(found, ranges.Outline) else found
 
 
 def _copy_of(tiers: Tiers, edition: Edition) -> Stored | None:
     if (whole := tiers.peek(edition.key, ANY_TIME)) is None:
         return None
     return whole if _is_of(edition, whole) else None
-
-
-def _drop_outline(tiers: Tiers, target: Target, edition: Edition) -> None:
-    """Unless another process has made one of the next edition already."""
-    if (outline := ranges.find_outline(tiers, target, ANY_TIME)) and _is_of(edition, outline):
-        tiers.forget(ranges.outline_key(target))

@@ -54,7 +54,8 @@ async def excuse(
     services: Services, target: Target, old: Entry | Summary, error: FetchError
 ) -> bool:
     """The check of `old` has failed. Returns whether the copy is to be used as it is."""
-    if isinstance(error, NotFoundError) or not may_excuse(target, old):
+    has_answered = isinstance(error, NotFoundError) or error.status in (200, 203, 206)
+    if has_answered or not may_excuse(target, old):
         return False
     assert isinstance(target.since, Rule)
     target.since.excuse(old.key)
@@ -135,7 +136,7 @@ def vouch(tiers: Tiers, handle_keys: Keys, listed: Iterable[tuple[str, str]], as
         for url, etag in some:
             with contextlib.suppress(FetchError):
                 if etag and (key := handle_keys.of_url(url)):
-                    wanted[key] = wanted[keys.derive(key, b"")] = url, etag.strip('"')
+                    wanted[key] = wanted[keys.outline(key)] = url, etag.strip('"')
         confirmed, changed = [], []
         for found in tiers.summaries(list(tiers.listed(list(wanted)))):
             (url, etag), is_any_cached = wanted[found.key], True

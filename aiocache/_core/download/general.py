@@ -182,7 +182,7 @@ class Download:
         tiers, key = self._tiers, self._target.key
         self._replaces = False
         if tiers.version(key) == self._version:
-            for each in (keys.derive(key, b""), key):
+            for each in (keys.outline(key), key):
                 self._version = tiers.forget(each, self._version)
 
     async def keep(self, body: Body, size: int | None) -> Stored:

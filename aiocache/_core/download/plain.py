@@ -92,7 +92,9 @@ class PlainDownloads:
         if (old := request.subject.target.old) is None:
             return False
         known = without_name(old.meta).split(b"\n")
-        return etag in (b"", known[0]) if known[0] else modified == known[1]
+        if not known[0]:
+            return modified == known[1]
+        return etag == known[0] if etag else not known[1] or modified in (b"", known[1])
 
     def not_modified(self, request: PlainRequest) -> None:
         download: PendingDownload = request.subject

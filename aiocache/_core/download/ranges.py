@@ -48,10 +48,6 @@ class Outline(NamedTuple):
         return keys.derive(target.key, b"%b %d %d" % (self.token, *self.clip(start, stop)))
 
 
-def outline_key(target: Target) -> bytes:
-    return keys.derive(target.key, b"")
-
-
 def claim_key(target: Target, start: int, stop: int | None) -> bytes:
     return keys.derive(target.key, b"claim %d %d" % (start, -1 if stop is None else stop))
 
@@ -65,12 +61,25 @@ def as_outline(found: Stored | None) -> Outline | None:
 
 def keep_outline(tiers: Tiers, target: Target, token: bytes, whole: Summary, version: int) -> None:
     """Describe an object that is cached whole, so that its version is known once it has gone."""
-    entry = tiers.entry(outline_key(target), _OUTLINE.pack(token, whole.size), whole.meta)
+    entry = tiers.entry(keys.outline(target.key), _OUTLINE.pack(token, whole.size), whole.meta)
     tiers.store(entry._replace(checked=whole.checked), version)
 
 
 def find_outline(tiers: Tiers, target: Target, since: Since) -> Outline | None:
-    return as_outline(tiers.peek(outline_key(target), since))
+    return as_outline(tiers.peek(keys.outline(target.key), since))
+
+
+def whole_or_outline(tiers: Tiers, target: Target) -> Summary | Outline | None:
+    """What tells the object's size and version with no request, if this job may rely on it."""
+    if (whole := tiers.summary(target.key)) and target.since.accepts(tiers, whole):
+        return whole
+    return find_outline(tiers, target, target.since)
+
+
+def drop_outline(tiers: Tiers, target: Target, is_stale: Callable[[Outline], bool]) -> None:
+    """Unless another process has made one of the next version already."""
+    if (outline := find_outline(tiers, target, ANY_TIME)) and is_stale(outline):
+        tiers.forget(keys.outline(target.key))
 
 
 def find_range(tiers: Tiers, target: Target, start: int, stop: int | None) -> Stored | None:
@@ -125,12 +134,12 @@ async def check(
 
 def _forget(tiers: Tiers, target: Target) -> int:
     tiers.forget(target.key)
-    return tiers.forget(outline_key(target))
+    return tiers.forget(keys.outline(target.key))
 
 
 def _begin_outline(tiers: Tiers, target: Target, word: int, size: int, meta: bytes) -> Outline:
     token = hashlib.sha256(b"%d %d %b" % (word, size, meta)).digest()[:16]
-    entry = tiers.entry(outline_key(target), _OUTLINE.pack(token, size), meta)
+    entry = tiers.entry(keys.outline(target.key), _OUTLINE.pack(token, size), meta)
     tiers.store(entry, word)
     return Outline(token, size, entry)
 
@@ -140,7 +149,7 @@ def adopt(tiers: Tiers, target: Target, label: bytes, size: int, version: Versio
     if outline := find_outline(tiers, target, ANY_TIME):
         if outline.size == size and outline.version.validator == version.validator:
             return outline
-        tiers.forget(outline_key(target))
+        tiers.forget(keys.outline(target.key))
     return _begin_outline(tiers, target, tiers.version(target.key), size, label + version.encode())
 
 

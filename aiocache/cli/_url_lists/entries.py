@@ -56,7 +56,7 @@ def read(
     if not number:
         note(f"{file} lists nothing.")
     elif empty:
-        note(f"{file}: skipped {empty:,} with no URL, the first of them on line {first_empty}.")
+        note(f"{file}: skipped rows with no URL: {empty:,}, the first on line {first_empty}.")
 
 
 def rough_length(stream: BinaryIO, file: str, options: ListOptions) -> int:

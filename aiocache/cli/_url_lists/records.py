@@ -28,7 +28,7 @@ _PARQUET_BATCH = 4096
 def json_rows(lines: Iterable[tuple[int, str]], options: ListOptions, file: str) -> Iterator[Row]:
     keys: tuple[str, str | None] | None = None
     for number, line in lines:
-        if not line.strip() or line.startswith(COMMENT):
+        if not line.strip() or line.lstrip().startswith(COMMENT):
             continue
         record = _parse(line, file, number)
         if isinstance(record, str):

@@ -131,7 +131,8 @@ def _cells(
             cells += [""] * (width - len(cells))
         url = _unquoted(cells[url_at])
         is_header = url and url == names[url_at]
-        if not (is_header or (cells[0].startswith(COMMENT) and not _is_url(url))):
+        is_entry = _is_url(url) or (url_at and _ends_as_file(url))  # A caption may be a hashtag.
+        if not is_header and (is_entry or not cells[0].startswith(COMMENT)):
             yield number, url, None if digest_at is None else _unquoted(cells[digest_at])
 
 

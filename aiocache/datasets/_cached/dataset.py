@@ -81,7 +81,7 @@ class Cached(RemoteDataset):
         return len(self.dataset)
 
     def urls_for(self, index: int) -> list[Url]:
-        """None: a sample that is stored needs no URL."""
+        """Always empty: a stored sample needs no download."""
         return []
 
     def __getitem__(self, index: int) -> Any:
@@ -112,12 +112,12 @@ class Cached(RemoteDataset):
     def _make(self, index: int) -> bytes | memoryview:
         client, origin = Client.of(self.cache), self._origins.of(index, {})
         if (key := origin.key() or _key_by_asking(origin)) is None:
-            return self._decode(index)
+            return self._decode(index, origin)
         with client.claim_blocking(key):
             if stored := self._stored(key):
                 return stored
             passed_over = self._passed_over()
-            packed = self._decode(index)
+            packed = self._decode(index, origin)
             # It may be a substitute, or have been made of another version.
             if self._passed_over() == passed_over and self._origins.of(index, {}).key() == key:
                 labels = (source.keys.label(target.url) for source, target in origin.objects)
@@ -126,11 +126,18 @@ class Cached(RemoteDataset):
                     stamps.keep(source.tiers, target)
             return packed
 
-    def _decode(self, index: int) -> bytes:
+    def _decode(self, index: int, origin: Origin) -> bytes:
+        outer = reading.dataset, reading.asked
+        asked: list[tuple[object, Any]] = []
+        if self._origins.is_wrapped(index):
+            reading.dataset, reading.asked = self, asked
         try:
-            return plain.pack(self.dataset[index])
+            sample = self.dataset[index]
         finally:
+            reading.dataset, reading.asked = outer
             self._origins.has_read(index)
+        self._origins.check_reads(index, origin, asked)
+        return plain.pack(sample)
 
     def _passed_over(self) -> int:
         return sum(Client.of(leaf.cache).tiers.counts[Count.bad_samples] for leaf in self._leaves)
@@ -180,10 +187,10 @@ class Cached(RemoteDataset):
                 yield position(index, length)
 
     def _origins_of(self, indices: Iterable[Any]) -> dict[int, Origin]:
-        origins, clients = {}, dict[int, Client]()
+        origins, known = {}, dict[int, Any]()
         for index in self._positions(indices):
             with contextlib.suppress(Exception):  # The read will meet the same fault.
-                origins[index] = self._origins.of(index, clients)
+                origins[index] = self._origins.of(index, known)
         return origins
 
     def _likely(self, origins: dict[int, Origin]) -> list[int]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copyreg
+import ctypes
 import dis
 import functools
 import hashlib
@@ -25,6 +26,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from multiprocessing import managers
 from typing import Any
 
 import numpy as np
@@ -46,6 +48,8 @@ _STATELESS = frozenset(
     {"_thread", "threading", "_queue", "queue", "concurrent", "asyncio", "multiprocessing"}
     | {"_multiprocessing", "_contextvars", "_abc", "logging", "tqdm"}
 )
+#: Modules whose objects hold values in another process, or in shared memory.
+_SHARED = "multiprocessing.managers", "multiprocessing.shared"
 
 
 class Fingerprint:
@@ -131,6 +135,8 @@ class Fingerprint:
             yield raw
         elif isinstance(value, io.IOBase) and hasattr(value, "name"):
             yield value.name, _file_stamp(str(value.name))
+        elif type(value).__module__.startswith(_SHARED):
+            yield from _of_shared(value)
         elif type(value).__module__.partition(".")[0] not in _STATELESS:
             yield from self._of_object(value)
 
@@ -154,6 +160,18 @@ class Fingerprint:
             yield list(part) if isinstance(part, Iterator) else part
 
 
+def _of_shared(value: Any) -> Iterator[object]:
+    if isinstance(value, managers.BaseProxy):
+        with contextlib.suppress(managers.RemoteError):  # A lock or a queue cannot be copied.
+            yield value._getvalue()
+    elif hasattr(value, "get_obj"):
+        yield value.get_obj()
+    elif hasattr(value, "__getitem__"):
+        yield value[:] if isinstance(value, ctypes.Array) else list(value)
+    else:
+        yield bytes(getattr(value, "buf", b""))
+
+
 def _of_function(function: types.FunctionType) -> Iterator[object]:
     code = function.__code__
     for cell in function.__closure__ or ():
@@ -162,7 +180,7 @@ def _of_function(function: types.FunctionType) -> Iterator[object]:
     if _is_a_librarys(code.co_filename):
         yield code.co_qualname, _release(function.__globals__.get("__name__", ""))
         return
-    yield code, function.__defaults__, function.__kwdefaults__
+    yield code, function.__defaults__, function.__kwdefaults__, vars(function)
     for each in _codes_in(code):
         yield from _used_by(each, function.__globals__)
 

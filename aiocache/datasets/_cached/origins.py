@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import os
+import types
 import warnings
 from typing import Any, NamedTuple
 
@@ -13,6 +15,9 @@ from aiocache.datasets._nesting import Found, Mixed, Node, nesting_of
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.errors import CacheWarning
 from aiocache.stores.since import ANY_TIME
+
+#: So many values inside a dataset's transforms are watched for a change.
+_MOST_PARTS = 2048
 
 
 class Origin(NamedTuple):
@@ -47,6 +52,16 @@ class Origins:
         self._recipes: dict[Node, _Recipe] = {}
         self._prepare(self.node)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What a dataset holds may include what it leaves out of its own pickle."""
+        return {**vars(self), "_recipes": {node: self._recipe(node) for node in self._recipes}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._recipes = {
+            node: _Recipe(_held(node.dataset), digest) for node, digest in state["_recipes"].items()
+        }
+
     def _prepare(self, node: Node) -> None:
         """Before any sample is read, as reading may change what a dataset holds."""
         if isinstance(node, Mixed):
@@ -70,10 +85,7 @@ class Origins:
         kind, has_ours = type(node.dataset).__name__, any(True for _ in node.leaves())
         found = Fingerprint((self._version, node.dataset), stamps_files=not has_ours)
         if found.readers and not has_ours:
-            raise TypeError(
-                f"Cached cannot tell which objects a sample of this {kind} reads, and so when they"
-                " change. Subclass RemoteDataset, and define urls_for."
-            )
+            raise _unknown_objects(node)
         if not found.opaque:
             return found.digest
         warnings.warn(
@@ -90,14 +102,25 @@ class Origins:
         node, _ = self._maker(index)
         self._recipes[node] = self._recipes[node]._replace(held=_held(node.dataset))
 
+    def is_wrapped(self, index: int) -> bool:
+        """Whether the user's own wrapper stands between the sample and our datasets."""
+        return bool(self._maker(index)[0].children)
+
+    def check_reads(self, index: int, origin: Origin, asked: list[tuple[object, Any]]) -> None:
+        """A wrapper that reads other samples than we expect would miss their changes."""
+        expected = [(id(leaf), own) for leaf, own in origin.samples]
+        leaves = {id(leaf) for leaf in self.node.leaves()} if asked else ()
+        if any(id(leaf) in leaves and (id(leaf), own) not in expected for leaf, own in asked):
+            raise _unknown_objects(self._maker(index)[0])
+
     def _maker(self, index: int) -> tuple[Node, int]:
         node = self.node
         while node.only_picks():
             [(node, index)] = node.below(index)
         return node, index
 
-    def of(self, index: int, clients: dict[int, Client]) -> Origin:
-        """`clients` holds one for each cache, by its id, from one call to the next."""
+    def of(self, index: int, known: dict[int, Any]) -> Origin:
+        """`known` keeps each cache's client and each dataset's recipe, by id, over one batch."""
         node, index = self._maker(index)
         # Our own datasets make a sample of its source alone, wherever it stands in them.
         place = None if is_ours(node.dataset) else operator.index(index) % len(node.dataset)
@@ -106,22 +129,41 @@ class Origins:
         for leaf, own in origin.samples:
             name, urls = leaf._origin_of(own)
             names.append(name)
-            client = clients.get(id(leaf.cache)) or Client.of(leaf.cache)
-            clients[id(leaf.cache)] = client
+            client = known.get(id(leaf.cache)) or Client.of(leaf.cache)
+            known[id(leaf.cache)] = client
             origin.objects.extend((client, client.target(url)) for url in urls)
-        return origin._replace(name=self._recipe(node) + ascii(names).encode())
+        recipe = known[id(node)] = known.get(id(node)) or self._recipe(node)
+        return origin._replace(name=recipe + ascii(names).encode())
+
+
+def _unknown_objects(node: Node) -> TypeError:
+    return TypeError(
+        f"Cached cannot tell which objects a sample of this {type(node.dataset).__name__} reads,"
+        " and so when they change. Subclass RemoteDataset, and define urls_for."
+    )
 
 
 def _held(dataset: Any) -> list[object]:
-    """Its attributes and its transform's, which a user may set between epochs."""
-    transform = getattr(dataset, "transform", None)
+    """What a user may set between epochs: its attributes, and all that its transforms are composed
+    of, nearest first."""
     own = () if is_ours(dataset) else attributes_of(dataset).values()
-    return [transform, *own, *getattr(transform, "__dict__", {}).values()]
+    held = [getattr(dataset, "transform", None), *own]
+    parts = list(filter(callable, held))
+    for part in parts:
+        if len(parts) > _MOST_PARTS:
+            break
+        if isinstance(part, list | tuple | dict):
+            parts += itertools.islice(
+                part.values() if isinstance(part, dict) else part, _MOST_PARTS
+            )
+        elif callable(part) and not isinstance(part, type):
+            parts += getattr(part, "__dict__", {}).values()
+    return held + parts
 
 
 def _is_same(old: object, new: object) -> bool:
-    """A method is a new object each time that it is looked up, and so is a number in a worker."""
-    if old is new or getattr(old, "__func__", old) is getattr(new, "__func__", new):
+    """A method is a new object each time that it is looked up."""
+    if old is new or (isinstance(old, types.MethodType) and old == new):
         return True
     return type(old) is type(new) and type(old) in (int, float, str) and old == new
 

@@ -146,7 +146,6 @@ class Follower:
         self._room = room
         self._in_publisher = plan.publisher == os.getpid()
         self._stride = 1 if self._in_publisher else worker_count()
-        self._first = -1
         self._restart()
 
     def _restart(self) -> None:

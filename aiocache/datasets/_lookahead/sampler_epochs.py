@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from aiocache.datasets._frameworks import callers, wrapping
-from aiocache.datasets._frameworks.wrapping import chain
 from aiocache.datasets._nesting import Node
 from aiocache.datasets._passes import EpochCounter, Moves, Tally
 
@@ -27,7 +26,7 @@ class SamplerEpochs:
 
     def _numbered(self) -> Any:
         """The sampler whose order follows its `epoch`, as `DistributedSampler`'s does."""
-        for each in chain(self._sampler):
+        for each in wrapping.chain(self._sampler):
             epoch = getattr(each, "__dict__", {}).get("epoch")
             if isinstance(epoch, int) and hasattr(each, "set_epoch"):
                 return each
@@ -39,7 +38,7 @@ class SamplerEpochs:
             self._tell_sampler(self.counter.epoch)
 
     def _tell_sampler(self, epoch: int) -> None:
-        for each in chain(self._sampler):
+        for each in wrapping.chain(self._sampler):
             if hasattr(each, "set_epoch"):
                 return each.set_epoch(epoch)  # type: ignore[no-any-return]
         return None
@@ -67,8 +66,8 @@ class SamplerEpochs:
         node.follow_epoch(self.counter, self._moves(node) if node.redraws() else Moves.ALWAYS)
 
     def _moves(self, node: Node) -> Moves:
-        if wrapping.is_partial(wrapping.indices_of(self._sampler), node.dataset):
+        if wrapping.is_partial(indices := wrapping.indices_of(self._sampler), node.dataset):
             node.check_fixed_indices()
-        elif wrapping.indices_of(self._sampler) is not None:
+        elif indices is not None:
             return Moves.ALWAYS
         return Moves.NEVER

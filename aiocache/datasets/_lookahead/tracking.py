@@ -18,6 +18,8 @@ class _Reading(threading.local):
     batch: Sequence[Any] = ()
     #: Whether an outer dataset says what is to be fetched ahead.
     is_led = False
+    #: If an outer dataset wants to know: the datasets and indices that are read.
+    asked: list[tuple[object, Any]] | None = None
 
     def __reduce__(self) -> str:
         """cloudpickle sends a script's classes by value, with the globals of their methods."""
@@ -54,6 +56,8 @@ def _tracking(getitem: Callable[..., Any]) -> Callable[..., Any]:
             return getitem(self, *args, **kwargs)
         if args:
             self._reached(args[:1])
+            if reading.asked is not None:
+                reading.asked.append((self, args[0]))
         outer_batch, reading.dataset, reading.batch = reading.batch, self, ()
         try:
             return __getitem__(self, *args, **kwargs)

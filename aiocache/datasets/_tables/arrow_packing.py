@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from aiocache.datasets._tables.layout import Records, Row
+from aiocache.errors import FormatError
 
 #: A column with fewer bytes than this is quicker to pack value by value.
 _LEAST_IN_BULK = 2048
@@ -136,7 +137,10 @@ def _extension(value: Any) -> Any:
             return msgpack.ExtType(code, packed)
     if hasattr(value, "tolist"):
         return value.tolist()
-    raise ValueError(f"a {type(value).__name__} is no plain value")
+    raise FormatError(
+        f"A column holds values of type {type(value).__name__}, which are not supported. Leave it"
+        " out with columns=."
+    )
 
 
 def _restored(code: int, data: bytes) -> Any:

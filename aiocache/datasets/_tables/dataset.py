@@ -5,7 +5,7 @@ import copy
 import functools
 import itertools
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -54,7 +54,8 @@ class TableDataset(RemoteDataset):
             working directory, or for a remote table the folder that it is in.
         delimiter: Of CSV. By default the first lines decide between tab, comma, semicolon and bar.
         names: The columns of a CSV or TSV file that has no header.
-        quotes: Whether they enclose cells. By default they do, unless a TSV row cannot be read so.
+        quotes: Whether double quotes enclose cells (True) or are ordinary text (False). By default
+            they enclose cells, except in a TSV row that parses only with them as text.
         encoding: Of text. By default UTF-8, or what a byte-order mark says.
         cache: By default, the default cache with `policy="epoch"`.
         on_error: "raise", "substitute" another row, or a function of the exception that returns
@@ -103,7 +104,8 @@ class TableDataset(RemoteDataset):
 
     @property
     def columns(self) -> list[str]:
-        """Those that are read. Of JSON Lines, the keys of each file's first 1,000 lines."""
+        """The names of the columns that are read. For JSON Lines, the keys in each file's first
+        1,000 lines."""
         return [name for name in self._catalog.names if name not in self._hidden]
 
     def filter(self, keep: Callable[[Row], object], columns: Iterable[str]) -> Self:
@@ -124,14 +126,7 @@ class TableDataset(RemoteDataset):
                 fetched = drive(client.on_loop(lambda _: job()))  # noqa: B023
                 for group, records in zip(map(catalog.group, some), fetched, strict=True):
                     decode = drive(unpacker.file(client, group.file)).decode
-                    every = (record for run in records() for record in run)
-                    for row, record in enumerate(every, group.first_row):
-                        try:
-                            if keep(decode(bytes(record))):
-                                picks.append(row)
-                        except FormatError as error:
-                            if not self._errors.passes_over(error, self.cache):
-                                raise
+                    picks.extend(self._kept(keep, decode, records, group.first_row))
                     advance()
         part, found = copy.copy(self), np.frombuffer(picks, np.int64)
         part._stand_alone()
@@ -139,8 +134,33 @@ class TableDataset(RemoteDataset):
         part._length = len(part._picks)
         return part
 
+    def _kept(
+        self,
+        keep: Callable[[Row], object],
+        decode: Callable[[bytes], Row],
+        records: Callable[[], Iterable[Iterable[Any]]],
+        first_row: int,
+    ) -> Iterator[int]:
+        """The numbers of a group's rows that pass. `on_error` may leave out a bad row, or the rest
+        of a group that cannot be read."""
+
+        def each_record() -> Iterator[Any]:
+            for run in records():
+                yield from run
+
+        every = each_record()
+        for row in itertools.count(first_row):
+            try:
+                if (record := next(every, None)) is None:
+                    return
+                if keep(decode(bytes(record))):
+                    yield row
+            except FormatError as error:
+                if not self._errors.passes_over(error, self.cache):
+                    raise
+
     def urls_for(self, index: int) -> list[str]:
-        """Those of `fetch`. It reads the row."""
+        """The URLs that `fetch=` downloads for this row. Finding them reads the row."""
         if self._links is None:
             return []
         number = self._row_at(position(index, self._length))

@@ -22,10 +22,15 @@ def count(scan: Scan, blocks: Iterator[Lines], source: Source, options: TextOpti
         titles = delimited.titles(top) if delimiter else 0
         if titles == len(top) - 1 and len(top[0].cells) == 1 and not options.delimiter:
             titles, delimiter = 0, ""  # A header with no rows is less likely than one column.
-        if titles and delimiter in ";|" and len(top[0].cells) == 1 and not options.delimiter:
-            kind = delimited.named(delimiter)
-            cause = f"this line may head one column, or be a title above {kind}-separated ones"
-            raise reader.ambiguity(cause, top[0].first)
+        if titles and len(top[0].cells) == 1 and not options.delimiter:
+            if (
+                delimiter in ";|" or delimited.spaced(delimiter, top[titles]) == ", "
+            ):  # As in prose.
+                cause = (
+                    "this line could be the header of a single column, or a title above"
+                    f" {delimited.named(delimiter)}-separated columns"
+                )
+                raise reader.ambiguity(cause, top[0].first)
         names, header = _names(top[titles], shown), top[titles].last
         delimiter = delimited.spaced(delimiter, top[titles])
     elif top:
@@ -46,7 +51,7 @@ def _lines(blocks: Iterable[Lines]) -> Iterator[Line]:
 
 
 def _names(header: delimited.Row, shown: str) -> list[str]:
-    names = _without_padding([cell.strip() for cell in header.cells], 0)
+    names = _as_names(header)
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise FormatError(
@@ -70,7 +75,13 @@ def _rows(
 ) -> Iterator[delimited.Row]:
     """Where files have been joined, the header comes again."""
     rows = reader.rows((line for line in lines if line[0] > header), delimiter, len(names))
-    return rows if len(names) < 2 else (row for row in rows if row.cells != names)
+    if len(names) < 2:
+        return rows
+    return (row for row in rows if row.cells[0].strip() != names[0] or _as_names(row) != names)
+
+
+def _as_names(row: delimited.Row) -> list[str]:
+    return _without_padding([cell.strip() for cell in row.cells], 0)
 
 
 def _fitted(cells: list[str], width: int, line: int, delimiter: str, shown: str) -> list[str]:

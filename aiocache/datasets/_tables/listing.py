@@ -57,7 +57,7 @@ def _tables_among(found: list[str], folder: str) -> list[str]:
     """Beside its tables, a folder tends to hold a README, a manifest, and settings in JSON."""
     named = list(map(urls.named_part, found))
     start = len(os.path.commonprefix(named).rpartition("/")[0])  # noqa: RUF071
-    is_hidden = (re.search(r"/[._][^=]*$", name[start:]) for name in named)
+    is_hidden = (re.search(r"/[._][^=/]*(/|$)", name[start:]) for name in named)
     tables = [
         url for url, hidden in zip(found, is_hidden, strict=True) if named_as(url) and not hidden
     ]

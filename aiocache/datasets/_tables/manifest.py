@@ -52,7 +52,7 @@ def read(client: Client, url: str) -> list[Listed] | None:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = error if isinstance(error, ValueError) else "its entries are damaged"
         raise FormatError(
-            f"this is no sound manifest: {cause}. Write one with `aiocache index`.",
+            f"this manifest is not valid: {cause}. Write one with `aiocache index`.",
             file=urls.redact(url),
             line=getattr(error, "lineno", None),
         ) from None

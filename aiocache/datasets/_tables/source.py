@@ -103,10 +103,10 @@ def _known(tiers: Tiers, target: Target) -> tuple[int, str] | None:
         with local.open_file(target.url) as file:
             status = os.fstat(file.fileno())
         return status.st_size, file_stamp(status)
-    if (whole := tiers.summary(target.key)) and target.since.accepts(tiers, whole):
-        return whole.size, _validator(whole.meta)
-    outline = ranges.find_outline(tiers, target, target.since)
-    return outline and (outline.size, _validator(outline.entry.meta))
+    if (found := ranges.whole_or_outline(tiers, target)) is None:
+        return None
+    head = found.entry if isinstance(found, ranges.Outline) else found
+    return found.size, _validator(head.meta)
 
 
 def _validator(meta: bytes) -> str:

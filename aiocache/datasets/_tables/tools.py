@@ -35,7 +35,7 @@ def write_manifest(
     cache: SyncCache,
     specs: Shards,
     path: str | os.PathLike[str],
-    options: TextOptions | None = None,
+    options: TextOptions,
     *,
     quiet: bool = False,
 ) -> ManifestSummary:
@@ -43,7 +43,7 @@ def write_manifest(
     path = os.path.abspath(path)
     if not is_manifest(path):
         raise ValueError(f"A manifest is known by its name, so {path} must end in .json.")
-    files = list_files(cache, specs, options or TextOptions(), quiet=quiet)
+    files = list_files(cache, specs, options, quiet=quiet)
     manifest.write(path, [(file.url, file.layout) for file in files])
     return ManifestSummary(path, len(files), sum(file.layout.rows for file in files))
 
@@ -106,9 +106,10 @@ def fetch_columns(
 def _cached_as(tiers: Tiers, target: Target, span: Span | None) -> bytes:
     if not target.key:
         return b""
-    if (whole := tiers.summary(target.key)) and target.since.accepts(tiers, whole):
-        return target.key
-    if span is None or (outline := ranges.find_outline(tiers, target, target.since)) is None:
+    found = ranges.whole_or_outline(tiers, target)
+    if not isinstance(found, ranges.Outline):
+        return b"" if found is None else target.key
+    if span is None:
         return b""
-    key = outline.key_of(target, *span)
+    key = found.key_of(target, *span)
     return key if tiers.listed([key]) else b""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import functools
+import multiprocessing
 import os
 import sqlite3
 import struct
@@ -288,6 +289,79 @@ def test_a_transform_that_is_replaced_later_is_seen(origin, cache):
     assert (dataset := Cached(inner, 1))[0] == 1
     inner.transform = bytes.upper
     assert dataset[0] == b"X"
+
+
+class Times:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, data):
+        return len(data) * self.factor
+
+
+class Steps:
+    def __init__(self, *steps):
+        self.steps = list(steps)
+
+    def __call__(self, data):
+        return self.steps[0](data)
+
+
+def test_a_change_inside_a_transform_is_seen_and_spoils_no_value(origin, cache):
+    def make(transform):
+        inner = UrlDataset([origin.add("/a", b"x")], cache=cache, transform=transform)
+        return inner, Cached(inner, 1)
+
+    inner, dataset = make(Steps(Times(2)))
+    inner.transform.steps[0].factor = 3
+    assert (dataset[0], make(Steps(Times(2)))[1][0]) == (3, 2)
+    inner, dataset = make(Times(4).__call__)
+    assert dataset[0] == 4
+    inner.transform = Times(5).__call__
+    assert dataset[0] == 5
+
+    def scaled(data):
+        return scaled.factor
+
+    for scaled.factor in (6, 7):
+        assert make(scaled)[1][0] == scaled.factor
+
+
+class Listing:
+    def __init__(self, values):
+        self.values = values
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        note()
+        return self.values[index]
+
+
+def test_values_in_shared_memory_count(cache, decodes):
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        for hold in (
+            manager.list,
+            functools.partial(multiprocessing.Array, "i"),
+            functools.partial(multiprocessing.RawArray, "i"),
+        ):
+            found = [Cached(Listing(hold([n])), 1, cache=cache)[0] for n in (1, 2, 1)]
+            assert (found, decodes()) == ([1, 2, 1], 2)
+
+
+class Reversed(Listing):
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return self.values[len(self) - 1 - index]
+
+
+def test_a_wrapper_that_moves_samples_is_refused(origin, cache):
+    inner = UrlDataset([origin.add(f"/{n}", b"x") for n in range(2)], cache=cache)
+    with pytest.raises(TypeError, match=r"cannot tell which objects.*Reversed"):
+        Cached(Reversed(inner), 1)[0]
 
 
 def _everything(data):

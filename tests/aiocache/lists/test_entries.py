@@ -105,7 +105,7 @@ def test_what_is_passed_over_is_told(tmp_path, monkeypatch):
     assert read("id,url\n", notes) == []
     assert notes == [
         "list, line 1: skipped 'My list' as a title.",
-        "list: skipped 1 with no URL, the first of them on line 3.",
+        "list: skipped rows with no URL: 1, the first on line 3.",
         "list lists nothing.",
     ]
 
@@ -211,3 +211,9 @@ def test_a_long_list_is_not_read_ahead():
     stream = io.BytesIO((json.dumps({"url": A}) + "\n").encode() * 200_000)
     assert next(entries.read(stream, "list", ListOptions(), print)) == (A, None)
     assert stream.tell() < 1 << 20
+
+
+def test_a_hashtag_is_no_comment_and_an_indented_comment_is_one():
+    rows = read("caption,path\ncat,a.jpg\n#sunset,b.jpg\n# one, two\n", column="path")
+    assert rows == [("a.jpg", None), ("b.jpg", None)]
+    assert read(f'{{"url": "{A}"}}\n  # note\n{{"url": "{B}"}}\n') == BOTH

@@ -194,3 +194,32 @@ def test_another_stream_is_split_only_when_told_to(monkeypatch):
     assert samples(DataLoader(Counting(), 4, world_size=1)) == [*range(20)]
     loader = DataLoader(Counting(), 4, rank=1, world_size=2)
     assert [batch[0] for batch in batches(loader)] == [4, 12, 16] and len(loader) == 3
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stream_goes_on_after_a_batch_that_fails(ranks):
+    def collate(batch):
+        return 1 // (batch[0] - 4) * 0 + batch[0]
+
+    def outcomes(loader, most):
+        batches, found = iter(loader), []
+        while len(found) < most:
+            try:
+                found.append(next(batches))
+            except ZeroDivisionError:
+                found.append(None)
+            except StopIteration:
+                break
+        return found
+
+    def make():
+        return DataLoader(Counting(), 2, collate_fn=collate, rank=0, world_size=ranks)
+
+    whole = [0, 2, None, 6, 8, 10, 12, 14, 16, 18] if ranks == 1 else [0, None, 6, 10, 14, 18]
+    assert outcomes(make(), 99) == whole
+    loader = make()
+    assert outcomes(loader, 4) == whole[:4]
+    for taken in (4, 5):
+        (resumed := make()).load_state_dict(loader.state_dict())
+        loader = resumed
+        assert outcomes(loader, 2) == [None, whole[taken]]

@@ -155,3 +155,16 @@ def test_a_samplers_state_is_seen_without_getattr(origin, cache):
     dataset = numbers(origin, 4, cache)
     assert "state_dict" in vars(Lookahead(ElasticSampler(4, 2), dataset))
     assert not hasattr(Lookahead([[0]], dataset), "state_dict")
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_setting_each_epoch_gives_each_its_own_order(name):
+    loader, orders = DataLoader(list(range(40)), 4, sampler=SAMPLERS[name]()), []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        state = loader.state_dict()
+        orders.append(tuple(torch.cat(list(loader)).tolist()))
+    assert len(set(orders)) == 3
+    resumed = DataLoader(list(range(40)), 4, sampler=SAMPLERS[name]())
+    resumed.load_state_dict(state)
+    assert tuple(torch.cat(list(resumed)).tolist()) not in orders[:2]

@@ -43,9 +43,7 @@ def test_a_substitute_is_a_sample_of_the_same_pass(origin, cache, name, size, wo
 def test_where_the_pass_is_not_known_the_error_stands(origin, cache):
     dataset = numbers(origin, 9, cache, on_error="substitute")
     del origin.objects["/n/0"]
-    with pytest.raises(
-        NotFoundError, match=r"No other sample of this pass(?s:.*)torch\.DataLoader"
-    ):
+    with pytest.raises(NotFoundError, match=r"No substitute was tried(?s:.*)torch\.DataLoader"):
         samples(data.DataLoader(dataset, sampler=iter([0, 1])))
     assert len(samples(data.DataLoader(dataset))) == 9
 

@@ -101,8 +101,8 @@ def test_the_closed_form(count, divisor, slope, offset):
     ("datasets", "weights", "message"),
     [
         ([[1], [2]], [1], "1 weights for 2"),
-        ([[1]], [-1], "not a number from 0"),
-        ([[1]], [float("nan")], "not a number from 0"),
+        ([[1]], [-1], "finite number, 0 or more"),
+        ([[1]], [float("nan")], "finite number, 0 or more"),
         ([[1]], [0], "at least one"),
         ([[1], []], [1, 1], "Dataset 1 is empty"),
         ([iter([1])], [1], "IndexedShardDataset"),

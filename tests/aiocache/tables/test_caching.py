@@ -8,6 +8,7 @@ import pytest
 from aiocache import CorruptDataError, FormatError, SyncCache
 from aiocache.datasets import TableDataset
 from aiocache.datasets._tables import parquet
+from aiocache.datasets._tables.layout import TextOptions
 from aiocache.datasets._tables.tools import write_manifest
 from tests.aiocache.tables import files
 from tests.origin import Reply
@@ -118,7 +119,7 @@ def manifest(tmp_path, origin):
         (folder / name).write_bytes(body := write(files.rows(120, 120 * number)))
         origin.add(f"/set/{name}".replace("%", "%25").replace(" ", "%20"), body)
     with SyncCache(tmp_path / "elsewhere") as cache:
-        assert write_manifest(cache, folder, tmp_path / "index.json").rows == 360
+        assert write_manifest(cache, folder, tmp_path / "index.json", TextOptions()).rows == 360
     return tmp_path / "index.json"
 
 

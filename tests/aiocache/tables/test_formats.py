@@ -184,6 +184,8 @@ def test_a_damaged_row_group_fails_alone(origin, cache):
         with pytest.raises(FormatError, match=r"a.parquet, offset \d+: row group 2 cannot be read"):
             dataset[index]
     assert dataset[150] == GOOD[150]
+    lenient = TableDataset(origin.add("/a.parquet", body), cache=cache, on_error="substitute")
+    assert files.ids(lenient.filter(bool, ["text"])) == [*range(100), *range(150, 200)]
 
 
 def test_a_row_group_that_unpacks_without_end_is_refused(origin, cache):
@@ -270,9 +272,30 @@ def test_bulk_packing_gives_what_pyarrow_does(monkeypatch):
 
 
 def test_an_unclear_csv_names_the_option(read):
-    with pytest.raises(FormatError, match=r"line 1: .*may head one column.*delimiter="):
+    with pytest.raises(FormatError, match=r"line 1: .*header of a single column.*delimiter="):
         read("a.csv", body := b"tags\na|b\nc|d\n")
     assert read("a.csv", body, delimiter=",") == [{"tags": "a|b"}, {"tags": "c|d"}]
     with pytest.raises(FormatError, match=r"line 2: .*quotes=False"):
         read("a.tsv", body := b'a\tb\n1\t"open\n2\t5"\n')
     assert [row["b"] for row in read("a.tsv", body, quotes=False)] == ['"open', '5"']
+
+
+def test_one_column_keeps_all_of_its_rows(read):
+    assert read("a.csv", b",text\n0,hello\n1,world\n") == [
+        {"": "0", "text": "hello"},
+        {"": "1", "text": "world"},
+    ]
+    with pytest.raises(FormatError, match="header of a single column"):
+        read("b.csv", b"text\nfirst\nsecond\nwell, yes\nno, thanks\n")
+
+
+@pytest.mark.parametrize("header", [b"a,b,,", b"a ,b"])
+def test_an_untidy_header_that_comes_again_is_no_row(read, header):
+    assert read("a.csv", (header + b"\n1,2\n") * 2) == [{"a": "1", "b": "2"}] * 2
+
+
+def test_what_spark_left_unfinished_is_no_data(tmp_path, cache):
+    for folder in ("date=1", "_key=1", "_temporary/0/date=1"):
+        (tmp_path / "set" / folder).mkdir(parents=True)
+        (tmp_path / "set" / folder / "part.parquet").write_bytes(files.parquet(GOOD[:2]))
+    assert len(TableDataset(tmp_path / "set", cache=cache)) == 4

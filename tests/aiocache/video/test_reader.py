@@ -193,7 +193,7 @@ def test_bad_arguments(reader, origin, url, tmp_path):
         reader.decode(reader.gop(url, 6), [12])
     with pytest.raises(TypeError, match=r"\[frame_id\]"):
         reader.frames(url, 3)
-    with pytest.raises(ValueError, match="other bytes"):
+    with pytest.raises(ValueError, match="not stored by a VideoReader"):
         reader.decode(reader._store().put("mine", 0, 1, b"x"), [0])
     for missing in (f"{origin.base}/missing.mp4", tmp_path / "missing.mp4"):
         with pytest.raises(NotFoundError):

@@ -108,10 +108,10 @@ def test_more_members_than_the_end_record_can_count(origin, cache):
 
 SOUND = zip_of({"a": content(5000)})
 REFUSED = {
-    "no zip archive.*</html>": b"<html>Sign in</html>",
-    "no zip archive.*b''": b"",
+    "not a zip archive.*</html>": b"<html>Sign in</html>",
+    "not a zip archive.*b''": b"",
     "cut short": SOUND[:-10],
-    "it is cut short": zip_of({"a": b"1", "inner.zip": SOUND})[:-60],
+    "is cut short": zip_of({"a": b"1", "inner.zip": SOUND})[:-60],
     "bytes are missing": SOUND[:1000] + SOUND[2000:],
     "entry 1 of its directory": SOUND.replace(b"PK\1\2", b"PK\1\1"),
     "split archive. Join": by_hand((b"a", b"1", {}), disk=2),
