@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from aiocache import _trace
 from aiocache._core import tracing
@@ -70,12 +71,15 @@ class Services:
         self._sources: dict[str, Source] = {}
 
     async def io(self, function: Callable[..., T], *args: Any) -> T:
+        # The thread is left with no reference, or it could keep a blob pinned after we go on.
+        box: list[Any] = [functools.partial(function, *args)]
         try:
-            done = self._loop.run_in_executor(self.threads, function, *args)
+            done = self._loop.run_in_executor(self.threads, lambda: box.append(box.pop()()))
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             return function(*args)
         try:
-            return await done
+            await done
+            return cast("T", box.pop())
         finally:
             del done  # Or an error's traceback would keep its blob pinned until a collection.
 

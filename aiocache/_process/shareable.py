@@ -10,7 +10,7 @@ import multiprocessing.reduction
 import operator
 import os
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from aiocache._process.files import File, memory_file
@@ -147,3 +147,10 @@ class Strings:
         return self._text[self._ends[index] : self._ends[index + 1]].decode(
             "utf-8", "surrogatepass"
         )
+
+    def take(self, indices: Sequence[Any]) -> list[str] | None:
+        """None unless all are plain integers from 0 to the last."""
+        if set(map(type, indices)) != {int} or not 0 <= min(indices) <= max(indices) < self._count:
+            return None
+        text, ends = self._text, self._ends
+        return [text[ends[n] : ends[n + 1]].decode("utf-8", "surrogatepass") for n in indices]

@@ -93,9 +93,9 @@ class RemoteDataset:
         with self._batch(indices):
             return [self[index] for index in indices]
 
-    def _use(self, url: str, use: Callable[[bytes], T]) -> T:
+    def _use(self, url: str, use: Callable[[bytes], T], data: bytes | None = None) -> T:
         """`use` of the object's bytes, or if that fails, of what its source gives now."""
-        data = self.cache.get(url)
+        data = self.cache.get(url) if data is None else data
         try:
             return use(data)
         except Exception:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aiocache._core.client import Client, drive
@@ -70,6 +70,28 @@ class UrlDataset(RemoteDataset):
 
     def __getitem__(self, index: int) -> Any:
         return self._errors.load(self._load, self._urls.position(index), self)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        """What look-ahead has fetched is read by its key, past the calls around `__getitem__`."""
+        is_plain = type(self) is UrlDataset and not self._errors.substitutes
+        if not is_plain or (urls := self._urls.take(indices)) is None:
+            return super().__getitems__(indices)
+        with self._batch(indices):
+            window, transform = self._read_state().window, self.transform
+            if window is None or not (arrived := window.arrived()):
+                return [self[index] for index in indices]
+            items, get = [], Client.of(self.cache).tiers.get_quick
+            for index, url in zip(indices, urls, strict=True):
+                if (target := arrived.get(url)) and (entry := get(target.key, target.since)):
+                    data = entry.data
+                    items.append(data if transform is None else self._use(url, transform, data))
+                else:
+                    items.append(self[index])
+            return items
+
+    def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
+        urls = self._urls.take(indices := list(indices)) if type(self) is UrlDataset else None
+        return [*urls] if urls else super()._urls_of(indices)
 
     def _identity(self) -> object:
         """Some of the URLs, without their hosts: a mirror has the same data."""

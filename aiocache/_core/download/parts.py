@@ -18,8 +18,6 @@ import time
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from aiofiles.os import wrap
-
 from aiocache._core.schedule.pending import PendingDownload, Priority
 from aiocache._core.services import Services
 from aiocache._sizes import MIB
@@ -43,9 +41,6 @@ _TICK, _PATIENCE = 0.1, 0.4
 _SLOW_TICKS = 6
 #: A connection that waits for the disk this part of the time is not what limits its download.
 _DISK_BOUND = 0.15
-
-# A block and its checksum are written in one hop, which a file from `aiofiles.open` cannot do.
-_write = wrap(placement.write)
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,7 +98,7 @@ class BlobFiller:
 
     async def store(self, offset: int, data: memoryview) -> None:
         services = self._services
-        await _write(services.tiers, self._blob, offset, data, executor=services.threads)
+        await services.io(placement.write, services.tiers, self._blob, offset, data)
         self.received += len(data)
         if self._pending is not None:
             self._pending.advance()

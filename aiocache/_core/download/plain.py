@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import cast
 
 from aiocache import _trace
 from aiocache._core import tracing
@@ -13,7 +12,7 @@ from aiocache._core.services import Services
 from aiocache.fetchers.base import FirstRequest
 from aiocache.fetchers.http.plain import LARGEST, SMALL, PlainRequest
 from aiocache.stores.ipc.control_block import Count
-from aiocache.stores.log.records import Entry, without_name
+from aiocache.stores.log.records import Entry, make_entry, without_name
 
 _NO_CONDITIONS: dict[str, str] = {}
 _REQUESTS, _DOWNLOADS, _BYTES = map(int, (Count.requests, Count.downloads, Count.downloaded_bytes))
@@ -83,7 +82,7 @@ class PlainDownloads:
             _trace.emit(_trace.END, _trace.DONE, download.trace_number, b"", size)
             _trace.emit(_trace.DOWNLOAD, _trace.WHOLE, tiers.trace_id, key, size)
         meta = self._services.label(download.target.url) + version + download.target.since.tag
-        entry = tiers.entry(key, cast("bytes", body), meta, download.asked)
+        entry = make_entry(key, body, meta, download.asked, tiers.flags)  # type: ignore[arg-type]
         publisher = self._services.publisher
         publisher.add(entry, download.version, self._published, request, _is_read_later(download))
         self._arrived()

@@ -51,7 +51,7 @@ _BURST = 64
 _OTHER_SOURCES = 16
 #: While most replies are still to come, those that have may wait so long, up to so many bytes, to
 #: share a turn.
-_GATHER, _GATHER_BYTES = 0.003, MIB
+_GATHER, _GATHER_BYTES = 0.003, 4 * MIB
 _AHEAD = Priority.AHEAD
 _LINES = Line.DEMAND, Line.AHEAD, Line.BACKGROUND
 

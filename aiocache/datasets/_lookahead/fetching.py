@@ -89,6 +89,12 @@ class SampleWindow:
             return coming
         return coming + client.locate([url for url in _texts(urls) if url not in reached])
 
+    def arrived(self) -> dict[str, Target]:
+        """By URL, those last reached that are in the shared tier and may be read as they are."""
+        if self._client.settings.revalidate_after not in (None, math.inf):
+            return {}
+        return {slot.target.url: slot.target for slot in self._current if slot.stays}
+
     def done(self) -> None:
         """What was last reached has been read."""
         if current := self._current:
