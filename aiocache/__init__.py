@@ -17,7 +17,7 @@ from aiocache.errors import (
 from aiocache.fetchers.options import HttpOptions
 from aiocache.stores.upkeep import Stats, TierStats, VerifyReport
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 __all__ = [
     "Cache",

@@ -10,14 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import aiocache
 import aiocache.transfer as tq
 from aiocache import SyncCache
-from aiocache.datasets import IndexedShardDataset, ShardDataset, list_urls
-from tests.released.store import LARGE, RAGGED, ROWS, SAMPLES, SMALL, shuffled
+from aiocache.datasets import IndexedShardDataset, ShardDataset, TableDataset, list_urls
+from tests.released.store import LARGE, LOADERS, RAGGED, ROWS, SAMPLES, SMALL, TABLE, shuffled
 from tests.shards import key_of, plain, samples_of, shard_of
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
 RANK_STATES = Path(__file__).with_name("1.0.0-rank-1-of-2.json")
+since_2 = pytest.mark.parametrize("facts", ARCHIVES[1:], ids=lambda path: path.name, indirect=True)
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -29,8 +31,8 @@ def facts(request, directory, monkeypatch):
     return json.loads(Path("facts.json").read_text())
 
 
-def test_there_is_a_release_to_check():
-    assert ARCHIVES
+def test_this_release_has_an_archive():
+    assert ARCHIVES[-1].name == f"{aiocache.__version__}.tar.xz"
 
 
 def test_a_cache(facts, open_cache, monkeypatch):
@@ -88,3 +90,32 @@ def test_a_trace(facts):
     command = [sys.executable, "-m", "aiocache", "profile", "trace", "--json"]
     said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert json.loads(said)["reads"] == {"memory": 2, "shared": 0, "disk": 0, "source": 1}
+
+
+@since_2
+def test_tables_and_zip_members(facts, open_cache):
+    cache, base = open_cache(offline=True), facts["base"]
+    assert cache.get(f"zip://in/side::{base}/a.zip") == SMALL
+    assert list(TableDataset(f"{base}/a.parquet", cache=cache)) == TABLE
+    assert list(TableDataset("tables/set.json", cache=cache)) == TABLE
+
+
+@since_2
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loaders_state_goes_on_with_the_same_batches(facts, name):
+    loader, saved = LOADERS[name](), facts["loaders"][name]
+    loader.load_state_dict(saved["state"])
+    assert list(loader) == saved["rest"] != []
+
+
+@since_2
+@pytest.mark.parametrize("name", ["keyed", "restored"])
+def test_rows_by_key_and_their_checkpoint(facts, directory, name):
+    tq.init(name=name, directory=directory)
+    try:
+        if name == "restored":
+            tq.load_checkpoint("checkpoint")
+        assert tq.kv_list("p") == {"p": {"k": {"step": 7}}}
+        assert tq.kv_batch_get(["k"], "p")["dense"][0].tolist() == [0, 1, 2]
+    finally:
+        tq.close()

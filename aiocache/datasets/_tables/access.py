@@ -21,6 +21,9 @@ from aiocache.stores.ipc.control_block import Count
 
 #: Pieces, and the bytes of their indexes. Either is enough for a default window.
 _MOST_OPEN, _MOST_INDEXES = 8192, 16 * MIB
+#: After so many new pieces, those that are no longer read are closed. That can be told once the
+#: open ones have been read so many times each, on average.
+_SWEEP_AFTER, _READS_TO_TELL = 128, 16
 #: Groups that the cache cannot hold. An order mixes two at most, if each outgrows its window.
 _MOST_PRIVATE = 3
 #: Seconds for which a group that was seen in the cache, or asked for, is not looked for again.
@@ -38,6 +41,8 @@ class _Open:
     #: Reads until it is looked up again, which tells the cache that it is in use.
     left: int
     index: bytes = b""
+    #: `left` at the last sweep, or -1 if it is newer.
+    left_before: int = -1
 
 
 class RowAccess:
@@ -48,6 +53,7 @@ class RowAccess:
         #: Sorted alike. A reader takes no lock, so it checks the piece that it comes to.
         self._firsts, self._open = [-1], [_Open(-1, -1, lambda *_: b"", lambda _: {}, 0)]
         self._ages, self._indexes = collections.deque[int](), 0
+        self._new = 0
         self._private = collections.OrderedDict[int, PrivateGroup]()
         self._seen, self._seen_until = set[int](), 0.0
         self._lock = threading.Lock()
@@ -108,6 +114,25 @@ class RowAccess:
                 at = bisect.bisect_left(firsts, self._ages.popleft())
                 self._indexes -= len(pieces[at].index)
                 del firsts[at], pieces[at]
+            self._new += 1
+            if self._new % _SWEEP_AFTER == 0:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        """Close the pieces that the shuffle window has left behind."""
+        reads = sum(
+            (each.stop - each.first if each.left_before < 0 else each.left_before) - each.left
+            for each in self._open
+        )
+        if reads < _READS_TO_TELL * len(self._open):
+            return
+        pieces = [each for each in self._open[1:] if each.left != each.left_before]
+        for each in pieces:
+            each.left_before = each.left
+        kept = {each.first for each in pieces}
+        self._firsts[1:], self._open[1:] = [each.first for each in pieces], pieces
+        self._ages = collections.deque(filter(kept.__contains__, self._ages))
+        self._indexes = sum(len(each.index) for each in pieces)
 
     def read(self, row: int) -> Row:
         """It waits for the row's group. If the cache does not keep that, this process does."""

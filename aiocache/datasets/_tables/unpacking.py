@@ -34,7 +34,7 @@ _UNDER_WAY, _MOST_UNDER_WAY = 64 * MIB, 32
 _MOST_HELD = 32 * MIB
 _RANGES_AT_ONCE = 8
 #: For footers and layouts.
-_READERS_MEMORY = 64 * MIB
+_READERS_MEMORY = 24 * MIB
 _MOST_FILES = 1 << 15
 
 
