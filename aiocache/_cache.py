@@ -43,7 +43,8 @@ class Cache(CacheBase):
         return await self._operations.get(url, start, stop, sha256)
 
     async def view(self, url: Url) -> memoryview:
-        """The object, read-only and not copied. It outlasts eviction and `close` unchanged."""
+        """The object as a read-only `memoryview`, with no copy of a large one. It stays valid after
+        eviction and `close`."""
         handle = self._handle
         if key := handle.keys.of_url(url):
             if (view := handle.attach().view_quick(key, handle.keys.since(url))) is not None:
@@ -155,7 +156,8 @@ class Cache(CacheBase):
         await self._blocking(upkeep.clear)
 
     async def close(self) -> None:
-        """Stop downloads, finish writing to disk, and let go of the cache. It may be repeated."""
+        """Stop downloads, finish writing to disk, and detach from the cache. Calling it again does
+        nothing."""
         await self._handle.close_from_loop()
 
     async def __aenter__(self) -> Self:

@@ -57,7 +57,7 @@ class NotFoundError(FetchError, FileNotFoundError):
 
 
 class OutageError(FetchError):
-    """The source as a whole is down, or only throttles. `on_error` never passes over this."""
+    """The source as a whole is down, or only throttles. `on_error` never skips this error."""
 
 
 class CorruptDataError(CacheError):

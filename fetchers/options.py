@@ -27,8 +27,8 @@ class HttpOptions:
             are short, or as a share of the machine's 1,024 connections to a host.
         per_host: Requests in flight to one host, summed over all processes of the cache.
         rate: Requests per second to one host, summed over all processes of the cache.
-        retries: Further attempts after a failure that may pass. By default 6, which take about ten
-            seconds. A download that gets further earns them anew.
+        retries: Further attempts after a temporary failure. By default 6, which take about ten
+            seconds. A download that gets further starts the count again.
         outage_timeout: Seconds for which a host that has answered this job is waited for, once it
             is down or only throttles. By default 600, or 0 if `retries` is given.
         stall_timeout: Seconds to wait for a connection and its headers, or for more of a body.

@@ -194,7 +194,7 @@ class Replacer:
         return not _is_bare(log)
 
     def _refusal(self, error: Exception) -> CacheError:
-        cause = "another process keeps its lock. If that one is stopped, resume or end it"
+        cause = "another process holds its lock. If that process is stopped, resume or end it"
         if isinstance(error, OSError):
             cause = f"{explain(error)}. Put that right"
         return CacheError(

@@ -23,7 +23,9 @@ from aiocache.cli._progress import Counts
     type=click.Path(dir_okay=False, readable=False),
     help="The manifest, NAME.json. For shards, their index, NAME.idx, is written beside it.",
 )
-@click.option("--tables", is_flag=True, help="They are tables, though not named like any.")
+@click.option(
+    "--tables", is_flag=True, help="Treat the files as tables, whatever their extensions."
+)
 @_options.text_files
 @_options.progress
 @_options.common

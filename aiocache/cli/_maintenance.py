@@ -187,7 +187,12 @@ def verify(directory: str | None, as_json: bool) -> int:
 
 @click.command()
 @_options.common
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first. Only a terminal is ever asked.")
+@click.option(
+    "-y",
+    "--yes",
+    is_flag=True,
+    help="Do not ask for confirmation. Without a terminal there is no prompt anyway.",
+)
 def clear(directory: str | None, as_json: bool, yes: bool) -> None:
     """Empty the cache. Its budgets, and files that it did not make, stay."""
     folder = Folder(resolve(directory))

@@ -90,7 +90,7 @@ fetching = together(
     _number("--concurrency", int, "Requests in flight, per process."),
     _number("--per-host", int, "Requests in flight to one host, over all processes."),
     _number("--rate", float, "Requests a second to one host, over all processes."),
-    _number("--retries", int, "Further attempts after a failure that may pass. Default: 6."),
+    _number("--retries", int, "Retries after a temporary failure. Default: 6."),
     _number(
         "--outage-timeout",
         float,

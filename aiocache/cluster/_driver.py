@@ -64,7 +64,7 @@ class ClusterReport(PrefetchReport):
 
     @property
     def ok(self) -> bool:
-        """Whether every object is where it belongs, and every node saw the prefetch through."""
+        """Whether every object is where it belongs, and no node was lost."""
         return not (self.failed or self.not_kept or self.lost_nodes)
 
 

@@ -140,7 +140,7 @@ class ElasticSampler:
 
     @property
     def sampler(self) -> Self:
-        """Itself. It is where Lightning and Accelerate look for `set_epoch`."""
+        """This same sampler. Lightning and Accelerate look here for `set_epoch`."""
         return self
 
     def set_epoch(self, epoch: int) -> None:

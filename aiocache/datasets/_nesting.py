@@ -24,8 +24,8 @@ Found = tuple[RemoteDataset, Any]
 
 _DEEPEST = 16
 NO_PART_OF_A_MIX = (
-    "A Mix repeats samples at several indices, so a Subset of it holds nothing out. Split the"
-    " sources, and make a Mix of each part."
+    "A Mix repeats samples at several indices, so a Subset of it would share samples with the"
+    " rest. Split the sources, and make a Mix of each part."
 )
 
 

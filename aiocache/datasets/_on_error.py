@@ -149,8 +149,8 @@ class Skipping:
         self._samples += not is_shard
         if self._shards > MOST_SHARDS_SKIPPED or self._samples > MOST_SAMPLES_SKIPPED:
             error.add_note(
-                f"{self._shards} shards and {self._samples} samples failed in a row, so skipping"
-                " has been given up."
+                f"{self._shards} shards and {self._samples} samples failed in a row, so the error"
+                " is raised in spite of on_error."
             )
             raise error
         return True

@@ -79,8 +79,8 @@ def _latency(metrics: Metrics, host: Host) -> _Explanation:
     if limit := _tight_limit(host):
         return evidence, limit[0], f"{_raise(*limit)}, or leave it out."
     advice = (
-        f"No limit of yours held requests back. Either {_PREFETCH}, or make fewer round trips with"
-        f" {_shards(metrics)}, or read from a nearer copy."
+        f"None of your limits held requests back. Either {_PREFETCH}, or make fewer round trips"
+        f" with {_shards(metrics)}, or read from a nearer copy."
     )
     return evidence, "prefetch", advice
 
@@ -103,7 +103,7 @@ def _bandwidth(metrics: Metrics, host: Host) -> _Explanation:
     if limit := _tight_limit(host):
         advice = f"{_raise(*limit)}. If the link itself is full, {rest}"
         return evidence, limit[0], advice
-    return evidence, "prefetch", f"Take the transfer off the job's time: {rest}"
+    return evidence, "prefetch", f"Download before the job starts: {rest}"
 
 
 def _throttling(metrics: Metrics, host: Host) -> _Explanation:

@@ -123,7 +123,7 @@ def _explained(file: object) -> Iterator[None]:
     try:
         yield
     except sqlite3.Error as error:
-        advice = "Mend or move the file, or free some space"
+        advice = "Repair or move the file, or free some space"
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY:
             advice = "Close the program that is using it"
         raise CacheError(

@@ -100,8 +100,8 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[misc]
         if tally and tally.given and not tally.ran_out and self.num_workers:
             if not getattr(self, "in_order", True):
                 raise ValueError(
-                    "With in_order=False, the batches delivered are not the first of the epoch, so"
-                    " no position describes them. Pass in_order=True to save in mid-epoch."
+                    "With in_order=False, the batches delivered arrive out of order, so the"
+                    " loader's position cannot be saved. Pass in_order=True to save in mid-epoch."
                 )
         return self._order.state_dict()
 

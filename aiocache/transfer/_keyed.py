@@ -43,7 +43,10 @@ def as_batch(row: Any) -> Any:
     batch = {}
     for name, value in row.items():
         if (is_tensor := arrays.library_of(value) == arrays.TORCH) and value.is_nested:
-            raise ValueError(f"Field {name!r} is a nested tensor, so a batch. Use kv_batch_put().")
+            raise ValueError(
+                f"Field {name!r} is a nested tensor, which stands for several rows. Use"
+                " kv_batch_put()."
+            )
         batch[name] = value[None] if is_tensor else [value]
     return batch
 

@@ -56,8 +56,9 @@ class StreamingDataLoader(DataLoader):  # type: ignore[misc]
                 client._sampler or _operations.sampler_of(client._backend()), Repeating
             ):
                 raise ValueError(
-                    "The batches have gone with the workers that fetched them. To have them again,"
-                    " use persistent_workers=True, num_workers=0 or a RankAwareSampler."
+                    "The fetched batches were kept in workers that have since exited. To have"
+                    " them again, use persistent_workers=True, num_workers=0 or a"
+                    " RankAwareSampler."
                 )
         self.dataset._rewind()
 

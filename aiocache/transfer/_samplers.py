@@ -204,7 +204,9 @@ def resolve(sampler: Any) -> Any:
         return BUILT_IN[sampler]()
     made = sampler() if isinstance(sampler, type) else sampler
     if not callable(getattr(made, "sample", None)):
-        raise TypeError(f"{sampler!r} is no sampler. Derive from BaseSampler, and write sample().")
+        raise TypeError(
+            f"{sampler!r} is not a sampler. Derive from BaseSampler, and write sample()."
+        )
     return made
 
 

@@ -113,8 +113,9 @@ class VideoFile:
             version = self._known(ANY_TIME)
         if version != self._version:
             raise Replaced(
-                f"{self.name} keeps changing while it is being read. Try again later. If its server"
-                " sends no ETag and no Last-Modified, it only seems to: raise revalidate_after."
+                f"{self.name} keeps changing while it is being read. Try again later. If its"
+                " server sends no ETag and no Last-Modified, every check looks like a change:"
+                " raise revalidate_after."
             )
 
 

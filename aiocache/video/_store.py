@@ -198,7 +198,8 @@ class SharedGopStore:
         gop_len: int,
         data: ReadableBuffer | np.ndarray[Any, Any],
     ) -> GopRef:
-        """Store the raw bytes of any array or buffer. If this very GOP is held, that one stays."""
+        """Store the raw bytes of any array or buffer. If the store has this GOP already, it keeps
+        that copy."""
         attachment, video, raw = self._attached(), self._digest(video_path), _raw(data)
         first = _whole(first_frame_id, "first_frame_id", 0, _FRAMES)
         length = _whole(gop_len, "gop_len", 1, _FRAMES)
@@ -294,14 +295,15 @@ class SharedGopStore:
             )
         return EvictedError(
             f"The GOP of frames {ref.first_frame_id} to {ref.first_frame_id + ref.gop_len - 1} was"
-            " evicted and has been freed. If its reference was still under way, raise grace_bytes="
-            f" (now {format_size(catalog.limits.grace_bytes)}) or capacity (now {self.capacity})."
-            " If it had been through get_batch(), look it up again."
+            " evicted and has been freed. If its reference was still on its way to the main"
+            f" process, raise grace_bytes= (now {format_size(catalog.limits.grace_bytes)}) or"
+            f" capacity (now {self.capacity}). If it had been through get_batch(), look it up"
+            " again."
         )
 
     def get_batch(self, refs: Iterable[GopRef]) -> list[Array]:
         """`read` for each, in order. It also tells the store that these references have arrived,
-        and frees the evicted GOPs that nobody is owed any more."""
+        and frees the evicted GOPs that have no reference still in transit."""
         if isinstance(refs, GopRef):
             raise TypeError("get_batch() takes a list of references. For one, pass [ref].")
         attachment, refs = self._attached(), list(refs)
@@ -342,7 +344,7 @@ class SharedGopStore:
         self._hits = self._misses = self._puts = self._evictions = 0
 
     def close(self) -> None:
-        """Detach this handle. The last one to go frees the store."""
+        """Detach this handle. The store is freed when its last handle closes."""
         self._closed, attachment, self._attachment = True, self._attachment, None
         if attachment is not None:
             attachment.close()

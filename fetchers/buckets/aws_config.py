@@ -56,7 +56,7 @@ def _read(path: str) -> dict[tuple[str, ...], dict[str, str]]:
     try:
         parser.read(path, encoding="utf-8-sig")
     except (configparser.Error, UnicodeError):  # Their text quotes the line, which may be a secret.
-        raise ValueError(f"{path} is not a valid AWS configuration file. Mend it") from None
+        raise ValueError(f"{path} is not a valid AWS configuration file. Correct it") from None
     return {_words(title): dict(parser[title]) for title in parser.sections()}
 
 

@@ -82,7 +82,7 @@ class BucketSource:
             if not (token := page.token):
                 return
             if token in seen:
-                raise refusal_of(url, "The listing goes round in circles. Check the server")
+                raise refusal_of(url, "The listing repeats a page. Check the server")
             seen.add(token)
 
     async def _page(self, call: _Call) -> Page:
@@ -218,7 +218,7 @@ class _Call:
         signed = self._grant.secret is not None
         message = explain(self._source.service, fault, status, self.code, signed, self._lists)
         if status == 404 and fault is None and "*" in self.url:
-            message = f"There is no object with this very name. {urls.WHERE_PATTERNS_GO}"
+            message = f"There is no object with exactly this name. {urls.WHERE_PATTERNS_GO}"
         # A denial must not pass for a missing object, whose cached copy would be dropped.
         return Refused(message, None if status == 404 and fault is Fault.DENIED else status)
 

@@ -181,7 +181,7 @@ class _ProcessPool:
                     pipes.remove(pipe)
                     failures = []
                     state = (
-                        f"Worker process {self._workers[pipe].pid} was killed, perhaps for want of"
+                        f"Worker process {self._workers[pipe].pid} was killed, perhaps for lack of"
                         " memory. What was fetched is kept: run the command again for the rest."
                     )
                 for failure in failures:

@@ -53,7 +53,9 @@ class ColumnsBackend:
             is_local = not key and downloaded is None
             if not (is_local or (key and self._tiers.summary(key, disk_only=disk_only))):
                 self._add(not_kept=1)
-                self._report(url, NotKept("A range of it did not fit in the cache."))
+                self._report(
+                    url, NotKept("Part of this file did not fit in the cache. Raise --disk.")
+                )
 
     def _fetched(self, part: tools.Part) -> None:
         self._parts.append(part)

@@ -86,7 +86,7 @@ def _as_digest(value: object, file: str, number: int) -> str | None:
     if written.lower() in _NO_VALUE:
         return None
     raise FormatError(
-        f"{shown(value)} is not a SHA-256, which has 64 hexadecimal digits. Mend it, or give"
+        f"{shown(value)} is not a SHA-256, which has 64 hexadecimal digits. Correct it, or give"
         " --sha256-column another column, or '' to check none.",
         file=file,
         line=number,

@@ -90,8 +90,8 @@ class Origins:
             return found.digest
         warnings.warn(
             f"This {kind} uses a {found.opaque[0].__name__} that cannot be compared with another"
-            " job's, so each job decodes its samples anew. Hold a path, and open it at the first"
-            " read.",
+            " job's, so each job decodes its samples anew. Keep only its path in the dataset, and"
+            " open it in __getitem__.",
             CacheWarning,
             stacklevel=1,
         )

@@ -34,7 +34,7 @@ class Delegating(BatchSamplerShard):  # type: ignore[misc]
             split_as(wrapping.Splitting(job, self.split_batches, self.even_batches))
         elif self.split_batches:
             raise ValueError(
-                "split_batches divides each batch among the ranks, but this sampler's are one"
-                " rank's already. Pass split_batches=False."
+                "split_batches divides each batch among the ranks, but this sampler's batches are"
+                " already split by rank. Pass split_batches=False."
             )
         return None

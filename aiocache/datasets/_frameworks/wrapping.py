@@ -126,8 +126,8 @@ def check_split_once(sampler: Any) -> None:
     shard = callers.find("BatchSamplerShard", "accelerate")
     if shard is not None and shard.num_processes > 1:
         raise ValueError(
-            "Accelerate would split this sampler's batches, which are one rank's already. Give it"
-            " aiocache.torch.DataLoader, or pass the Lookahead itself as batch_sampler=."
+            "Accelerate would split this sampler's batches, which are already split by rank. Give"
+            " it aiocache.torch.DataLoader, or pass the Lookahead itself as batch_sampler=."
         )
     dispatcher = callers.find("DataLoaderDispatcher", "accelerate")
     if dispatcher is not None and dispatcher.state.num_processes > 1:

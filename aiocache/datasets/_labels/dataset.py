@@ -35,8 +35,9 @@ _HIGHEST_RATIO = 1000
 _UNCHECKED = 64
 _USE_SPLIT = "Use `train, validation = dataset.split([0.9, 0.1])`, which divides the lines."
 _OVERTAKEN = (
-    "Another pass over this loader has drawn the next epoch's lines, so the rest of this one would"
-    " repeat and lose samples. To look at a batch in mid-epoch, use a second loader."
+    "A second iterator over this loader has moved the dataset to the next epoch, so the rest of"
+    " this pass would repeat some samples and miss others. To look at a batch in mid-epoch, use a"
+    " second loader."
 )
 
 
@@ -169,8 +170,8 @@ class LabelFileDataset(RemoteDataset):
         epoch, is_partial = counter.epoch, any(file.ratio % 1 for file in self._file_lines)
         if is_partial and moves is Moves.NEVER and epoch != self._drawn_for:
             raise ValueError(
-                "With ratios, each epoch should draw other lines, but this sampler may count on the"
-                " lines staying where they are. If it does not, call dataset.set_epoch(epoch)"
+                "With ratios, each epoch should draw other lines, but this sampler may rely on"
+                " each index keeping its line. If it does not, call dataset.set_epoch(epoch)"
                 " before each pass."
             )
         if epoch != self._drawn_for and (is_partial or moves is Moves.ALWAYS):
@@ -207,9 +208,9 @@ class LabelFileDataset(RemoteDataset):
         indices = self._sampled or wrapping.indices_of(wrapping.calling_sampler())
         if any(map(is_subset, datasets)) or wrapping.is_partial(indices, datasets[-1]):
             raise ValueError(
-                "Only some of this label dataset's indices are read, as after random_split, but a"
-                " line does not stay at one index. So validation samples would be trained on."
-                f" {_USE_SPLIT} To split over ranks, use aiocache.torch.DataLoader."
+                "Only some of this label dataset's indices are read, as after random_split, but"
+                " each epoch moves the lines to other indices. So validation samples would be"
+                f" trained on. {_USE_SPLIT} To split over ranks, use aiocache.torch.DataLoader."
             )
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:

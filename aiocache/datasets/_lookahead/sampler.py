@@ -58,7 +58,7 @@ class Lookahead:
             warnings.warn(
                 f"Lookahead found no aiocache dataset in this {type(dataset).__name__}, so nothing"
                 " is fetched ahead. Subclass RemoteDataset; only Subset, ConcatDataset, Mix and"
-                " wrappers of the same length are seen through.",
+                " wrappers of the same length are searched for one.",
                 CacheWarning,
                 stacklevel=2,
             )

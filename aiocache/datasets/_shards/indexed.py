@@ -86,7 +86,7 @@ class IndexedShardDataset(RemoteDataset):
         return self._length
 
     def urls_for(self, index: int) -> list[str]:
-        """None: a sample is only a part of its shard."""
+        """Always empty: a sample is only a part of its shard."""
         return []
 
     def __getitem__(self, index: int) -> Any:

@@ -71,7 +71,7 @@ async def read_manifest(client: Client, url: str, *, nested: bool = False) -> li
             if "source_url" not in part:
                 found += manifest.shards(part)
             elif nested:
-                raise manifest.error("a manifest that another names may name no more of them")
+                raise manifest.error("manifests may be nested only one level deep")
             else:
                 source = manifest.resolve(manifest.home, part["source_url"])
                 found += await read_manifest(client, source, nested=True)
@@ -176,7 +176,7 @@ class _Manifest:
         return url
 
     def error(self, problem: str, line: int | None = None) -> FormatError:
-        message = f"this is no sound manifest: {problem}. Write one with `aiocache index`."
+        message = f"this manifest is not valid: {problem}. Write one with `aiocache index`."
         return FormatError(message, file=self._shown, line=line)
 
 

@@ -76,7 +76,9 @@ def _substitute(spec: str) -> str:
         spec, count = _VARIABLE.subn(value, spec)
         if not count:
             return spec
-    raise ValueError("The WDS_ variables of a shard spec refer to each other. Break the circle.")
+    raise ValueError(
+        "The WDS_ variables of a shard spec refer to each other in a cycle. Remove one reference."
+    )
 
 
 def _matches(name: str) -> list[str]:

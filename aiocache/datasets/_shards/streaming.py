@@ -147,9 +147,9 @@ class ShardDataset:
         if is_counted and not self._index and (job.machines or 1) > 1:
             if not self._loader.reads_for_all:
                 raise ValueError(
-                    f"The {job.ranks} ranks need the shards' sample counts to take equal steps, and"
-                    f" to count them each of the {job.machines} machines would download all."
-                    f" {_HOW_TO_COUNT}"
+                    f"The {job.ranks} ranks need the shards' sample counts to take equal steps,"
+                    f" and to count them, each of the {job.machines} machines would download every"
+                    f" shard. {_HOW_TO_COUNT}"
                 )
             is_counted = False
         job = Job(0, 1) if self._loader.reads_for_all else job
@@ -171,7 +171,8 @@ class ShardDataset:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the passes from now on. Workers hear of it, persistent ones too."""
+        """Choose the epoch of the passes from now on. It reaches the workers, persistent ones
+        too."""
         self._loader.notice_accelerate(self)
         if not is_wrappers_count(epoch, self._epochs.set_by_user):
             self._epochs.set(epoch, by_user=True)
@@ -253,7 +254,7 @@ class ShardDataset:
         return {**state, "samples": sum(self._count()) if counted else -1, **progress.save()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass goes on from there, unless `set_epoch` has asked for a later epoch."""
+        """The next pass resumes from this state, unless `set_epoch` has asked for a later epoch."""
         if not isinstance(state, dict) or state.get("format") not in (1, 2) or "epoch" not in state:
             raise ValueError(
                 f"This is not a ShardDataset's state of format 1 or {_STATE_FORMAT}. If a newer"

@@ -56,7 +56,7 @@ def write_manifest(
     """
     path = os.path.abspath(path)
     if not is_manifest(path):
-        raise ValueError(f"A manifest is known by its name, so {path} must end in .json.")
+        raise ValueError(f"A manifest is recognized by its extension, so {path} must end in .json.")
     index_path = f"{path[:-5]}.idx"
     shards = [listed.url for listed in drive(ShardList(Client.of(cache), specs).all())]
     names, made_from = portable_names(shards, os.path.dirname(path))

@@ -105,7 +105,7 @@ class Counter:
                 top, start = [block], next(filter(None, map(str.strip, block[1])), "")
             if _PAGE.match(start):
                 raise FormatError(
-                    "this is a web page and no table. Check the URL and its credentials.",
+                    "this is a web page, not a table. Check the URL and its credentials.",
                     file=source.shown,
                 )
             blocks = itertools.chain(top, blocks)

@@ -37,7 +37,8 @@ class Schema:
             elif (self._chosen is None or name in self._chosen) and not _agree(known, kind):
                 raise FormatError(
                     f"its column {name!r} holds {_described(kind)}, but in {other} it holds"
-                    f" {_described(known)}. Leave it out with columns=, or write the files alike.",
+                    f" {_described(known)}. Leave it out with columns=, or write all files with"
+                    " one schema.",
                     file=shown,
                 )
 

@@ -42,7 +42,7 @@ def write_manifest(
     """After a failure, `path` is as it was."""
     path = os.path.abspath(path)
     if not is_manifest(path):
-        raise ValueError(f"A manifest is known by its name, so {path} must end in .json.")
+        raise ValueError(f"A manifest is recognized by its extension, so {path} must end in .json.")
     files = list_files(cache, specs, options, quiet=quiet)
     manifest.write(path, [(file.url, file.layout) for file in files])
     return ManifestSummary(path, len(files), sum(file.layout.rows for file in files))
