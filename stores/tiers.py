@@ -114,7 +114,7 @@ class Tiers:
                 continue
             if not place.slot.flags & BLOB:
                 self.counts[hits] += 1
-                return functools.partial(_read_packed, log, place.slot)
+                return log.reader(place.slot)
             if _summary(log, key, False):
                 return functools.partial(self._read_blob, key)
         return None
@@ -471,13 +471,6 @@ def _summarize(entry: Entry, size: int) -> Summary:
 def _advise(log: Log, slot: SlotFields, size: int) -> None:
     with contextlib.suppress(OSError):
         os.posix_fadvise(log.segment(slot[1]).fd, slot[2], size, os.POSIX_FADV_WILLNEED)
-
-
-def _read_packed(log: Log, slot: Slot, size: int, offset: int) -> bytes:
-    try:
-        return os.pread(log.segment(slot.segment).fd, size, slot.offset + slot.head + offset)
-    except OSError:
-        return b""
 
 
 def _summary(log: Log, key: bytes, touch: bool) -> Summary | None:

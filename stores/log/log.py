@@ -213,6 +213,19 @@ class Log:
         meta = head[_HEAD_SIZE : _HEAD_SIZE + meta_size]
         return _new_tuple(Entry, (found, b"", meta, self._credible(checked), flags, checksum))
 
+    def reader(self, slot: Slot) -> Callable[[int, int], bytes]:
+        """Like `os.pread` over the record's data. It gives nothing once the segment has gone."""
+        segment, start = slot.segment, slot.offset + slot.head
+
+        def read(size: int, offset: int) -> bytes:
+            try:
+                file = self._files.get(segment) or self.segment(segment)
+                return os.pread(file.fd, size, start + offset)
+            except OSError:
+                return b""
+
+        return read
+
     def _credible(self, checked: float) -> float:
         """No checksum covers the time, and a future one would never grow stale."""
         return checked if 0 <= checked <= time.time() + _CLOCK_SKEW else 0.0

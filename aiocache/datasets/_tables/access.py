@@ -8,6 +8,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from aiocache._core.client import Client, drive
 from aiocache._process import fork
@@ -18,6 +19,8 @@ from aiocache.datasets._tables.pieces import Found, Pread, PrivateGroup, index_o
 from aiocache.datasets._tables.unpacking import OpenFile, Unpacker
 from aiocache.errors import CorruptDataError
 from aiocache.stores.ipc.control_block import Count
+
+T = TypeVar("T")
 
 #: Pieces, and the bytes of their indexes. Either is enough for a default window.
 _MOST_OPEN, _MOST_INDEXES = 8192, 16 * MIB
@@ -60,21 +63,25 @@ class RowAccess:
 
     def at_hand(self, row: int) -> Row | None:
         """None if its group must be unpacked. It needs neither the loop nor the network."""
-        try:
-            piece = self._open[bisect.bisect_right(self._firsts, row) - 1]
-        except IndexError:
-            piece = self._open[0]
-        if piece.first <= row < piece.stop and piece.left > 0:
-            piece.left -= 1
-            if (record := record_in(piece.pread, row - piece.first, piece.index)) is not None:
-                return piece.decode(record)
-        group = self._catalog.group(number := self._catalog.group_of(row))
-        file = self.unpacker.known_file(group.file)
-        return None if file is None else self._look_up(file, number, group, row)
+        return next(self.each([row], lambda _: None))
 
-    def each(self, rows: Iterable[int], missed: Callable[[int], Row]) -> Iterator[Row]:
-        at_hand = self.at_hand
-        return (found if (found := at_hand(row)) is not None else missed(row) for row in rows)
+    def each(self, rows: Iterable[int], missed: Callable[[int], T]) -> Iterator[Row | T]:
+        """`missed` stands in for a row whose group must be unpacked."""
+        firsts, pieces, place_of = self._firsts, self._open, bisect.bisect_right
+        for row in rows:
+            try:
+                piece = pieces[place_of(firsts, row) - 1]
+            except IndexError:
+                piece = pieces[0]
+            if piece.first <= row < piece.stop and piece.left > 0:
+                piece.left -= 1
+                if (record := record_in(piece.pread, row - piece.first, piece.index)) is not None:
+                    yield piece.decode(record)
+                    continue
+            group = self._catalog.group(number := self._catalog.group_of(row))
+            file = self.unpacker.known_file(group.file)
+            found = None if file is None else self._look_up(file, number, group, row)
+            yield missed(row) if found is None else found
 
     def _look_up(self, file: OpenFile, number: int, group: Group, row: int) -> Row | None:
         place, at = self.unpacker.place_of(file, group), row - group.first_row

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import functools
 import uuid
 import zoneinfo
 from collections.abc import Callable
@@ -57,7 +58,7 @@ def _in_bulk(column: Any) -> list[Any] | None:
     """Where the column is null, so is one of them."""
     type_ = column.type
     if _is_number(type_):
-        return [_numbers(column.fill_null(0), np.arange(len(column) + 1), column)]
+        return [_numbers(_zero_filled(column), np.arange(len(column) + 1), column)]
     if type_ in _SIZED:
         column.validate(full=True)
         return [_lengths(_SIZED[type_], pc.binary_length(column)), column.cast(_BYTES)]
@@ -73,7 +74,7 @@ def _in_bulk(column: Any) -> list[Any] | None:
         column.validate(full=True)
         if not (values := column.flatten()).null_count:
             lengths = pc.list_value_length(column)
-            ends = np.concatenate([[0], lengths.fill_null(0).to_numpy().cumsum()])
+            ends = np.concatenate([[0], _zero_filled(lengths).to_numpy().cumsum()])
             return [_lengths(_ARRAY, lengths), _numbers(values, ends, column)]
     return None
 
@@ -90,8 +91,12 @@ def _numbers(values: Any, ends: np.ndarray, like: Any) -> Any:
     return _marked(_NUMBERS[found.dtype.str[1:]], found, ends, like)
 
 
+def _zero_filled(numbers: Any) -> Any:
+    return numbers.fill_null(0) if numbers.null_count else numbers
+
+
 def _lengths(mark: int, lengths: Any) -> Any:
-    found = lengths.fill_null(0).to_numpy().astype(np.uint32)
+    found = _zero_filled(lengths).to_numpy().astype(np.uint32)
     return _marked(mark, found, np.arange(len(found) + 1), lengths)
 
 
@@ -104,6 +109,7 @@ def _marked(mark: int, numbers: np.ndarray, ends: np.ndarray, like: Any) -> Any:
     return pc.if_else(like.is_valid(), found, None) if like.null_count else found
 
 
+@functools.lru_cache(1024)
 def _constant(data: bytes) -> Any:
     return pa.scalar(data, _BYTES)
 

@@ -256,7 +256,8 @@ class TableDataset(RemoteDataset):
             found = np.array(indices, np.int64).ravel()
         except (TypeError, ValueError, OverflowError, IndexError):
             return []
-        found = found[(found >= -self._length) & (found < self._length)] % max(1, self._length)
+        if not len(found) or found.view(np.uint64).max() >= self._length:  # Or is negative.
+            found = found[(found >= -self._length) & (found < self._length)] % max(1, self._length)
         return self._catalog.groups_of(found if self._picks is None else self._picks[found])
 
     def _has_urls(self) -> bool:
