@@ -86,9 +86,16 @@ def cache(open_cache):
 
 _SLOW = (
     "aiocache/cluster",
+    "aiocache/loader/test_splits.py::test_a_samplers_split_is_noticed_in_workers",
     "aiocache/profile",
+    "aiocache/shards/test_replaced.py",
+    "aiocache/shards/test_torch.py::test_a_two_rank_gloo_job",
+    "aiocache/shards/test_torch.py::test_the_dataset_may_be_made_before_torch",
+    "aiocache/tables/test_training.py::test_the_language_model_example",
+    "aiocache/transfer/test_budgets.py::test_kills_while",
     "aiocache/transfer/test_ray_room.py",
     "aiocache/transfer/test_verl.py",
+    "aiocache/video/test_lifetime.py::test_a_thousand_kills",
     "buckets/test_recipes.py",
     "chaos",
     "frameworks",
@@ -99,7 +106,8 @@ _SLOW = (
 
 
 def pytest_itemcollected(item):
-    """Slow tests start clusters, frameworks, a browser or fresh interpreters that import torch."""
+    """Slow tests start clusters, frameworks, a browser or fresh interpreters that import torch, or
+    kill many processes."""
     starts_afresh = re.search(r"\[.*\b(ray|spawn|forkserver)\b", item.name)
     if starts_afresh or item.nodeid.removeprefix("tests/").startswith(_SLOW):
         item.add_marker("slow")

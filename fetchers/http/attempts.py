@@ -36,6 +36,8 @@ _DESCRIPTOR_WAIT = 30.0
 _CROWDED = 3
 #: The retries of a check or a hasty request, and the part of the usual wait before each.
 _QUICK_RETRIES, _QUICK_WAIT = 2, 0.25
+#: Seconds between attempts while the network is coming back.
+_AFTER_OUTAGE = 0.5
 #: A host is serving if it has answered within these seconds. Quotas often go by the second.
 _SERVING = 2.0
 #: Failures in a row at a host that make a process ask whether it is down.
@@ -116,7 +118,7 @@ class Attempts:
 
     def answered(self) -> None:
         self._was_answered = True
-        self._health.answered(self._host, self._url, is_retry=bool(self._failed_at))
+        self._health.answered(self._host, self._began, self._url, is_retry=bool(self._failed_at))
 
     async def _attempt(
         self, get: Get, headers: dict[str, str], first: FirstRequest | None
@@ -244,6 +246,8 @@ class Attempts:
             self._dead.remember(host.tag, status or Cause.BROKEN, asked)
         elif is_unreachable and await self._outages.is_cut_off(self._failed_at):
             return self._outage_wait(self._outages.network)
+        elif is_unreachable and self._outages.is_just_back():
+            return _AFTER_OUTAGE
         elif is_unreachable and await self._is_host_dead():
             is_silent = isinstance(error, TimeoutError)
             self._dead.remember(host.tag, Cause.SILENT if is_silent else Cause.UNREACHABLE)
@@ -301,13 +305,15 @@ class Attempts:
         return self._client.options.most_retries * (_CROWDED if is_crowded else 1)
 
     async def _give_up(self, is_origin: bool) -> float:
-        """Returns only if it is the network that is down."""
+        """Returns only if it is the network that is down, or has just been."""
         host, (_, status, error, _), share = self._host, self._last, self._share()
         is_unreachable = not self._was_answered and retry.is_unreachable(error)
         if self._is_check:
             raise self._failed() from self._cause()
         if is_unreachable and not is_origin and await self._outages.is_cut_off(self._failed_at):
             return self._outage_wait(self._outages.network)
+        if is_unreachable and self._outages.is_just_back():
+            return _AFTER_OUTAGE
         is_outage = status == 429 and is_origin
         if not self._health.read(host.tag).answered_at:
             is_all = not self._health.read(NETWORK).answered_at if share is None else is_origin

@@ -55,6 +55,10 @@ class Record(ctypes.Structure):
     #: For `NETWORK`: hosts that have answered, and whether any failure is remembered.
     hosts: float
     has_failures: float
+    #: For `NETWORK`: when the latest request that was answered had been sent. A reply to an earlier
+    #: one may be read after the network has gone. And when its last outage ended.
+    reached_at: float
+    back_at: float
     #: A URL with no secret in it, that it has answered.
     witness: bytes
 
@@ -62,7 +66,7 @@ class Record(ctypes.Structure):
         *((name, ctypes.c_double) for name in (
             "replies", "answered_at", "recovered_at", "down_since", "down_at", "next_probe",
             "logged_at", "away_until", "rate", "window_at", "window_replies",
-            "refusals", "hosts", "has_failures",
+            "refusals", "hosts", "has_failures", "reached_at", "back_at",
         )),
         ("witness", ctypes.c_char * _LONGEST_WITNESS),
     )  # fmt: skip
@@ -111,8 +115,10 @@ class Health:
     def is_probing(self) -> bool:
         return bool(self.probes) and asyncio.current_task() in self.probes
 
-    def answered(self, host: Heard, url: str = "", *, is_retry: bool = False) -> None:
-        """`host` has given a reply that is no passing failure."""
+    def answered(
+        self, host: Heard, sent_at: float, url: str = "", *, is_retry: bool = False
+    ) -> None:
+        """`host` has given a reply that is no passing failure, to a request sent at that time."""
         now, record, network = time.monotonic(), self.write(host.tag), self.write(NETWORK)
         news, host.reported, host.failing = host.served - host.reported, host.served, 0
         host.answered_at = now
@@ -127,6 +133,7 @@ class Health:
             network.hosts += 1
             if record.witness:
                 self.write(WITNESSES[1 + int(network.hosts) % 3]).witness = record.witness
+        network.reached_at = max(network.reached_at, sent_at)
         for each, name in (record, host.name), (network, "The network"):
             each.replies, each.answered_at = each.replies + news, now
             if each.down_since:
@@ -179,5 +186,6 @@ def _set_pace(record: Record) -> None:
 def _end_outage(record: Record, name: str, now: float) -> None:
     seconds, was_logged = now - record.down_since, record.logged_at > record.down_since
     record.down_since = record.rate = record.refusals = record.logged_at = 0
+    record.back_at = now
     if was_logged:
         log.warning("%s is back after %.0f s.", name, seconds)

@@ -278,11 +278,11 @@ class Limits:
                 return opened.set_result(None)
         return None
 
-    def served(self, host: Host) -> None:
+    def served(self, host: Host, sent_at: float = 0.0) -> None:
         host.served += 1
         self.answered += 1
         if host.served >= host.report_at or time.monotonic() > host.report_by:
-            self.health.answered(host)
+            self.health.answered(host, sent_at)
         if host.limit < self._per_host:
             calm = host.served - host.throttled_at
             host.limit = min(self._per_host, host.limit + min(1, 0.05 + calm / host.limit / 50))

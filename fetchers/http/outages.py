@@ -62,17 +62,24 @@ class Outages:
         known = [each.decode(errors="replace") for each in found if each]
         if len(known) < len(WITNESSES) - 1:
             return False
-        if self._health.read(NETWORK).answered_at < since:
+        if self._health.read(NETWORK).reached_at < since:
             await asyncio.sleep(_POLL)  # A reply to anyone saves asking.
         requests = [Request(each, 0, 1, is_check=True) for each in known]
         return await self._judge(self.network, requests, since)
 
+    def is_just_back(self) -> bool:
+        """Routes return unevenly, so a host that cannot be reached now may not be dead."""
+        back_at = self._health.read(NETWORK).back_at
+        return bool(back_at) and time.monotonic() - back_at < _PROBE_MOST
+
     async def _judge(self, host: Heard, witnesses: list[Request], since: float) -> bool:
-        read = self._health.read
-        if read(host.tag).answered_at > since:
+        def is_up(record: Record) -> bool:
+            return (record.reached_at if host is self.network else record.answered_at) > since
+
+        if is_up(self._health.read(host.tag)):
             return False
         async with host.asking:
-            while (record := read(host.tag)).answered_at <= since:
+            while not is_up(record := self._health.read(host.tag)):
                 if record.down_since and record.down_at > since - _PROBE_LEAST / 2:
                     return True
                 if not witnesses:

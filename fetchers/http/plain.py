@@ -118,8 +118,8 @@ class PlainRequest:
         except (OSError, EOFError) as error:
             return self._hand_on(error)
         if self._filled >= self._end:
+            self._limits.served(self._host, connection.since)
             connection.finish(reusable=self._keeps_alive and self._filled == self._end)
-            self._limits.served(self._host)
             self._limits.leave(self._host, None)
             if not self._version:
                 self.release()

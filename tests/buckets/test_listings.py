@@ -133,7 +133,7 @@ def test_a_page_is_retried_and_is_not_held_to_max_bytes(gs, open_cache, quick_re
     [
         (Reply(200, body=b"<html>Sign in</html>"), "not a listing"),
         (as_json({"items": [{"name": 1}]}), "not a listing"),
-        (as_json({"nextPageToken": "again"}), "in circles"),
+        (as_json({"nextPageToken": "again"}), "repeats a page"),
     ],
 )
 def test_a_bad_listing_is_an_error(gs, open_cache, reply, said):

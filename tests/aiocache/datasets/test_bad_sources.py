@@ -60,6 +60,30 @@ def test_no_sample_is_lost_to_an_outage(hosts, cache, over, down):
     assert cache.stats().retries and not cache.stats().bad_samples
 
 
+def test_a_late_reply_does_not_hide_the_start_of_a_network_outage(hosts, cache):
+    dataset = spread(cache, hosts, 200)
+    cache.get_many(dataset.urls_for(n)[0] for n in range(80))
+    hosts.stop(range(1, 40))
+    hosts.latency, asked = 0.05, hosts.asked[0]
+    hosts.answer = lambda host, path: 200 if host or path == "/80" else 503
+    cache.hint(dataset.urls_for(80))
+    until(lambda: hosts.asked[0] > asked)
+    (back := threading.Timer(1.5, hosts.start, [range(1, 40)])).start()
+    assert dataset.__getitems__([85, 0]) == [85, 0]
+    back.join()
+
+
+def test_hosts_that_come_back_unevenly_are_not_taken_for_dead(hosts, cache):
+    dataset = spread(cache, hosts, 200)
+    cache.get_many(dataset.urls_for(n)[0] for n in range(80))
+    hosts.stop(range(40))
+    halves = [threading.Timer(0.5 + 1.5 * n, hosts.start, [range(n, 40, 2)]) for n in range(2)]
+    for each in halves:
+        each.start()
+    assert dataset.__getitems__(range(80, 120)) == list(range(80, 120))
+    halves[1].join()
+
+
 @pytest.mark.parametrize("on_error", ["substitute", lambda error: True])
 @pytest.mark.parametrize("http", [HttpOptions(outage_timeout=0.2), HttpOptions(retries=1)])
 def test_an_outage_that_outlasts_the_wait_is_raised(hosts, open_cache, on_error, http):

@@ -273,7 +273,7 @@ def test_wids_lists(cache, origin):
         ('{"shardlist": [{"url": "a.tar"}]}', "nsamples"),
         ('{"shardlist": [{"url": "pipe:true", "nsamples": 1}]}', "only a local manifest"),
         ('{"shardlist": [{"url": "file:///a.tar", "nsamples": 1}]}', "only a local manifest"),
-        ('{"datasets": [{"source_url": "a.json"}]}', "no more of them"),
+        ('{"datasets": [{"source_url": "a.json"}]}', "only one level deep"),
         ('{"shardlist": [], "aiocache": {"format": 2}}', "format 2.*Upgrade"),
     ],
 )

@@ -26,7 +26,7 @@ def test_specs(tmp_path, monkeypatch):
     with pytest.raises(NotFoundError, match="No file matches"):
         list(expand(tmp_path / "*.tgz"))
     monkeypatch.setenv("WDS_LOOP", "${LOOP}")
-    for spec, message in [("${NO}", "WDS_NO"), ("${LOOP}", "circle"), ("{0..99999999}", "more")]:
+    for spec, message in [("${NO}", "WDS_NO"), ("${LOOP}", "cycle"), ("{0..99999999}", "more")]:
         with pytest.raises(ValueError, match=message):
             next(expand(spec))
 
