@@ -12,9 +12,10 @@ Like us it fills the cores, so a ratio to it moves less with the machine than on
 A rate includes starting and ending the workers. CPU is user and system time of the whole process
 tree, without nginx. Ours includes opening and closing the cache, and so all of its writing to disk.
 
-We take about 100 us of Python more than the floor for each object, whatever its size: for claims,
-two indexes and their look-ups, the host's limits and the dataset's own layers. No one function is a
-tenth of it. System time for 100 KB objects varies by a third between rounds, with the cost of fresh
+The CPU that we take beyond the floor is Python: claims, two indexes and their look-ups, the host's
+limits and the scheduler. By `perf`, the interpreter takes about 195 us of a 100 KB object against
+the floor's 55, and 125 against 40 of a 4 KB one, while the kernel's time is about the same. No
+function is a tenth of ours. System time varies by a third between rounds, with the cost of fresh
 pages on this machine.
 """
 

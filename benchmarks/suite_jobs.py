@@ -5,9 +5,9 @@ reads it from the disk into the shared tier, and confirms each object with a con
 50 ms. It may download no body. A third makes no request, as when a bucket's listing vouches for the
 copies. Each finds the page cache empty.
 
-This machine's disk reads about 4,700 such objects a second, one at a time, which is below the
-target. Reading one from it and into the shared tier also takes more CPU than receiving it from
-loopback, so here a warm disk saves the network's bytes and no time.
+The epoch is bound by CPU, and reading an object from the disk takes more than receiving it from
+loopback: by `perf`, about 120 us of kernel time against 22. The request and the copy to the shared
+tier are the same in both. So here a warm disk saves the network's bytes, and no time.
 """
 
 import dataclasses

@@ -10,8 +10,11 @@ The DataLoader's case is one shuffled epoch of 16,000 objects of 100 KB, with 4 
 of 32. Its origin is nginx over TLS at 20 ms, which ignores the signatures that both contenders
 send, since MinIO would be the limit. Ours has `Lookahead` and an empty cache that keeps everything.
 litdata keeps nothing, and is handed its listing. It looks ahead only when it is read in order, so a
-trial picks the faster of a shuffling sampler and a list that was shuffled beforehand. Both
-fill the two cores, with nginx and TLS. Even the floor of the cold epoch is hardly faster over TLS.
+trial picks the faster of a shuffling sampler and a list that was shuffled beforehand.
+
+Both fill the two cores, and by `perf` nginx takes 170 to 200 us of them for each object. The target
+would leave a loader about 400 us, which is less than the floor of the cold epoch needs over TLS.
+Our writes to shared memory and disk, which litdata does not make, take 100 us or more.
 """
 
 import contextlib

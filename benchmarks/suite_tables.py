@@ -11,6 +11,12 @@ index. It runs in torch's DataLoader, since its own would insist on spawning the
 slower. Hugging Face `datasets` streams with its default shuffle, and keeps nothing, so only one
 epoch is run. JSONL is TEXT as 16 `.jsonl.zst` files, and ours has a manifest of them.
 Private memory is a worker's anonymous memory that no other process shares, at its highest.
+
+The first epochs are bound by CPU, and the profile is flat. A row of TEXT takes about 30 us: 6 in
+the main process, 11 to read it and pass it on in a worker, and 11 to download it, decode it and
+store it in shared memory. litdata stores no decoded rows, and so mixes few row groups. A row of
+JSONL takes 4 us more, for zstd and JSON. Of an image's 650 us in the workers, about 400 are spent
+copying bytes and filling fresh pages: in the decoder, in shared memory and in the page cache.
 """
 
 import functools

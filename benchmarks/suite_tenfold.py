@@ -8,9 +8,10 @@ times. The tar shards' section has its own tenfold case.
 everything on disk. The floor keeps a quarter of memory in each place and then overwrites its oldest
 objects, so from there on it takes no fresh pages and no new disk blocks.
 
-That makes the floor cheaper at this size, and we get dearer: what the shared tier has no room for
+That makes the floor cheaper at this size, and we get dearer. What the shared tier has no room for
 is written into fresh pages of the page cache, so that the next epoch can find it there, and is read
-back through the disk's index and checksum.
+back through the disk's index and checksum: by `perf`, about 85 us of kernel time for each object.
+At 4 KB our cost stays level, and the floor's falls as its start-up is spread over more objects.
 """
 
 import dataclasses

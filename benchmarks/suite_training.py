@@ -5,6 +5,9 @@ to 224 x 224. A training step on an accelerator is simulated by sleeping 64 or 3
 or 1,000 images a second is the ceiling. Every contender's pixels are checked against local files'.
 
 At 64 ms every contender keeps the step fed, and they differ in the first batch and the last.
+Our first batch comes after about 250 ms, and that of local files after about 140. The difference is
+one round trip, and about 50 ms of CPU in each worker to attach and open 64 connections.
+
 At 32 ms, decoding alone fills both cores, so what counts at 50 ms latency is CPU, and we also copy
 to shared memory.
 """
