@@ -8,7 +8,7 @@ import pickle
 import numpy as np
 
 from aiocache import EvictedError, FetchError, FormatError
-from aiocache.datasets import Cached, IndexedShardDataset, TableDataset, UrlDataset
+from aiocache.datasets import Cached, IndexedShardDataset, Lookahead, TableDataset, UrlDataset
 from tests.chaos import queueing, world
 from tests.chaos.board import WORKERS
 from tests.support import KB
@@ -24,7 +24,7 @@ def step(weight):
 
 def choose(chance, worker):
     chosen = chance.choices(list(STEPS), list(STEPS.values()))[0]
-    needs_a_dataset = chosen in (index_a_shard, read_a_table, decode_once)
+    needs_a_dataset = chosen in (index_a_shard, read_a_table, decode_once, read_with_look_ahead)
     return stream_shards if needs_a_dataset and not worker.blocking else chosen
 
 
@@ -388,6 +388,16 @@ async def read_a_table(lane):
     if dataset.__getitems__(numbers) != [world.ROWS[number] for number in numbers]:
         lane.report("wrong bytes", f"rows {numbers} of {table.name}")
     assert len(dataset) == len(world.ROWS)
+
+
+@step(4)
+async def read_with_look_ahead(lane):
+    things = lane.chance.sample(world.COLD, 24)
+    dataset = UrlDataset(map(lane.url, things), cache=lane.cache.cache)
+    batches = [list(range(at, at + 4)) for at in range(0, len(things), 4)]
+    for batch in Lookahead(batches, dataset):
+        for index, data in zip(batch, dataset.__getitems__(batch), strict=True):
+            lane.check(things[index], data)
 
 
 def _decode(data):

@@ -29,7 +29,7 @@ def test_a_short_campaign_finds_nothing(setting):
     apart = ["--queue-apart"] * SETTINGS[setting].drops_root
     code, summary = campaign(f"--setting={setting}", "--kills=40", "--reads=60000", *apart)
     assert code == 0, summary
-    assert all(count(summary, name) for name in ("stops", "files flipped", "requests"))
+    assert all(count(summary, name) for name in ("stops", "files flipped", "plain bodies"))
     assert bool(count(summary, "warnings")) == SETTINGS[setting].needs_mounts
 
 

@@ -16,6 +16,7 @@ import traceback
 import warnings
 
 from aiocache import CacheWarning, CorruptDataError, HttpOptions, transfer
+from aiocache._core.download.plain import PlainDownloads
 from aiocache._core.operations import MENDS
 from aiocache.fetchers.http import retry
 from aiocache.video import SharedGopStore
@@ -30,6 +31,8 @@ GOP_CAPACITY = 24
 COUNTS = ["failed look-ups", "changed under a reader", "warnings", "gop store full"]
 COUNTS += ["copies left unchecked", "lines about outages", "hosts that never answered"]
 COUNTS += ["damaged faster than mended", *queueing.COUNTS]
+PLAIN_PATH = {"received": "plain bodies", "not_modified": "plain 304s", "handed_on": "handed on"}
+COUNTS += PLAIN_PATH.values()
 
 
 class Worker:
@@ -42,6 +45,8 @@ class Worker:
             ([], ["memory"], ["shared"], ["disk"]), (44, 4, 1, 1)
         )[0]
         self._token = stage.board.token - self.chance.choice((0, 0, 2))
+        #: A hook keeps downloads off the plain path, so most workers have a token that lasts.
+        self._has_hook = self.chance.random() < 0.25
         self._guard = threading.Lock()
         self._handles, self._gops, self._queue = {}, None, None
         #: Warnings that a copy could not be checked, and the hosts that have answered.
@@ -88,6 +93,15 @@ class Worker:
         warnings.showwarning = self._warned
         logging.getLogger("aiocache").addFilter(self._logged)
         signal.signal(signal.SIGUSR2, _show_tasks)
+        for method, name in PLAIN_PATH.items():
+            setattr(PlainDownloads, method, self._counted(getattr(PlainDownloads, method), name))
+
+    def _counted(self, function, name):
+        def counted(*args):
+            self.stage.board.count(self.number * LANES, name)
+            return function(*args)
+
+        return counted
 
     def _resolve(self, host, port, *args, **options):
         if host != "127.0.0.1" and self.chance.random() < 0.2:
@@ -131,13 +145,14 @@ class Worker:
         )
 
     def http(self, retries=30):
+        lasting = {} if self._has_hook else {"Authorization": f"Bearer {1 << 40}"}
         return HttpOptions(
             retries=retries,
             stall_timeout=0.5,
             max_bytes=world.HUGE.size + MB,
-            per_host=self.chance.choice((None, None, 48)),
-            headers={self.stage.addresses.home: {"X-Api-Key": "secret"}},
-            auth=self._authorize,
+            per_host=self.chance.choice((None, None, None, 48)),
+            headers={self.stage.addresses.home: {"X-Api-Key": "secret", **lasting}},
+            auth=self._authorize if self._has_hook else None,
             verify=self.stage.addresses.authority,
         )
 
