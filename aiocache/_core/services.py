@@ -181,6 +181,14 @@ class Services:
         size = _LARGEST_NOTED if size > _LARGEST_NOTED else size or 1
         self.mean_size += (size - self.mean_size) / 8 if self.mean_size else size
 
+    def count_download(self, key: bytes, kind: int, size: int) -> None:
+        """`kind` is for a trace."""
+        tiers = self.tiers
+        tiers.counts[Count.downloads] += 1
+        tiers.counts[Count.downloaded_bytes] += size
+        if tiers.trace_id:
+            _trace.emit(_trace.DOWNLOAD, kind, tiers.trace_id, key, size)
+
     def requested(self) -> None:
         self._count(Count.requests, _trace.SEND)
 

@@ -15,7 +15,6 @@ from aiocache._core.keys import Target
 from aiocache._core.services import Services
 from aiocache._sizes import KIB
 from aiocache.fetchers.base import Changed, Request
-from aiocache.stores.ipc.control_block import Count
 from aiocache.stores.log.records import Entry
 from aiocache.stores.since import ANY_TIME
 from aiocache.stores.tiers import Tiers
@@ -68,10 +67,7 @@ async def fetch(
                 chunks.append(chunk)
         if len(data := b"".join(chunks)) != stop - start:
             raise Changed
-        tiers.counts[Count.downloads] += 1
-        tiers.counts[Count.downloaded_bytes] += len(data)
-        if tiers.trace_id:
-            _trace.emit(_trace.DOWNLOAD, _trace.RANGE, tiers.trace_id, target.key, len(data))
+        services.count_download(target.key, _trace.RANGE, len(data))
         await services.io(store, data)
         return data
     finally:

@@ -32,7 +32,6 @@ _STARTS = 5
 _PAUSE_CHECK, _LONGEST_PAUSE = 0.25, 60.0
 #: A body that is read as it arrives becomes a blob from this size, so other processes can follow.
 _FOLLOWED_BLOB = MIB
-_DOWNLOADS, _DOWNLOADED_BYTES = int(Count.downloads), int(Count.downloaded_bytes)
 
 
 class _StartOver(Exception):
@@ -301,10 +300,7 @@ class Download:
 
     def _count(self, size: int) -> None:
         self._pending.downloaded = size
-        self._tiers.counts[_DOWNLOADS] += 1
-        self._tiers.counts[_DOWNLOADED_BYTES] += size
-        if cache := self._tiers.trace_id:
-            _trace.emit(_trace.DOWNLOAD, self._traced_as, cache, self._target.key, size)
+        self._services.count_download(self._target.key, self._traced_as, size)
 
 
 def _look(tiers: Tiers, target: Target) -> tuple[Stored | None, Summary | None, Blob | None]:

@@ -7,7 +7,7 @@ import pytest
 
 from aiocache import CorruptDataError, FormatError, SyncCache
 from aiocache.datasets import TableDataset
-from aiocache.datasets._tables import parquet
+from aiocache.datasets._tables import access, parquet
 from aiocache.datasets._tables.layout import TextOptions
 from aiocache.datasets._tables.tools import write_manifest
 from tests.aiocache.tables import files
@@ -151,3 +151,12 @@ def test_a_bad_manifest_is_refused(change, message, manifest, origin, cache):
     top["aiocache_tables"] += change is None
     with pytest.raises(FormatError, match=message):
         TableDataset(origin.add("/set/index.json", json.dumps(top).encode()), cache=cache)
+
+
+def test_a_worker_closes_the_pieces_that_it_has_left_behind(origin, cache, monkeypatch):
+    monkeypatch.setattr(access, "_SWEEP_AFTER", 4)
+    rows = files.rows(4000)
+    dataset = TableDataset(origin.add("/a.parquet", files.parquet(rows, 100)), cache=cache)
+    for _ in range(2):
+        assert dataset.__getitems__(range(len(rows))) == rows
+        assert len(dataset._opened._open) <= 12
