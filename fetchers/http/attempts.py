@@ -73,6 +73,8 @@ class Attempts:
         #: The last failure, and those that count against the retries.
         self._last = _Failure("The host is down")
         self._failures = 0
+        #: Those of them that came after a reply, such as a body that was cut short.
+        self._broken = 0
         #: When the attempt began, when the one before failed, and when the first did.
         self._began = self._failed_at = self._troubled_since = 0.0
         #: Seconds waited at the server's request, and for descriptors.
@@ -118,6 +120,8 @@ class Attempts:
 
     def answered(self) -> None:
         self._was_answered = True
+        if self._outages.patience:  # The host is back, so what failed without a reply is forgiven.
+            self._failures = min(self._failures, self._broken)
         self._health.answered(self._host, self._began, self._url, is_retry=bool(self._failed_at))
 
     async def _attempt(
@@ -161,7 +165,7 @@ class Attempts:
     def renew(self) -> None:
         """The transfer has made progress, so it may be retried as often again."""
         self._failures, self._troubled_since, self._progressed = 0, 0.0, True
-        self._asked = self._slept = 0.0
+        self._asked = self._slept = self._broken = 0
 
     async def after_status(self, reply: Reply) -> None:
         """Finishes `reply`."""
@@ -218,6 +222,7 @@ class Attempts:
         before, self._failed_at = self._failed_at or self._began, now
         self._troubled_since = self._troubled_since or now
         host.failing += not self._was_answered
+        self._broken += self._was_answered
         if self._is_probe:
             raise self._failed() from None
         self._health.recall(host)

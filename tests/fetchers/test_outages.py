@@ -233,3 +233,9 @@ def test_a_host_that_only_throttles_is_given_up_in_the_end(host, open_cache):
     with pytest.raises(OutageError, match="kept throttling") as caught:
         open_cache(http=HttpOptions(outage_timeout=0.5)).get(host.url("a"))
     assert caught.value.attempts > 21
+
+
+def test_a_short_outage_does_not_use_up_the_retries_of_a_body(origin, cache, quick_retries):
+    cache.get(origin.add("/first", b"x"))
+    url = origin.add("/a", b"whole", *[Reply(503)] * 6, Reply(cut=2))
+    assert cache.get(url) == b"whole"
