@@ -13,6 +13,7 @@ from aiocache.fetchers.http import attempts, outages, retry
 from aiocache.stores.ipc.job_board import JobBoard
 from tests.fetchers.test_checks import attempts_of
 from tests.hosts import SILENT, Hosts, token_bucket
+from tests.origin import Reply
 from tests.support import in_forks, until
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
