@@ -137,6 +137,8 @@ class SharedLog(Log):
 
     def _mapped(self, slots: list[SlotFields], end: int) -> Iterator[Run]:
         _, segment, start, *_ = slots[0]
+        if end == start:
+            return  # The slot was read while a writer emptied it. An empty mapping is an error.
         try:
             file = File(self.medium.open(media.segment_name(segment)))
         except FileNotFoundError:

@@ -121,7 +121,7 @@ class Worker:
             return self.stage.board.count(self.number * LANES, "copies left unchecked")
         self.stage.board.count(self.number * LANES, "warnings")
         if not self.stage.setting.explains(str(message)):
-            self.stage.board.report("unexpected warning", message)
+            self.stage.board.report("unexpected warning", f"{message}\n{traceback.format_exc()}")
         return None
 
     async def _authorize(self, url, refresh):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from aiocache import SyncCache
+from aiocache._core import keys
 from aiocache.stores import upkeep
 from aiocache.stores.folder import Folder
 from aiocache.stores.ipc import membership
@@ -169,3 +170,11 @@ def test_a_killed_process_s_local_file_is_swept(open_cache, origin, directory):
         assert len(list(leases.iterdir())) == 1
     cache.verify()
     assert not any(leases.iterdir())
+
+
+def test_a_slot_that_was_half_emptied_is_not_taken_for_a_broken_disk(cache, no_janitor):
+    fill(cache, ["k"])
+    shared = tiers_of(cache).shared
+    slot = shared.slot_of(keys.of_value("k"))
+    assert len(list(shared.runs([slot]))) == 1
+    assert list(shared.runs([(*slot[:2], 0, 0, 0, 0, 0)])) == []
