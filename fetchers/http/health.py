@@ -25,6 +25,9 @@ _LONGEST_WITNESS = 256
 #: A host that refuses over a fifth of a second's requests is then sent half again what it served,
 #: if there were enough of both to tell. The excess is how a limit that has risen is found.
 _PACE_WINDOW, _HEADROOM, _ENOUGH = 1.0, 1.5, 8
+#: A second with no refusal only doubles the rate, which may have been set too low by a pause of our
+#: own. At so many requests a second it is lifted.
+_UNPACED = 10_000
 
 log = logging.getLogger("aiocache")
 
@@ -175,8 +178,10 @@ def _set_pace(record: Record) -> None:
         return
     record.window_at, record.window_replies, record.refusals = now, seen.replies, 0
     served = seen.replies - seen.window_replies
-    if not seen.refusals or seconds > 4 * _PACE_WINDOW:
+    if seconds > 4 * _PACE_WINDOW:
         record.rate = 0
+    elif not seen.refusals:
+        record.rate = 2 * seen.rate if 2 * seen.rate < _UNPACED else 0
     elif min(served, seen.refusals) >= _ENOUGH and 4 * seen.refusals > served:
         record.rate = _HEADROOM * served / seconds
     elif served >= _ENOUGH:

@@ -3,13 +3,14 @@
 import random
 import socket
 import threading
+import types
 
 import pytest
 
 import aiocache.fetchers
 from aiocache import FetchError, HttpOptions, OutageError
 from aiocache.fetchers import registry
-from aiocache.fetchers.http import attempts, outages, retry
+from aiocache.fetchers.http import attempts, health, outages, retry
 from aiocache.stores.ipc.job_board import JobBoard
 from tests.fetchers.test_checks import attempts_of
 from tests.hosts import SILENT, Hosts, token_bucket
@@ -216,6 +217,23 @@ def test_throttling_costs_no_object_and_few_refusals(host, cache, status):
     after(lambda: host.statuses[200] >= 400, lambda: later.append(host.statuses[status]))
     assert in_forks(4, work) == [200] * 4
     assert host.statuses[status] - later[0] < 2 * 400
+
+
+def test_a_quiet_second_doubles_the_pace_and_only_many_lift_it(cache, monkeypatch):
+    clock = types.SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(health, "time", clock)
+    seen = health.Health(JobBoard(cache._handle.tiers.machine, 1.0, str))
+    host, rates = health.Heard("http://host"), []
+    for _ in range(100):
+        seen.throttled(host)
+    seen.write(host.tag).replies += 100
+    for _ in range(8):
+        clock.now += 1
+        if not rates:
+            seen.throttled(host)
+        rates.append(seen.rate(host))
+        seen.write(host.tag).refusals = 0
+    assert rates == [150, 300, 600, 1200, 2400, 4800, 9600, 0]
 
 
 @pytest.mark.parametrize("header", [{"RateLimit": '"resolvers";r=0;t=1'}, {"Retry-After": "1"}])
