@@ -190,10 +190,19 @@ def abandoned(
     """Memory that has a reaper is left to it, since it will first finish the writes to disk.
     `finish` runs just before the removal, while nobody can join."""
     medium = SharedMedium(name)
+
+    def open_control() -> int:
+        """One is made only to lock what is left. It goes last, so if it is missing, any file that
+        is listed afterwards is not that of a group which is just closing."""
+        try:
+            return medium.open(CONTROL)
+        except FileNotFoundError:
+            if remove and (finish is not None or medium.names()):
+                return medium.open(CONTROL, os.O_CREAT)
+            raise
+
     try:
-        # A control block is made only to lock what is left. A group that has just gone gets none.
-        has_work = remove and (finish is not None or set(medium.names()) - {CONTROL})
-        locks = LockFile(lambda: medium.open(CONTROL, os.O_CREAT if has_work else 0))
+        locks = LockFile(open_control)
     except OSError as error:
         return isinstance(error, FileNotFoundError)
     try:

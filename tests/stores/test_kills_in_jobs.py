@@ -14,6 +14,7 @@ from aiocache import EvictedError, SyncCache
 from aiocache.datasets import IndexedShardDataset
 from aiocache.stores import folder, session
 from aiocache.stores.ipc import control_block, membership
+from aiocache.stores.log.media import SharedMedium
 from aiocache.video import SharedGopStore, _attachment, _catalog, _log, _writer
 from tests.origin import Reply, content
 from tests.shards import plain, samples_of, shard_of
@@ -183,6 +184,21 @@ def test_the_only_process_killed_at_each_step_of_opening_and_closing(directory, 
             assert present(cache, ["next"]) and cache.verify().damaged == 0
         assert not shm_files(directory)
         shutil.rmtree(directory)
+
+
+def test_a_sweep_makes_no_file_for_a_cache_that_closes_meanwhile(directory, monkeypatch):
+    cache, made, real = SyncCache(directory, **ROOMY), [], SharedMedium.open
+    fill(cache, ["k"])
+
+    def close_then_open(medium, name, flags=0):
+        monkeypatch.setattr(SharedMedium, "open", real)
+        cache.close()
+        made.append(flags)
+        return real(medium, name, flags)
+
+    name = folder.Folder(folder.resolve(directory)).machine_name()
+    monkeypatch.setattr(SharedMedium, "open", close_then_open)
+    assert membership.abandoned(name, remove=True) and made == [0]
 
 
 def test_a_sweep_makes_no_file_for_a_cache_that_has_just_closed(directory):

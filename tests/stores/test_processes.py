@@ -1,5 +1,6 @@
 """Who makes, shares and frees a cache: many processes, two jobs, two users, the reaper."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -13,6 +14,9 @@ from aiocache._core import keys
 from aiocache.stores import upkeep
 from aiocache.stores.folder import Folder
 from aiocache.stores.ipc import membership
+from aiocache.stores.ipc.control_block import CONTROL, REAPER
+from aiocache.stores.ipc.locks import LockFile
+from aiocache.stores.log.media import SharedMedium
 from aiocache.stores.tiers import Tiers
 from tests.stores.helpers import Child, fill, present, tiers_of
 from tests.support import in_forks, own_folder, shm_files, until
@@ -105,10 +109,20 @@ def test_the_reaper_finishes_a_killed_job_s_writes_and_frees_its_memory(director
         assert len(present(cache, range(20))) == 20
 
 
+@pytest.fixture
+def as_the_reaper(directory):
+    """Its lock keeps any other job on the machine from sweeping up what a killed one left."""
+    medium = SharedMedium(Folder(str(directory)).machine_name())
+    with contextlib.closing(LockFile(lambda: medium.open(CONTROL, os.O_CREAT))) as held:
+        assert held.try_lock(REAPER)
+        yield
+
+
 def test_a_job_that_starts_while_the_reaper_works_sets_the_budgets(
-    directory, open_cache, no_reaper, no_janitor, monkeypatch
+    directory, open_cache, as_the_reaper, no_janitor, monkeypatch
 ):
     killed_job(directory)
+    membership.leftovers(remove=True)
     close, restarted = Tiers.close, []
 
     def restart_then_close(tiers):

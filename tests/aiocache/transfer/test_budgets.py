@@ -252,11 +252,12 @@ def test_the_reaper_repays_a_killed_queues_loan(directory, open_cache, tier):
 def test_with_no_reaper_a_running_cache_or_queue_takes_the_room_back(directory, open_cache, tier):
     cache = open_cache(**one_tier(directory, tier))
     killed_with_rows()
-    assert fill_cache(cache) > 0.85 * BUDGET
+    until(lambda: fill_cache(cache) > 0.85 * BUDGET)  # Another job's sweep may have its lock.
     client = open_queue(name="q")
     killed_with_rows()
-    assert put_until_full(client) == LENDABLE
+    until(lambda: put_until_full(client) == LENDABLE)
     client.clear_partition("p")
+    until(lambda: cache.stats() and not list(own_folder(directory).glob("queues/unnamed-*")))
 
 
 @pytest.mark.usefixtures("no_reaper")
@@ -267,7 +268,7 @@ def test_another_hosts_rows_are_left_for_a_day(directory, open_cache, monkeypatc
         killed_with_rows()
     assert queued(cache, "disk") == LENDABLE
     os.utime(*own_folder(directory).glob("queues/*/loan"), (0, 0))
-    assert queued(cache, "disk") == 0
+    until(lambda: queued(cache, "disk") == 0)
 
 
 @pytest.mark.usefixtures("no_reaper")

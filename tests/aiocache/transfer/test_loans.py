@@ -36,7 +36,7 @@ from tests.aiocache.transfer.test_budgets import (
 )
 from tests.aiocache.transfer.test_local import PRELUDE, needs_root, with_own_shm
 from tests.stores.helpers import Child, fill, only, tiers_of
-from tests.support import KB, MB, own_folder, run_python
+from tests.support import KB, MB, own_folder, run_python, until
 
 
 @pytest.fixture
@@ -70,8 +70,7 @@ def test_rows_whose_host_is_unknown_are_left_for_a_day(directory, open_cache, mo
     cache.stats()
     assert before and blocks(directory) == before
     age(directory)
-    cache.stats()
-    assert not blocks(directory)
+    until(lambda: cache.stats() and not blocks(directory))
 
 
 @pytest.mark.usefixtures("no_reaper")
@@ -80,7 +79,7 @@ def test_a_dead_queue_that_has_lost_its_lock_file_is_freed_in_the_end(directory,
     killed_with_rows()
     os.unlink(*own_folder(directory).glob("queues/*/lock"))
     age(directory)
-    assert queued(cache, "disk") == 0 and not blocks(directory)
+    until(lambda: queued(cache, "disk") == 0 and not blocks(directory))
 
 
 @pytest.mark.usefixtures("no_reaper")
