@@ -3,7 +3,8 @@ checksum holds, that no sample's members lie apart, and that the shard fits its 
 
 That takes a pass over the shard. Its *verdict* is kept in the cache under the shard's version, so a
 machine makes that pass once. A plain shard that is still downloading is not waited for while its
-samples look whole: a `Watch` checks it as the stream goes, and leaves the verdict at the end.
+samples look whole, if a fault would end the job: a `Watch` checks it as the stream goes, and leaves
+the verdict at the end.
 """
 
 from __future__ import annotations
@@ -57,9 +58,13 @@ def _tag_of(naming: NamingRules) -> str:
 
 
 class Checker:
-    """For one stream. `tag` stands for the naming's functions in other processes too."""
+    """For one stream, which `raises` errors or else may pass over them. `tag` stands for the
+    naming's functions in other processes too."""
 
-    def __init__(self, client: Client, indexer: Indexer, tag: str | None = None) -> None:
+    def __init__(
+        self, client: Client, indexer: Indexer, raises: bool, tag: str | None = None
+    ) -> None:
+        self.raises = raises
         self.naming = naming = indexer.naming
         self._client, self._indexer = client, indexer
         # `select` cannot part members that lie together, so the shard's own verdict may do.
@@ -264,7 +269,7 @@ class Watch:
     async def see(self, members: Members) -> None:
         """Before any of these members is given."""
         await self._shard.client.blocking(self._log_members, members)
-        if self._may_wait and not self._log.looks_whole:
+        if self._may_wait and not (self._checker.raises and self._log.looks_whole):
             self._may_wait = False
             await self._checker.wait_for_verdict(self._listed, self._shard)
 

@@ -173,7 +173,8 @@ class _ShardSequence:
         self._indexer = indexer
         self._views = views
         self._skipping = skipping
-        self._ahead = ShardPrefetcher(client, Checker(client, indexer), worker_count() or 1)
+        checker = Checker(client, indexer, skipping.raises)
+        self._ahead = ShardPrefetcher(client, checker, worker_count() or 1)
         self._coming: collections.deque[ShardInfo] = collections.deque()
         self._shard: Shard | None = None
         self._stream: SampleStream | None = None

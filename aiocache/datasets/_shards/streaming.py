@@ -217,11 +217,11 @@ class ShardDataset:
         progress = Progress(start) if loaded is None else loaded.progress
         self._position = _Position(settings, counts is not None, progress)
         streams = max(1, job.ranks // (job.machines or 1)) * max(1, worker_id.workers)
+        skipping, cursor = Skipping(self._errors, self.cache), progress.cursor
         reader = AssignmentReader(
-            self._indexer, self._shards, self._views, assignment, progress.cursor, streams
+            self._indexer, self._shards, self._views, assignment, cursor, streams, skipping.raises
         )
         seed = draw(order.seed, settings.epoch, worker_id.rank, worker_id.worker)
-        skipping = Skipping(self._errors, self.cache)
         samples = WorkerPass(
             reader, progress, quota, order.buffer_size, seed, self.transform, skipping
         ).run()

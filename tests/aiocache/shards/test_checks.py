@@ -176,9 +176,25 @@ def test_the_naming_decides_what_lies_apart(cache, tmp_path):
     assert until_error(joining, FormatError, "'a' are not next to each other") == []
 
 
-def test_a_downloading_shard_reports_a_key_that_comes_back_from_any_distance(cache, origin):
+def appended_to():
     names = [f"{n}.{kind}" for n in range(1500) for kind in ("cls", "jpg")]
-    data = tar_of([*((name, b"") for name in names), ("700.txt", b"")])
+    return tar_of([*((name, b"") for name in names), ("700.txt", b"")])
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+@pytest.mark.parametrize("on_error", ["skip", webdataset.ignore_and_continue])
+def test_a_stream_that_would_hide_the_error_gives_no_sample_before_it(
+    cache, origin, stream, on_error
+):
+    go = threading.Event()
+    url = origin.add("/a.tar", appended_to(), Reply(pause_at=512 * KB, resume=go))
+    threading.Timer(0.3, go.set).start()
+    assert list(stream(url, cache=cache, on_error=on_error)) == []
+    assert cache.stats().bad_samples == 1
+
+
+def test_a_downloading_shard_reports_a_key_that_comes_back_from_any_distance(cache, origin):
+    data = appended_to()
     resume = threading.Event()
     url = origin.add("/a.tar", data, Reply(pause_at=512 * KB, resume=resume))
     next(stream := iter_samples(url, cache=cache))
