@@ -91,6 +91,11 @@ def check_epoch(epoch: int) -> int:
     return epoch
 
 
+def are_positions(indices: Sequence[Any], count: int) -> bool:
+    """Whether there are some, and all are plain integers from 0 to the last."""
+    return set(map(type, indices)) == {int} and 0 <= min(indices) <= max(indices) < count
+
+
 def position(index: int, count: int) -> int:
     """Any kind of integer, negative too, as a plain one from 0."""
     if not -count <= (index := operator.index(index)) < count:
@@ -149,8 +154,8 @@ class Strings:
         )
 
     def take(self, indices: Sequence[Any]) -> list[str] | None:
-        """None unless all are plain integers from 0 to the last."""
-        if set(map(type, indices)) != {int} or not 0 <= min(indices) <= max(indices) < self._count:
+        """None unless all `are_positions`."""
+        if not are_positions(indices, self._count):
             return None
         text, ends = self._text, self._ends
         return [text[ends[n] : ends[n + 1]].decode("utf-8", "surrogatepass") for n in indices]

@@ -110,13 +110,15 @@ class RemoteDataset:
         client = Client.of(self.cache)
         return True in [drive(client.refetch(url)) for url in self._urls_of([index])]
 
+    def _batch(self, indices: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+        return self._fetching(indices, self._urls_of(indices))
+
     @contextlib.contextmanager
-    def _batch(self, indices: Sequence[Any]) -> Iterator[None]:
+    def _fetching(self, indices: Sequence[Any], urls: Sequence[Url]) -> Iterator[None]:
         """Fetch a batch's URLs together, and have `cache.get` give out the results or errors."""
         client, state = Client.of(self.cache), self._read_state()
         # Hits are left for `get`: a whole batch of them held at once would be fresh memory each
         # time, and its page faults cost more than the reads.
-        urls = self._urls_of(indices)
         targets = None if state.window and state.window.slots else client.locate(urls)
         shares = None if targets == [] else self._host_shares()
         if targets != [] and not state.has_missed:

@@ -76,7 +76,7 @@ class UrlDataset(RemoteDataset):
         is_plain = type(self) is UrlDataset and not self._errors.substitutes
         if not is_plain or (urls := self._urls.take(indices)) is None:
             return super().__getitems__(indices)
-        with self._batch(indices):
+        with self._fetching(indices, urls):
             window, transform = self._read_state().window, self.transform
             if window is None or not (arrived := window.arrived()):
                 return [self[index] for index in indices]

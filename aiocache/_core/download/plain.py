@@ -88,6 +88,7 @@ class PlainDownloads:
         self._arrived()
 
     def is_known(self, request: PlainRequest, etag: bytes, modified: bytes) -> bool:
+        """Only if they match to the byte. The general path judges the others."""
         if (old := request.subject.target.old) is None:
             return False
         known = without_name(old.meta).split(b"\n")

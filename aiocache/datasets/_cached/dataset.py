@@ -11,7 +11,7 @@ from aiocache._formats import plain
 from aiocache._process.shareable import position
 from aiocache._sync import SyncCache
 from aiocache.datasets._cached.buffers import Buffers
-from aiocache.datasets._cached.origins import Origin, Origins
+from aiocache.datasets._cached.origins import Known, Origin, Origins
 from aiocache.datasets._lookahead.tracking import reading
 from aiocache.datasets._on_error import ErrorPolicy, OnError
 from aiocache.datasets._order.permutation import Ints
@@ -110,7 +110,7 @@ class Cached(RemoteDataset):
         return values.lookup(tiers, key)
 
     def _make(self, index: int) -> bytes | memoryview:
-        client, origin = Client.of(self.cache), self._origins.of(index, {})
+        client, origin = Client.of(self.cache), self._origins.of(index, Known())
         if (key := origin.key() or _key_by_asking(origin)) is None:
             return self._decode(index, origin)
         with client.claim_blocking(key):
@@ -119,7 +119,7 @@ class Cached(RemoteDataset):
             passed_over = self._passed_over()
             packed = self._decode(index, origin)
             # It may be a substitute, or have been made of another version.
-            if self._passed_over() == passed_over and self._origins.of(index, {}).key() == key:
+            if self._passed_over() == passed_over and self._origins.of(index, Known()).key() == key:
                 labels = (source.keys.label(target.url) for source, target in origin.objects)
                 values.add(client.tiers, key, packed, next(labels, b""))
                 for source, target in origin.objects:
@@ -187,7 +187,7 @@ class Cached(RemoteDataset):
                 yield position(index, length)
 
     def _origins_of(self, indices: Iterable[Any]) -> dict[int, Origin]:
-        origins, known = {}, dict[int, Any]()
+        origins, known = {}, Known()
         for index in self._positions(indices):
             with contextlib.suppress(Exception):  # The read will meet the same fault.
                 origins[index] = self._origins.of(index, known)

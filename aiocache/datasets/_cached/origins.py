@@ -7,6 +7,7 @@ import operator
 import os
 import types
 import warnings
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiocache._core.client import Client, Target, keys, stamps
@@ -42,6 +43,14 @@ class _Recipe(NamedTuple):
     #: What its dataset held when it was made, or when a sample was last read.
     held: list[object]
     digest: bytes
+
+
+@dataclass
+class Known:
+    """What holds over one batch: each cache's client, by the cache's id, and each node's recipe."""
+
+    clients: dict[int, Client] = field(default_factory=dict)
+    recipes: dict[Node, bytes] = field(default_factory=dict)
 
 
 class Origins:
@@ -119,8 +128,7 @@ class Origins:
             [(node, index)] = node.below(index)
         return node, index
 
-    def of(self, index: int, known: dict[int, Any]) -> Origin:
-        """`known` keeps each cache's client and each dataset's recipe, by id, over one batch."""
+    def of(self, index: int, known: Known) -> Origin:
         node, index = self._maker(index)
         # Our own datasets make a sample of its source alone, wherever it stands in them.
         place = None if is_ours(node.dataset) else operator.index(index) % len(node.dataset)
@@ -129,10 +137,10 @@ class Origins:
         for leaf, own in origin.samples:
             name, urls = leaf._origin_of(own)
             names.append(name)
-            client = known.get(id(leaf.cache)) or Client.of(leaf.cache)
-            known[id(leaf.cache)] = client
+            client = known.clients.get(id(leaf.cache)) or Client.of(leaf.cache)
+            known.clients[id(leaf.cache)] = client
             origin.objects.extend((client, client.target(url)) for url in urls)
-        recipe = known[id(node)] = known.get(id(node)) or self._recipe(node)
+        recipe = known.recipes[node] = known.recipes.get(node) or self._recipe(node)
         return origin._replace(name=recipe + ascii(names).encode())
 
 

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aiocache._core.client import Client, Slot, Target, drive
 from aiocache._sizes import KIB
@@ -36,6 +36,8 @@ class SampleWindow:
         self.slots: collections.OrderedDict[str, Slot] = collections.OrderedDict()
         self._current: list[Slot] = []
         self._depth = math.inf
+        #: Whether what was fetched ahead may be too old by the time that it is read.
+        self._ages = client.settings.revalidate_after not in (None, math.inf)
         self._lock = threading.RLock()
         weakref.finalize(self, self._window.close)
 
@@ -74,10 +76,10 @@ class SampleWindow:
         self._window.release(passed)
         return reached
 
-    def missing(self, urls: list[Url]) -> list[Target]:
+    def missing(self, urls: Sequence[Url]) -> list[Target]:
         """`reach`, and then `locate` without hashing again what was expected."""
         client, reached = self._client, self.reach(urls)
-        if client.settings.revalidate_after not in (None, math.inf):
+        if self._ages:
             return client.locate(urls)
         holds = client.tiers.holds_quick
         coming = [
@@ -91,7 +93,7 @@ class SampleWindow:
 
     def arrived(self) -> dict[str, Target]:
         """By URL, those last reached that are in the shared tier and may be read as they are."""
-        if self._client.settings.revalidate_after not in (None, math.inf):
+        if self._ages:
             return {}
         return {slot.target.url: slot.target for slot in self._current if slot.stays}
 

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from aiocache._core.client import Client, drive
 from aiocache._formats.text import check_encoding
 from aiocache._process import fork
-from aiocache._process.shareable import position
+from aiocache._process.shareable import are_positions, position
 from aiocache._process.tasks import each_of
 from aiocache._sync import SyncCache
 from aiocache.datasets._lookahead.plan import ANY_NUMBER
@@ -176,7 +176,7 @@ class TableDataset(RemoteDataset):
         is_plain = not (self._has_urls() or self._errors.substitutes or reading.is_led)
         if not is_plain or getattr(type(self).__getitem__, "__wrapped__", None) is not _GET_ITEM:
             return super().__getitems__(indices)
-        if set(map(type, indices)) != {int} or not 0 <= min(indices) <= max(indices) < self._length:
+        if not are_positions(indices, self._length):
             return super().__getitems__(indices)
         numbers = indices if self._picks is None else self._picks[list(indices)].tolist()
         if self._read_state().has_missed:
@@ -266,7 +266,7 @@ class TableDataset(RemoteDataset):
     def _urls_of(self, indices: Iterable[Any]) -> list[Url]:
         return super()._urls_of(indices) if self._has_urls() else []
 
-    def _batch(self, indices: Sequence[Any]) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
+    def _batch(self, indices: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         if self._links is not None and self._can_look_ahead():
             self._open().expect(self._groups_of(indices))
         return super()._batch(indices)

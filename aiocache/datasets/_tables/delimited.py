@@ -23,9 +23,8 @@ def count(scan: Scan, blocks: Iterator[Lines], source: Source, options: TextOpti
         if titles == len(top) - 1 and len(top[0].cells) == 1 and not options.delimiter:
             titles, delimiter = 0, ""  # A header with no rows is less likely than one column.
         if titles and len(top[0].cells) == 1 and not options.delimiter:
-            if (
-                delimiter in ";|" or delimited.spaced(delimiter, top[titles]) == ", "
-            ):  # As in prose.
+            may_be_prose = delimiter in ";|" or delimited.spaced(delimiter, top[titles]) == ", "
+            if may_be_prose:
                 cause = (
                     "this line could be the header of a single column, or a title above"
                     f" {delimited.named(delimiter)}-separated columns"

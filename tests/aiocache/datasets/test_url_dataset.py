@@ -18,7 +18,7 @@ from aiocache.datasets import UrlDataset
 from aiocache.datasets._remote import default_cache
 from tests.aiocache.datasets.samples import Pairs, as_list, size_of_jpeg
 from tests.origin import Reply
-from tests.support import run_python
+from tests.support import run_python, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -190,3 +190,18 @@ def test_a_failed_samples_data_is_freed_without_the_collector(origin, cache, mon
         assert [image() for image in decoded] == [None, None]
     finally:
         gc.enable()
+
+
+def test_what_was_fetched_ahead_is_read_by_its_key_and_still_mended(
+    origin, open_cache, monkeypatch
+):
+    cache, together = open_cache(policy="epoch"), Reply(wait=threading.Barrier(8))
+    cache.get_many(origin.add(f"/connect/{n}", b"", together) for n in range(8))
+    urls = [origin.add(f"/{n}", b"%d" % n) for n in range(8)]
+    origin.add("/5", b"5", Reply(body=b"spoilt"))
+    dataset, one_by_one, load = UrlDataset(urls, cache=cache, transform=int), [], UrlDataset._load
+    monkeypatch.setattr(UrlDataset, "_load", lambda self, n: one_by_one.append(n) or load(self, n))
+    dataset._hint(list(range(7)))
+    until(lambda: all(slot.is_done for slot in dataset._window().slots.values()))
+    assert dataset.__getitems__(list(range(8))) == list(range(8))
+    assert one_by_one == [7] and len(origin.requests("/5")) == 2
