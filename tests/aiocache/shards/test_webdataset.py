@@ -228,3 +228,11 @@ def test_the_opener_fetches_a_refused_copy_once_more_in_a_job(origin, cache):
     assert len(opened(url)) == 1
     assert [opened(origin.add("/bad", b"no tar")) for _ in range(4)] == [[]] * 4
     assert len(origin.requests("/bad")) == 2
+
+
+def test_the_stage_gives_a_sample_while_its_shard_downloads(origin, directory):
+    samples = [{"__key__": str(n), "cls": b"1", "jpg": bytes(10_000)} for n in range(200)]
+    url = origin.add("/a.tar", shard_of(samples), Reply(pause_at=1 << 20))
+    stream = ours.cached_tarfile_to_samples(cache_dir=directory)([{"url": url}])
+    assert plain([next(stream)]) == samples[:1] and len(origin.log) == 1
+    stream.close()
