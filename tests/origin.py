@@ -219,8 +219,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, seen, reply, body, chunked):
         def write(piece):
+            seen.sent += len(piece)  # Before the client can have it.
             self.wfile.write(b"%x\r\n%b\r\n" % (len(piece), piece) if chunked else piece)
-            seen.sent += len(piece)
 
         step = reply.pace[0] if reply.pace else 1 << 18
         end = len(body) if reply.cut is None else min(reply.cut, len(body))

@@ -158,7 +158,8 @@ def test_a_fork_lets_a_call_into_openssl_finish():
     """The peer answers a handshake, by hanging up, only once the fork has begun."""
     code = """
         import contextlib, os, socket, ssl, threading
-        from aiocache._process import loop_thread, threads
+        from aiocache._process import fork, loop_thread, threads
+        fork._CALL_WAIT = 30
         ours, peer = socket.socketpair()
         tls = ssl.create_default_context().wrap_socket(
             ours, server_hostname="peer", do_handshake_on_connect=False

@@ -128,8 +128,8 @@ def test_a_host_that_throttles_gets_fewer_requests_and_all_succeed(origin, cache
         if not serving.acquire(blocking=False):
             full.set()
             return Reply(429)
-        threading.Timer(0.01, serving.release).start()
-        return Reply(body=b"data", delay=0.015)
+        threading.Timer(0.01, lambda: (full.wait(20), serving.release())).start()
+        return Reply(body=b"data", wait=full, delay=0.015)
 
     origin.always["*"] = answer
     assert cache.get_many(urls_on(origin, 100)) == [b"data"] * 100

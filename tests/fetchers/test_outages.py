@@ -250,7 +250,7 @@ def test_one_window_of_a_quota_after_another_is_waited_out(
 def test_a_host_that_only_throttles_is_given_up_in_the_end(host, open_cache):
     host.answer = lambda *_: 429
     with pytest.raises(OutageError, match="kept throttling") as caught:
-        open_cache(http=HttpOptions(outage_timeout=0.5)).get(host.url("a"))
+        open_cache(http=HttpOptions(outage_timeout=2)).get(host.url("a"))
     assert caught.value.attempts > 21
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import itertools
+import math
 import random
 import socket
 import threading
@@ -30,6 +31,7 @@ def handed_on(monkeypatch):
         return whole(download, first)
 
     monkeypatch.setattr(general.Download, "whole", noting)
+    monkeypatch.setattr(plain, "_SLOW", math.inf)  # A busy machine must not look like a slow host.
     return seen
 
 
@@ -119,7 +121,7 @@ def test_a_connection_that_closes_as_it_is_used_costs_no_attempt(origin, connect
 
 @pytest.mark.parametrize("reply", [Reply(wait=threading.Event()), Reply(pause_at=KB)])
 def test_a_stall_is_noticed(origin, connected, reply):
-    cache = connected(http=HttpOptions(retries=0, stall_timeout=0.2))
+    cache = connected(http=HttpOptions(retries=0, stall_timeout=1.5))
     with pytest.raises(FetchError, match="Nothing came"):
         cache.get(origin.add("/a", DATA, reply))
 

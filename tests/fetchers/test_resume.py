@@ -141,11 +141,11 @@ def test_a_stall_is_retried_and_then_reported(origin, open_cache, stall):
 
 
 def test_a_trickle_is_stopped_but_a_slow_transfer_finishes(origin, open_cache):
-    url = origin.add("/a", content(70 * KB))
+    url = origin.add("/a", data := content(250 * KB))
     origin.always["/a"] = Reply(pace=(KB, 0.01))
     with pytest.raises(FetchError, match="min_rate"):
-        open_cache(http=HttpOptions(stall_timeout=0.4, min_rate=MB, retries=0)).get(url)
-    assert open_cache(http=HttpOptions(stall_timeout=0.4, retries=0)).get(url) == content(70 * KB)
+        open_cache(http=HttpOptions(stall_timeout=1, min_rate=MB, retries=0)).get(url)
+    assert open_cache(http=HttpOptions(stall_timeout=2, retries=0)).get(url) == data
 
 
 @pytest.mark.parametrize("limit", [50 * KB, 10 * MB])

@@ -141,7 +141,7 @@ def test_shared_memory_deleted_mid_run(open_cache, directory):
     old = open_cache(**only("shared", MB))
     fill(old, range(50))
     for path in shm_files(directory):
-        path.unlink()
+        path.unlink(missing_ok=True)  # With no control file, any job's sweep may be quicker.
     new = open_cache(**only("shared", MB))
     for first in range(100, 700, 50):
         fill(old, range(first, first + 25))

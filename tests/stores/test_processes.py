@@ -112,9 +112,11 @@ def test_the_reaper_finishes_a_killed_job_s_writes_and_frees_its_memory(director
 @pytest.fixture
 def as_the_reaper(directory):
     """Its lock keeps any other job on the machine from sweeping up what a killed one left."""
-    medium = SharedMedium(Folder(str(directory)).machine_name())
-    with contextlib.closing(LockFile(lambda: medium.open(CONTROL, os.O_CREAT))) as held:
+    name = Folder(str(directory)).machine_name()
+    with contextlib.closing(membership.Membership(name).locks):
+        held = LockFile(lambda: SharedMedium(name).open(CONTROL))
         assert held.try_lock(REAPER)
+    with contextlib.closing(held):
         yield
 
 

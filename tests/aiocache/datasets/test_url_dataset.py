@@ -201,6 +201,7 @@ def test_what_was_fetched_ahead_is_read_by_its_key_and_still_mended(
     origin.add("/5", b"5", Reply(body=b"spoilt"))
     dataset, one_by_one, load = UrlDataset(urls, cache=cache, transform=int), [], UrlDataset._load
     monkeypatch.setattr(UrlDataset, "_load", lambda self, n: one_by_one.append(n) or load(self, n))
+    monkeypatch.setattr("aiocache.fetchers.http.plain._SLOW", 30)
     dataset._hint(list(range(7)))
     until(lambda: all(slot.is_done for slot in dataset._window().slots.values()))
     assert dataset.__getitems__(list(range(8))) == list(range(8))

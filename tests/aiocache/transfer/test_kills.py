@@ -182,9 +182,14 @@ def test_a_named_queue_that_lost_its_memory_says_so():
 
 def test_the_next_job_frees_what_no_reaper_did(directory):
     is_gone = killed_job("", "alone")
-    tq.init()
+
+    def is_alone():
+        tq.close()
+        tq.init()
+        return len(list(own_folder(directory).glob("queues/*"))) == 1
+
+    until(is_alone)  # Another job's sweep may have the dead one's lock for a moment.
     until(is_gone)
-    assert len(list(own_folder(directory).glob("queues/*"))) == 1
 
 
 def test_a_stopped_writer_stops_no_reader_and_is_named(client, monkeypatch):

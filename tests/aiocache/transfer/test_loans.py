@@ -90,9 +90,9 @@ def test_a_slow_sweep_spares_a_queue_that_starts_again(directory, monkeypatch):
     killed_with_rows()
 
     def sweep_slowly():
-        remove = queues.remove_folder
-        queues.remove_folder = lambda folder: (stop(), remove(folder))
-        SyncCache(directory).close()
+        remove, removed = queues.remove_folder, []
+        queues.remove_folder = lambda folder: removed.append((stop(), remove(folder)))
+        until(lambda: SyncCache(directory).close() or removed)
 
     def start_again():
         put_rows(client := childs_own_queue(), MB)
