@@ -7,6 +7,9 @@ PARALLEL := -n 3 --dist loadfile
 CORE_TESTS := tests/stores tests/fetchers tests/aiocache/cli tests/aiocache/order \
 	$(filter-out %/test_fsspec.py %/test_seeking.py,$(wildcard tests/aiocache/test_*.py))
 
+# Container images often set it, and the tests start hundreds of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-tools test-core test-conda test-install lint chaos chaos-training bench fuzz
 
 demo: .venv/.demo
@@ -72,8 +75,9 @@ $(BIN)/python:
 	touch $@
 
 # TransferQueue asks for Ray's dashboard and telemetry packages, and runs without them.
+# The tests import a small part of the frameworks, so compiling all of them would waste a minute.
 .venv/.dev: requirements/dev.txt requirements/core.txt .venv/.demo
-	$(BIN)/pip install --quiet -c requirements/pins.txt -r $<
+	$(BIN)/pip install --quiet --no-compile -c requirements/pins.txt -r $<
 	$(BIN)/pip install --quiet -c requirements/pins.txt --no-deps TransferQueue
 	touch $@
 

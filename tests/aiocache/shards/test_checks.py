@@ -184,11 +184,11 @@ def appended_to():
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("on_error", ["skip", webdataset.ignore_and_continue])
 def test_a_stream_that_would_hide_the_error_gives_no_sample_before_it(
-    cache, origin, stream, on_error, scans
+    cache, origin, stream, on_error, monkeypatch
 ):
-    go = threading.Event()
+    go, real = threading.Event(), checks._pass_over
+    monkeypatch.setattr(checks, "_pass_over", lambda *given: go.set() or real(*given))
     url = origin.add("/a.tar", appended_to(), Reply(pause_at=512 * KB, resume=go))
-    threading.Thread(target=lambda: (until(scans), go.set())).start()
     assert list(stream(url, cache=cache, on_error=on_error)) == []
     assert cache.stats().bad_samples == 1
 
