@@ -133,9 +133,11 @@ def store_whole(tiers: Tiers, arrived: Sequence[tuple[Target, Chunk | None]]) ->
             entry = tiers.entry(target.key, bytes(chunk.data), chunk.of.meta)
             if is_wanted(entry, target):
                 entries[number] = entry._replace(checked=entry.checked - chunk.of.age)
-    for key in tiers.listed([entry.key for entry in entries.values()]):
+    listed = tiers.listed([entry.key for entry in entries.values()])
+    kept = {n: e.key in listed and _has(tiers, arrived[n][0], e) for n, e in entries.items()}
+    entries = {number: entry for number, entry in entries.items() if not kept[number]}
+    for key in listed & {entry.key for entry in entries.values()}:
         _forget(tiers, key)
-    kept = dict.fromkeys(entries, False)
     for _ in range(PUT_TRIES):
         items = {n: (entry, tiers.version(entry.key)) for n, entry in entries.items()}
         lanes = tiers.mover.move(tiers.disk or tiers.shared, [*items.values()], Arrival.NEW)
@@ -143,6 +145,14 @@ def store_whole(tiers: Tiers, arrived: Sequence[tuple[Target, Chunk | None]]) ->
         # Keys share version words, so replacing one may have turned another away.
         entries = {n: e for n, (e, v) in items.items() if not kept[n] and tiers.version(e.key) != v}
     return [kept.get(number) for number in range(len(arrived))]
+
+
+def _has(tiers: Tiers, target: Target, entry: Entry) -> bool:
+    """An object that is listed twice may arrive twice. Replacing it would hide it for a moment."""
+    held = _read(tiers, entry.key)
+    if not isinstance(held, Entry) or (held.data, held.meta) != (entry.data, entry.meta):
+        return False
+    return target.since.is_met(entry.key, held.meta, held.checked)
 
 
 def _forget(tiers: Tiers, key: bytes) -> None:

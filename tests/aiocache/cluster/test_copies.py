@@ -76,6 +76,16 @@ def test_a_copy_replaces_the_old_object_in_every_tier(source, cache, origin, old
     assert cache.get(url) == content(new) and not origin.log
 
 
+def test_a_second_copy_never_takes_the_first_away(source, open_cache):
+    theirs = source(content(KB))
+    ours = Side(open_cache(revalidate_after=1000), theirs.target.url)
+    ours.copy_from(theirs)
+    before = ours.tiers.version(ours.target.key)
+    ours.copy_from(theirs)
+    assert ours.tiers.version(ours.target.key) == before
+    assert ours.cache.get(theirs.target.url) == content(KB)
+
+
 def test_only_the_same_version_is_renewed(source, cache, origin, monkeypatch):
     ours, now = Side(cache, origin.add("/a", b"one")), time.time
     cache.prefetch([ours.target.url])
