@@ -75,6 +75,8 @@ class Attempts:
         self._failures = 0
         #: Those of them that came after a reply, such as a body that was cut short.
         self._broken = 0
+        #: And those that were throttling.
+        self._throttled = 0
         #: When the attempt began, when the one before failed, and when the first did.
         self._began = self._failed_at = self._troubled_since = 0.0
         #: Seconds waited at the server's request, and for descriptors.
@@ -284,13 +286,16 @@ class Attempts:
             raise self._outage(host) from self._cause()
         # While others get through after failing, a failure says nothing about this link.
         is_luck = record.recovered_at > before and troubled < patience and not self._was_answered
+        is_throttled = status in retry.THROTTLING
+        self._throttled = min(self._throttled, self._failures) + (is_throttled and not is_luck)
         self._failures += not is_luck
         is_serving = now - record.answered_at < _SERVING
         if status == 429 and patience:
             if not asked and now - max(self._troubled_since, record.recovered_at) > patience:
                 raise self._outage(host)
         else:
-            is_over = self._failures > self._retries(record.answered_at, is_origin)
+            forgiven = self._throttled if patience and not is_throttled else 0
+            is_over = self._failures - forgiven > self._retries(record.answered_at, is_origin)
             is_suspect = record.answered_at < before and not (status == 503 and is_serving)
             is_suspect &= host.failing >= _SUSPICIOUS or retry.is_unreachable(error)
             if may_be_down and status != 429 and (is_over or (patience and is_suspect)):

@@ -258,3 +258,12 @@ def test_a_short_outage_does_not_use_up_the_retries_of_a_body(origin, cache, qui
     cache.get(origin.add("/first", b"x"))
     url = origin.add("/a", b"whole", *[Reply(503)] * 6, Reply(cut=2))
     assert cache.get(url) == b"whole"
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_throttling_does_not_use_up_the_retries_of_another_failure(origin, cache, status):
+    cache.get(origin.add("/first", b"x"))
+    assert cache.get(origin.add("/a", b"whole", *[Reply(status)] * 6, Reply(502))) == b"whole"
+    with pytest.raises(FetchError) as caught:
+        cache.get(origin.add("/b", b"", *[Reply(status), Reply(502)] * 50))
+    assert caught.value.attempts <= 14
