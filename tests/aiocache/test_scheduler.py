@@ -64,12 +64,12 @@ def test_shares_of_a_host_become_equal_and_come_back(open_cache):
 
 def test_workers_share_the_machines_connections(origin, cache, monkeypatch):
     monkeypatch.setattr(claims, "CONNECTIONS", 160)
-    busy = threading.Event()
-    origin.always["*"] = Reply(body=b"data", wait=busy, delay=0.05)
-    threading.Thread(target=lambda: (until(lambda: origin.active > 100), busy.set())).start()
+    origin.always["*"] = Reply(body=b"data", delay=0.05)
     in_forks(4, lambda n: cache.get_many(f"{origin.base}/{n}/{at}" for at in range(600)))
     assert len(origin.log) == 2400
     assert 100 < origin.peak <= 160 + 3 * 32  # Each may begin with 32 before it asks.
+    middle = [seen.path.split("/")[1] for seen in origin.log[800:1600]]
+    assert all(middle.count(str(worker)) > 100 for worker in range(4))
 
 
 @pytest.mark.parametrize("batch", [1, 2])
