@@ -28,7 +28,7 @@ _WINDOW, _WINDOWS = 32 * _SIZE, layout.CLAIMS - 32
 _CLAIMS_START, _ENDED_AT = 8 * layout.CLAIMS_AT, layout.FINISHED_AT
 
 #: Tag, the earliest time for the next request, the end of a pause, who last found no free slot.
-_HOST = struct.Struct("<8sddQ")
+_HOST, _TIME = struct.Struct("<8sddQ"), struct.Struct("<d")
 _HOST_WINDOW = 16
 _GIVE_UP_ON_LOCK = 2.0
 #: Connections that a machine has to one host, and the fewest that a process gets of them.
@@ -202,14 +202,14 @@ class HostBoard:
         if due > now:
             return float(due - now)
         # A timer fires late by a little. Making that up keeps the mean at `rate`.
-        struct.pack_into("<d", self._machine.memory, row + 8, max(due, now - 0.01) + 1 / rate)
+        self._machine.memory[row + 8 : row + 16] = _TIME.pack(max(due, now - 0.01) + 1 / rate)
         return 0.0
 
     def pause(self, host: bytes, seconds: float) -> None:
         now = time.monotonic()
         row = self._row(host, now)
         until = max(_HOST.unpack_from(self._machine.memory, row)[2], now + seconds)
-        struct.pack_into("<d", self._machine.memory, row + 16, until)
+        self._machine.memory[row + 16 : row + 24] = _TIME.pack(until)
 
     def share(self, host: bytes, held: int, wanted: int) -> int:
         """How many connections this process may have to `host`, up to `wanted`. It has `held`.

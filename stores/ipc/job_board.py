@@ -50,7 +50,9 @@ class JobBoard:
                 rows = range(start, start + _WINDOW * _ROW, _ROW)
                 at = min(rows, key=lambda row: self._worth(row, now))
                 self._memory[at : at + _ROW] = tag.ljust(_ROW, b"\0")
-            _HEAD.pack_into(self._memory, at, tag, _HEAD.unpack_from(self._memory, at)[1] + 1, now)
+            # `pack_into` would clear the tag first, and another process then make the row anew.
+            count = _HEAD.unpack_from(self._memory, at)[1] + 1
+            self._memory[at : at + _HEAD.size] = _HEAD.pack(tag, count, now)
         return None if at < 0 else self._bytes[at + _HEAD.size : at + _ROW]
 
     def _worth(self, row: int, now: float) -> float:

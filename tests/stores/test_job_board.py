@@ -4,6 +4,7 @@ import os
 
 from aiocache.stores.ipc import control_block
 from aiocache.stores.ipc.job_board import JobBoard
+from tests.support import in_forks
 
 
 def board_of(cache, job="a"):
@@ -38,3 +39,12 @@ def test_a_busy_row_outlasts_many_that_are_written_once(cache):
         assert not any(board.row(b"%d" % n, writes=True))
     assert board.row(b"busy", writes=False)[0] == 7
     assert board.row(b"0", writes=False) is None
+
+
+def test_a_row_that_processes_write_at_once_is_never_lost(cache):
+    (board := board_of(cache)).row(b"busy", writes=True)[0] = 7
+
+    def work(_):
+        return sum(board.row(b"busy", writes=True)[0] != 7 for _ in range(200_000))
+
+    assert in_forks(3, work) == [0, 0, 0]

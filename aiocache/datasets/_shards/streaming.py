@@ -386,7 +386,8 @@ class ShardEpochs:
         with self._buffer.locked():
             header = list(_HEADER.unpack_from(self._buffer.memory))
             yield header
-            _HEADER.pack_into(self._buffer.memory, 0, *header)
+            # `pack_into` would show zeros for a moment to a reader, who takes no lock.
+            self._buffer.memory[: _HEADER.size] = _HEADER.pack(*header)
 
     @property
     def set_by_user(self) -> int | None:

@@ -401,3 +401,14 @@ def test_bad_arguments(cache, options):
 def test_a_transform_must_be_a_function(cache, reader):
     with pytest.raises(TypeError, match="transform must be a function"):
         reader("a.tar", cache=cache, transform="pil", on_error=lambda _: True)
+
+
+def test_the_epoch_reads_the_same_while_workers_join_a_pass():
+    (epochs := streaming.ShardEpochs()).set(7, by_user=True)
+
+    def work(number):
+        if number:
+            return {epochs.join(1, number, None)[0] for _ in range(30_000)}
+        return {epochs.set_by_user for _ in range(1_000_000)}
+
+    assert in_forks(2, work) == [{7}] * 2
