@@ -110,6 +110,7 @@ class Cached(RemoteDataset):
         return values.lookup(tiers, key)
 
     def _make(self, index: int) -> bytes | memoryview:
+        self._origins.will_make(index)
         client, origin = Client.of(self.cache), self._origins.of(index, Known())
         if (key := origin.key() or _key_by_asking(origin)) is None:
             return self._decode(index, origin)
@@ -135,7 +136,7 @@ class Cached(RemoteDataset):
             sample = self.dataset[index]
         finally:
             reading.dataset, reading.asked = outer
-            self._origins.has_read(index)
+            self._origins.has_made(index)
         self._origins.check_reads(index, origin, asked)
         return plain.pack(sample)
 
@@ -155,6 +156,7 @@ class Cached(RemoteDataset):
     @contextlib.contextmanager
     def _fetched(self, indices: Sequence[Any], *, looks_ahead: bool = False) -> Iterator[None]:
         """Find the samples that are stored, and fetch together what the others are made of."""
+        self._origins.will_read(self._positions(indices))
         origins = self._origins_of(indices)
         keys = {index: origin.key() for index, origin in origins.items()}
         tiers = Client.of(self.cache).tiers

@@ -17,6 +17,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import itertools
 import os
 import re
 import site
@@ -25,14 +26,17 @@ import struct
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import managers
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from aiocache._core.client import CacheBase
 from aiocache._formats import arrays
+from aiocache._process import fork
+from aiocache.datasets._cached.watch import Lookup, Places, is_large
 from aiocache.datasets._remote import RemoteDataset
 
 _PLAIN = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, slice})
@@ -53,60 +57,89 @@ _SHARED = "multiprocessing.managers", "multiprocessing.shared"
 
 
 class Fingerprint:
-    """With `stamps_files`, a string that is the path of a file or a folder counts by the sizes and
-    times of those files too, unless it is only reached through code."""
-
     def __init__(
-        self, value: object, *, stamps_files: bool = False, within: Fingerprint | None = None
+        self, value: object, *, has_paths: bool = True, within: Fingerprint | None = None
     ) -> None:
         #: The caches and the datasets of ours that were met.
         self.readers: list[CacheBase | RemoteDataset] = within.readers if within else []
         #: The kinds of the objects that would not show their state.
         self.opaque: list[type] = within.opaque if within else []
+        #: The places that its values were taken from, and those of the value in hand.
+        self.near: Places = within._places if within else Places()
+        self.far: Places = within.far if within else Places()
+        self._places: Places = self.near
+        self._paths: list[Iterable[str | bytes]] = within._paths if within else []
+        self._texts: list[str] = []
+        self._paths.append(self._texts)
         self._seen: collections.ChainMap[int, tuple[int, object]] = (
             within._seen.new_child() if within else collections.ChainMap()
         )
         self._count: int = within._count if within else 0
-        self._stamp = functools.lru_cache(256)(_path_stamp)
         self._hash = hashlib.sha256(sys.implementation.cache_tag.encode())
-        self._add(value, stamps_files)
+        self._add(value, has_paths)
         self.digest = self._hash.digest()
 
-    def _add(self, root: object, stamps_files: bool) -> None:
-        waiting = [(iter([root]), stamps_files)]
+    def files(self) -> bytes:
+        """A digest of the sizes and times of the files and folders whose paths are among its
+        strings, unless those are only reached through code."""
+        found = hashlib.sha256()
+        for path in sorted({*map(os.fsdecode, itertools.chain.from_iterable(self._paths))}):
+            found.update(b"%b," % _path_stamp(path))
+        return found.digest()
+
+    def _add(self, root: object, has_paths: bool) -> None:
+        waiting = [(iter([root]), has_paths, self.near)]
         while waiting:
-            values, stamps = waiting[-1]
+            values, paths, self._places = waiting[-1]
             for value in values:
-                if (parts := self._visit(value, stamps)) is not None:
-                    waiting.append((parts, stamps and (value is root or not callable(value))))
+                if type(value) is Lookup:
+                    self._places.lookups.append(value)
+                    value = value()
+                if (parts := self._visit(value, paths)) is not None:
+                    paths = paths and (value is root or not callable(value))
+                    waiting.append((parts, paths, self._places))
                     break
             else:
                 waiting.pop()
                 self._hash.update(b")")
 
-    def _visit(self, value: Any, stamps: bool) -> Iterator[object] | None:
+    def _visit(self, value: Any, has_paths: bool) -> Iterator[object] | None:
         kind, update = type(value), self._hash.update
         if kind in _PLAIN:
             is_bytes = kind is bytes
             update(b"b%d:%b" % (len(value), value) if is_bytes else f"{value!a},".encode())
-            if stamps and kind is str:
-                update(self._stamp(value))
+            if has_paths and kind is str:
+                self._texts.append(value)
             return None
         update(b"(%b" % kind.__name__.encode())
+        if self._places is not self.far and is_large(value):
+            self._places = self.far
         if kind is tuple:  # Whether two equal ones are the same object is Python's choice.
             return iter(list(value))
         if kind in (set, frozenset):
+            self._places.note(value)
             plain = sorted((each for each in value if type(each) in _PLAIN), key=ascii)
             rest = (each for each in value if type(each) not in _PLAIN)
-            digests = (Fingerprint(each, stamps_files=stamps, within=self).digest for each in rest)
+            digests = (Fingerprint(each, has_paths=has_paths, within=self).digest for each in rest)
             return iter((*plain, *sorted(digests)))
         if id(value) in self._seen:
             return iter([self._seen[id(value)][0]])
         self._count += 1
         self._seen[id(value)] = self._count, value
-        if stamps and isinstance(value, np.ndarray) and value.dtype.kind in "US":
-            return map(os.fsdecode, value.ravel().tolist())
-        return iter(value) if kind is list else self._parts(value)
+        self._places.note(value)
+        if has_paths and isinstance(value, np.ndarray) and value.dtype.kind in "US":
+            self._paths.append(value.ravel())
+        return self._of_list(value, has_paths) if kind is list else self._parts(value)
+
+    def _of_list(self, value: list[Any], has_paths: bool) -> Iterator[object]:
+        """A long list of labels, or of tuples of them, is taken in one step."""
+        is_rows = is_large(value) and set(map(type, value)) == {tuple}
+        flat = [*itertools.chain.from_iterable(value)] if is_rows else value
+        if not (is_large(value) and set(map(type, flat)) <= _PLAIN - {bytes}):
+            return iter(value)
+        if has_paths:
+            self._paths.append(each for each in flat if type(each) is str)
+        return iter([ascii(value).encode()])
 
     def _parts(self, value: Any) -> Iterator[object]:
         if type(value) in (dict, types.MappingProxyType):
@@ -117,9 +150,9 @@ class Fingerprint:
             yield value.co_code, value.co_exceptiontable, value.co_consts, value.co_names
             yield value.co_varnames[: value.co_argcount + value.co_kwonlyargcount], value.co_flags
         elif isinstance(value, type):
-            yield from _of_class(value)
+            yield from self._of_class(value)
         elif isinstance(value, types.ModuleType):
-            yield from _of_module(value)
+            yield from self._of_module(value)
         elif isinstance(value, property):
             yield value.fget
         elif isinstance(value, functools.cached_property):
@@ -131,17 +164,19 @@ class Fingerprint:
         elif isinstance(value, CacheBase | RemoteDataset):
             self.readers.append(value)
             yield from _of_dataset(value) if isinstance(value, RemoteDataset) else ()
-        elif raw := _of_array(value):
-            yield raw
+        elif _is_plain_array(value):
+            yield from self._of_array(value)
         elif isinstance(value, io.IOBase) and hasattr(value, "name"):
             yield value.name, _file_stamp(str(value.name))
         elif type(value).__module__.startswith(_SHARED):
+            self.far.lookups.append(Lookup(_shared_digest, value))
             yield from _of_shared(value)
         elif type(value).__module__.partition(".")[0] not in _STATELESS:
             yield from self._of_object(value)
 
     def _of_object(self, value: Any) -> Iterator[object]:
         kind = type(value)
+        self._places.note_attributes(value)
         yield kind, getattr(value, "__dict__", {}).get("__wrapped__")
         try:
             reduce = copyreg.dispatch_table.get(kind)
@@ -156,8 +191,45 @@ class Fingerprint:
             elif kind.__name__ != "PyCapsule":
                 self.opaque.append(kind)
             return
+        self.far.note_hidden_state(value)
         for part in [state] if isinstance(state, str) else state[1:]:
             yield list(part) if isinstance(part, Iterator) else part
+
+    def _of_array(self, value: Any) -> Iterator[object]:
+        yield str(value.dtype), tuple(value.shape)
+        if isinstance(value, np.memmap) and value.filename and value.mode != "c":
+            whole: Any = value
+            while isinstance(whole.base, np.ndarray):
+                whole = whole.base
+            start, file = value.offset + value.ctypes.data - whole.ctypes.data, str(value.filename)
+            yield value.strides, start, file, _file_stamp(file)
+        elif getattr(value, "is_cpu", True):
+            yield Lookup(_array_digest, value)
+        else:  # A forked worker cannot read a GPU's memory.
+            yield (digest := _array_digest(value))
+            own = fork.generation()
+            again = Lookup(lambda: _array_digest(value) if fork.generation() == own else digest)
+            self.far.lookups.append(again)
+
+    def _of_class(self, kind: type) -> Iterator[object]:
+        yield kind.__qualname__
+        if not _is_own(sys.modules.get(kind.__module__)):
+            yield _release(kind.__module__)
+            return
+        self._places.note(held := vars(kind))
+        yield kind.__bases__
+        yield from ((name, part) for name, part in list(held.items()) if not _is_unsteady(name))
+
+    def _of_module(self, module: types.ModuleType) -> Iterator[object]:
+        if not _is_own(module):
+            yield _release(module.__name__)
+            return
+        self._places.note(held := vars(module))
+        yield from (each for each in list(held.items()) if not each[0].startswith("__"))
+
+
+def _shared_digest(value: Any) -> bytes:
+    return Fingerprint(list(_of_shared(value))).digest
 
 
 def _of_shared(value: Any) -> Iterator[object]:
@@ -174,15 +246,19 @@ def _of_shared(value: Any) -> Iterator[object]:
 
 def _of_function(function: types.FunctionType) -> Iterator[object]:
     code = function.__code__
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            yield cell.cell_contents
+    yield from (Lookup(_in_cell, cell) for cell in function.__closure__ or ())
     if _is_a_librarys(code.co_filename):
         yield code.co_qualname, _release(function.__globals__.get("__name__", ""))
         return
     yield code, function.__defaults__, function.__kwdefaults__, vars(function)
     for each in _codes_in(code):
         yield from _used_by(each, function.__globals__)
+
+
+def _in_cell(cell: types.CellType) -> object:
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return None
 
 
 def _used_by(code: types.CodeType, space: dict[str, Any]) -> Iterator[object]:
@@ -192,15 +268,15 @@ def _used_by(code: types.CodeType, space: dict[str, Any]) -> Iterator[object]:
     for at, step in enumerate(steps):
         if step.opname == "IMPORT_NAME":
             yield from _imported(step.argval, steps[at - 1].argval, steps[at - 2].argval, space)
-        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in space:
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             if step.argval in ("__name__", "__file__"):
                 continue
-            used = space[step.argval]
+            used = Lookup(space.get, step.argval)
             for later in map(steps.__getitem__, range(at + 1, len(steps))):
-                is_module = isinstance(used, types.ModuleType) and _is_own(used)
+                is_module = isinstance(found := used(), types.ModuleType) and _is_own(found)
                 if not (is_module and later.opname in ("LOAD_ATTR", "LOAD_METHOD")):
                     break
-                used = getattr(used, later.argval, None)
+                used = Lookup(getattr, found, later.argval, None)
             yield used
 
 
@@ -216,14 +292,7 @@ def _imported(
             if all(map(_is_a_librarys, files)):
                 return
         module = importlib.__import__(name, space, None, parts or (), level)
-        yield [getattr(module, part, None) for part in parts] if parts else module
-
-
-def _of_module(module: types.ModuleType) -> Iterator[object]:
-    if not _is_own(module):
-        yield _release(module.__name__)
-        return
-    yield from (each for each in list(vars(module).items()) if not each[0].startswith("__"))
+        yield from [Lookup(getattr, module, part, None) for part in parts] if parts else [module]
 
 
 def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -233,46 +302,55 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes_in(constant)
 
 
-def _of_class(kind: type) -> Iterator[object]:
-    yield kind.__qualname__
-    if not _is_own(sys.modules.get(kind.__module__)):
-        yield _release(kind.__module__)
-        return
-    yield kind.__bases__
-    yield from ((name, part) for name, part in list(vars(kind).items()) if not _is_unsteady(name))
-
-
 def is_ours(value: object) -> bool:
-    return type(value).__module__.partition(".")[0] == "aiocache"
+    return _is_our_class(type(value))
 
 
-def attributes_of(dataset: object) -> dict[str, object]:
-    held = getattr(dataset, "__dict__", {}).items()
-    return {name: each for name, each in held if not name.startswith(_READING)}
+def _is_our_class(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "aiocache"
+
+
+@functools.lru_cache(64)
+def _inner_names(kinds: tuple[type, ...]) -> set[str]:
+    """The private attributes that our classes among these set. Reading changes some of them, and
+    `_recipe` and `_origin_of` give what a sample is made of."""
+    parts = (part for kind in kinds if _is_our_class(kind) for part in vars(kind).values())
+    methods = (part for part in parts if isinstance(part, types.FunctionType))
+    steps = itertools.chain.from_iterable(map(dis.get_instructions, methods))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR" and step.argval[0] == "_"}
+
+
+def _attribute_names(dataset: RemoteDataset) -> str:
+    inner = _inner_names(type(dataset).__mro__)
+    return " ".join(
+        name
+        for name, value in list(vars(dataset).items())
+        if not (name in inner or name.startswith(_READING))
+        and (isinstance(value, RemoteDataset) or not is_ours(value))
+    )
 
 
 def _of_dataset(dataset: RemoteDataset) -> Iterator[object]:
-    yield type(dataset), dataset._recipe()
-    for name, value in attributes_of(dataset).items() if not is_ours(dataset) else ():
-        if isinstance(value, RemoteDataset):
-            yield name, value, value._contents()
-        elif not is_ours(value):
-            yield name, value
+    yield type(dataset), Lookup(getattr, dataset, "transform", None), dataset._recipe()
+    if not is_ours(dataset):
+        yield Lookup(_attribute_names, dataset)
+        for name in _attribute_names(dataset).split():
+            yield Lookup(getattr, dataset, name, None)
+            if isinstance(value := getattr(dataset, name), RemoteDataset):
+                yield value._contents()
 
 
-def _of_array(value: Any) -> object:
-    if not arrays.library_of(value) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
-        return None
-    if isinstance(value, np.memmap) and value.filename and value.mode != "c":
-        whole: Any = value
-        while isinstance(whole.base, np.ndarray):
-            whole = whole.base
-        start, file = value.offset + value.ctypes.data - whole.ctypes.data, str(value.filename)
-        return str(value.dtype), value.shape, value.strides, start, file, _file_stamp(file)
-    with contextlib.suppress(TypeError):
-        raw = hashlib.sha256(arrays.bytes_of(value).data).digest()
-        return str(value.dtype), tuple(value.shape), raw
-    return None
+def _is_plain_array(value: Any) -> bool:
+    """Whether its bytes are its values."""
+    if isinstance(value, np.ndarray):
+        return not (value.dtype.hasobject or np.ma.isMaskedArray(value))
+    if not arrays.library_of(value):
+        return False
+    return str(value.layout) == "torch.strided" and not (value.is_quantized or value.is_nested)
+
+
+def _array_digest(value: Any) -> bytes:
+    return xxh3_128_digest(arrays.bytes_of(value).data)
 
 
 def _is_own(module: types.ModuleType | None) -> bool:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
+import collections
+import contextlib
+import logging
 import operator
 import os
-import types
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiocache._core.client import Client, Target, keys, stamps
-from aiocache.datasets._cached.fingerprint import Fingerprint, attributes_of, is_ours
+from aiocache.datasets._cached.fingerprint import Fingerprint, is_ours
+from aiocache.datasets._cached.watch import Watch
 from aiocache.datasets._nesting import Found, Mixed, Node, nesting_of
 from aiocache.datasets._remote import RemoteDataset
 from aiocache.errors import CacheWarning
 from aiocache.stores.since import ANY_TIME
 
-#: So many values inside a dataset's transforms are watched for a change.
-_MOST_PARTS = 2048
+log = logging.getLogger("aiocache")
 
 
 class Origin(NamedTuple):
@@ -40,9 +42,13 @@ class Origin(NamedTuple):
 
 
 class _Recipe(NamedTuple):
-    #: What its dataset held when it was made, or when a sample was last read.
-    held: list[object]
+    #: Of its code and values, and of those with the files that they name.
+    fingerprint: bytes
     digest: bytes
+    #: None once it has been pickled: another process has other objects, and its own globals.
+    watch: Watch | None
+    #: Whether it has changed since `Cached` was made, and that is still to be logged.
+    is_news: bool = False
 
 
 @dataclass
@@ -62,41 +68,43 @@ class Origins:
         self._prepare(self.node)
 
     def __getstate__(self) -> dict[str, Any]:
-        """What a dataset holds may include what it leaves out of its own pickle."""
-        return {**vars(self), "_recipes": {node: self._recipe(node) for node in self._recipes}}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._recipes = {
-            node: _Recipe(_held(node.dataset), digest) for node, digest in state["_recipes"].items()
-        }
+        recipes = {node: each._replace(watch=None) for node, each in self._recipes.items()}
+        return {**vars(self), "_recipes": recipes}
 
     def _prepare(self, node: Node) -> None:
         """Before any sample is read, as reading may change what a dataset holds."""
         if isinstance(node, Mixed):
             raise TypeError("Cached cannot hold a Mix. Make a Mix of Cached datasets.")
         if not node.only_picks():
-            self._recipe(node)
+            self._renew(node)
         for child in node.children if node.only_picks() else ():
             self._prepare(child)
 
-    def _recipe(self, node: Node) -> bytes:
-        held, known = _held(node.dataset), self._recipes.get(node)
-        if (
-            known is None
-            or len(held) != len(known.held)
-            or not all(map(_is_same, held, known.held))
-        ):
-            known = self._recipes[node] = _Recipe(held, self._digest(node))
-        return known.digest
+    def _watch(self, node: Node) -> Watch:
+        return self._recipes[node].watch or self._renew(node)
 
-    def _digest(self, node: Node) -> bytes:
+    def _recipe(self, node: Node) -> bytes:
+        if self._watch(node).near.has_changed():
+            self._renew(node)
+        return self._recipes[node].digest
+
+    def _renew(self, node: Node) -> Watch:
+        found, old = Fingerprint((self._version, node.dataset)), self._recipes.get(node)
+        watch = Watch(found.near, found.far)
+        if old is not None and old.fingerprint == found.digest:
+            self._recipes[node] = old._replace(watch=watch)
+        else:
+            is_news = old is not None and old.watch is not None
+            self._recipes[node] = _Recipe(found.digest, self._digest(node, found), watch, is_news)
+        return watch
+
+    def _digest(self, node: Node, found: Fingerprint) -> bytes:
         kind, has_ours = type(node.dataset).__name__, any(True for _ in node.leaves())
-        found = Fingerprint((self._version, node.dataset), stamps_files=not has_ours)
         if found.readers and not has_ours:
             raise _unknown_objects(node)
+        digest = found.digest + (b"" if has_ours else found.files())
         if not found.opaque:
-            return found.digest
+            return digest
         warnings.warn(
             f"This {kind} uses a {found.opaque[0].__name__} that cannot be compared with another"
             " job's, so each job decodes its samples anew. Keep only its path in the dataset, and"
@@ -104,12 +112,33 @@ class Origins:
             CacheWarning,
             stacklevel=1,
         )
-        return found.digest + self._own
+        return digest + self._own
 
-    def has_read(self, index: int) -> None:
-        """What a read changes, such as a file that it opens, makes no other dataset of it."""
-        node, _ = self._maker(index)
-        self._recipes[node] = self._recipes[node]._replace(held=_held(node.dataset))
+    def will_read(self, indices: Iterable[int]) -> None:
+        by_node = collections.defaultdict(list)
+        for index in indices:
+            with contextlib.suppress(Exception):  # The read will meet the same fault.
+                node, own = self._maker(index)
+                by_node[node].append(own)
+        for node, some in by_node.items():
+            length = len(node.dataset)
+            some = [operator.index(each) % length for each in some]
+            if self._watch(node).has_far_changed(some, length):
+                self._renew(node).has_far_changed(some, length)
+
+    def will_make(self, index: int) -> None:
+        if self._watch(node := self._maker(index)[0]).would_hide_change():
+            self._renew(node)
+
+    def has_made(self, index: int) -> None:
+        self._watch(node := self._maker(index)[0]).has_made_sample()
+        if (recipe := self._recipes[node]).is_news:
+            self._recipes[node] = recipe._replace(is_news=False)
+            log.warning(
+                "Cached is decoding samples anew: something that this %s holds, or that its code"
+                " uses, has changed during the job.",
+                type(node.dataset).__name__,
+            )
 
     def is_wrapped(self, index: int) -> bool:
         """Whether the user's own wrapper stands between the sample and our datasets."""
@@ -149,31 +178,6 @@ def _unknown_objects(node: Node) -> TypeError:
         f"Cached cannot tell which objects a sample of this {type(node.dataset).__name__} reads,"
         " and so when they change. Subclass RemoteDataset, and define urls_for."
     )
-
-
-def _held(dataset: Any) -> list[object]:
-    """What a user may set between epochs: its attributes, and all that its transforms are composed
-    of, nearest first."""
-    own = () if is_ours(dataset) else attributes_of(dataset).values()
-    held = [getattr(dataset, "transform", None), *own]
-    parts = list(filter(callable, held))
-    for part in parts:
-        if len(parts) > _MOST_PARTS:
-            break
-        if isinstance(part, list | tuple | dict):
-            parts += itertools.islice(
-                part.values() if isinstance(part, dict) else part, _MOST_PARTS
-            )
-        elif callable(part) and not isinstance(part, type):
-            parts += getattr(part, "__dict__", {}).values()
-    return held + parts
-
-
-def _is_same(old: object, new: object) -> bool:
-    """A method is a new object each time that it is looked up."""
-    if old is new or (isinstance(old, types.MethodType) and old == new):
-        return True
-    return type(old) is type(new) and type(old) in (int, float, str) and old == new
 
 
 def _samples(node: Node, index: Any) -> list[Found]:
