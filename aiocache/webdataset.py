@@ -306,9 +306,7 @@ def _samples(
             _announce(cache, url := os.fspath(item["url"]), verbose)
             yield LiteralUrl(url)
 
-    yield from iter_samples(
-        shards(), cache=cache, on_error="raise" if handler is _reraise else handler
-    )
+    yield from iter_samples(shards(), cache=cache, on_error=handler)
 
 
 def cached_tarfile_to_samples(

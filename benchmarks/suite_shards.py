@@ -207,9 +207,12 @@ def cold(scratch: Path) -> Iterator[Row]:
     _, each = write_shards(scratch / "shards", 110_000)
     folder = scratch / "cache"
 
-    def ours() -> Iterator[object]:
+    def ours(check_first: bool = True) -> Iterator[object]:
         with open_cache(scratch) as cache:
-            yield from iter_samples(urls, cache=cache)
+            yield from iter_samples(urls, cache=cache, check_first=check_first)
+
+    def unchecked() -> Iterator[object]:
+        return ours(check_first=False)
 
     def theirs() -> Iterable[object]:
         folder.mkdir()
@@ -222,7 +225,7 @@ def cold(scratch: Path) -> Iterator[Row]:
         assert 1 + sum(1 for _ in rest) == each * SHARDS
         return first, time.perf_counter() - began
 
-    firsts: dict[object, list[float]] = {ours: [], theirs: []}
+    firsts: dict[object, list[float]] = {ours: [], unchecked: [], theirs: []}
 
     def run(samples: Callable[[], Iterable[object]]) -> float:
         first, whole = isolated(measure, samples)
@@ -232,11 +235,12 @@ def cold(scratch: Path) -> Iterator[Row]:
 
     with Nginx(scratch / "shards", scratch / "nginx") as nginx:
         urls = [f"{nginx.base(rate=RATE)}/{n}.tar" for n in range(SHARDS)]
-        runs = interleave({"ours": lambda: run(ours), "theirs": lambda: run(theirs)})
+        each_way = {"ours": ours, "unchecked": unchecked, "theirs": theirs}
+        runs = interleave({name: functools.partial(run, way) for name, way in each_way.items()})
     case, against = "Cold, 50 MB/s per connection", "webdataset with `cache_dir`"
-    yield times(
-        f"{case}: first sample", firsts[ours], against, firsts[theirs], sooner=30, unit="ms"
-    )
+    for way, how in (ours, ""), (unchecked, " with `check_first=False`"):
+        name = f"{case}: first sample{how}"
+        yield times(name, firsts[way], against, firsts[theirs], sooner=30, unit="ms")
     yield times(f"{case}: whole epoch", runs["ours"], against, runs["theirs"], sooner=5)
 
 

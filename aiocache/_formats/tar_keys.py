@@ -3,9 +3,6 @@
 A key that comes back with the same first extension is another sample. With another, it is the rest
 of a sample that a stream would split. In most shards all samples start with one extension, so the
 keys are only kept, as text, and are compared once a second has turned up.
-
-Before the end of a shard nothing is certain, but scattered members show early: they leave runs of
-one member, or runs of differing lengths.
 """
 
 from __future__ import annotations
@@ -13,7 +10,6 @@ from __future__ import annotations
 import itertools
 import operator
 from array import array
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,14 +46,6 @@ class KeyLog:
         self._kinds: dict[str, int] = {}
         self._hashes, self._hashed = array("q"), 0
         self._compared = 0
-        #: The numbers of members that the finished runs have, and that the open one has so far.
-        self._lengths: set[int] = set()
-        self._length = 0
-
-    @property
-    def looks_whole(self) -> bool:
-        """Whether every finished run has the same number of members, and more than one."""
-        return len(self._lengths) < 2 and 1 not in self._lengths
 
     @property
     def samples(self) -> int:
@@ -71,7 +59,6 @@ class KeyLog:
             self._add_each(names[:row], heads[:row])
             self._note(keys, heads[row : stop : len(extensions)])
             self._leads.extend(array("I", [self._kind(extensions[0])]) * len(keys))
-            self._measure(range(0, stop - row, len(extensions)), stop - row)
             names, heads = names[stop:], heads[stop:]
         self._add_each(names, heads)
 
@@ -82,15 +69,6 @@ class KeyLog:
         if firsts := list(itertools.compress(itertools.count(), changes)):
             self._note([keys[n] for n in firsts], [heads[rows[n] if rows else n] for n in firsts])
             self._leads.extend(self._kind(parts[n][2]) for n in firsts)
-        self._measure(firsts, len(keys))
-
-    def _measure(self, firsts: Sequence[int], count: int) -> None:
-        """Of `count` more members, those at `firsts` begin runs."""
-        if firsts:
-            self._lengths.update(map(operator.sub, firsts[1:], firsts))
-            self._lengths.update({self._length + firsts[0]} - {0})
-            self._length = -firsts[-1]
-        self._length += count
 
     def _note(self, keys: list[str], heads: list[int]) -> None:
         self._keys.append("\0".join(keys))

@@ -38,8 +38,7 @@ class ErrorPolicy:
                 " the exception that returns True to go on."
             )
         self._on_error = on_error
-        self.raises = on_error == "raise"
-        self.substitutes = go_on == "substitute" and not self.raises
+        self.substitutes = go_on == "substitute" and on_error != "raise"
         self._log = logger or log
         self._passed = 0
 
@@ -133,7 +132,7 @@ class Skipping:
     """`on_error` over one pass of a stream. A function that returns False ends the pass quietly."""
 
     def __init__(self, policy: ErrorPolicy, cache: CacheBase) -> None:
-        self._policy, self.raises = policy, policy.raises
+        self._policy = policy
         self._cache = cache
         self._shards = self._samples = 0
         self._good_before = 0

@@ -2,9 +2,8 @@
 checksum holds, that no sample's members lie apart, and that the shard fits its manifest.
 
 That takes a pass over the shard. Its *verdict* is kept in the cache under the shard's version, so a
-machine makes that pass once. A plain shard that is still downloading is not waited for while its
-samples look whole, if a fault would end the job: a `Watch` checks it as the stream goes, and leaves
-the verdict at the end.
+machine makes that pass once. A `Watch` checks a plain shard that is still downloading as the stream
+goes. Without an index it cannot know that a sample is whole, so it first waits for the verdict.
 """
 
 from __future__ import annotations
@@ -58,13 +57,13 @@ def _tag_of(naming: NamingRules) -> str:
 
 
 class Checker:
-    """For one stream, which `raises` errors or else may pass over them. `tag` stands for the
-    naming's functions in other processes too."""
+    """For one stream. Unless it `waits`, members that lie apart in a downloading shard are found
+    only when they come. `tag` stands for the naming's functions in other processes too."""
 
     def __init__(
-        self, client: Client, indexer: Indexer, raises: bool, tag: str | None = None
+        self, client: Client, indexer: Indexer, waits: bool, tag: str | None = None
     ) -> None:
-        self.raises = raises
+        self.waits = waits
         self.naming = naming = indexer.naming
         self._client, self._indexer = client, indexer
         # `select` cannot part members that lie together, so the shard's own verdict may do.
@@ -252,7 +251,7 @@ def _misfit(listed: ShardInfo, shard: Shard, verdict: Verdict) -> Exception | No
 
 class Watch:
     """Checks a shard as a stream reads it. With a `table`, no sample passes that is not the one
-    which was indexed. Without, a sample that looks incomplete waits for the whole shard's check."""
+    which was indexed. Without, the first sample may wait for the whole shard's check."""
 
     def __init__(
         self, checker: Checker, listed: ShardInfo, shard: Shard, table: SampleTable | None
@@ -263,14 +262,14 @@ class Watch:
     def begin(self, start: int, stop: int | None) -> None:
         self._log = KeyLog(self._checker.naming)
         self._is_whole = not start and stop is None
-        self._may_wait = self._table is None and stop is None
+        self._must_wait = self._checker.waits and self._table is None and stop is None
         self._number = 0 if self._table is None else self._table.number_from(start)
 
     async def see(self, members: Members) -> None:
         """Before any of these members is given."""
         await self._shard.client.blocking(self._log_members, members)
-        if self._may_wait and not (self._checker.raises and self._log.looks_whole):
-            self._may_wait = False
+        if self._must_wait:
+            self._must_wait = False
             await self._checker.wait_for_verdict(self._listed, self._shard)
 
     def _log_members(self, members: Members) -> None:

@@ -60,9 +60,10 @@ def iter_samples(
     rename: Callable[[str], str] | None = None,
     views: bool = False,
     on_error: OnError = "raise",
+    check_first: bool = True,
 ) -> Generator[Sample, None, None]:
     """The samples of WebDataset shards in order, each a dict of extension to bytes with `__key__`
-    and `__url__`. They come while a plain shard downloads, and the next shards download meanwhile.
+    and `__url__`. The next shards download while one is read.
 
     Args:
         urls: A shard spec such as "https://host/train-{0000..0146}.tar", a list of them, or the
@@ -74,6 +75,8 @@ def iter_samples(
         views: Give read-only `memoryview`s in place of copies.
         on_error: "raise", "skip" a bad sample or the rest of a bad shard, or a function of the
             exception that returns True to skip and False to stop.
+        check_first: Make sure that each sample's members lie together before giving any. That
+            waits for a shard's download, unless it is plain and has a manifest of ours.
     """
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     if cache is None:
@@ -81,7 +84,8 @@ def iter_samples(
         if not fork.is_loader_worker():  # A worker belongs to its parent's job.
             Client.of(cache).begin_job()
     client, indexer = Client.of(_checked(cache), blocks=True), Indexer(cache, naming)
-    return _iterate(_ShardSequence(client, urls, indexer, views, Skipping(policy, cache)))
+    shards = _ShardSequence(client, urls, indexer, views, Skipping(policy, cache), check_first)
+    return _iterate(shards)
 
 
 def _iterate(shards: _ShardSequence) -> Generator[Sample, None, None]:
@@ -100,13 +104,14 @@ async def aiter_samples(
     rename: Callable[[str], str] | None = None,
     views: bool = False,
     on_error: OnError = "raise",
+    check_first: bool = True,
 ) -> AsyncGenerator[Sample, None]:
     """`iter_samples` for asyncio. Reading, unpacking and parsing stay off the event loop."""
     naming, policy = NamingRules(last_dot, select, rename), ErrorPolicy(on_error, "skip")
     async with contextlib.AsyncExitStack() as stack:
         cache = await stack.enter_async_context(Cache(policy="epoch")) if cache is None else cache
         client, indexer = Client.of(_checked(cache), blocks=False), Indexer(cache, naming)
-        shards = _ShardSequence(client, urls, indexer, views, Skipping(policy, cache))
+        shards = _ShardSequence(client, urls, indexer, views, Skipping(policy, cache), check_first)
         stack.callback(shards.close)
         while (runs := await shards.next()) is not None:
             while some := await client.blocking(shards.take_several, runs):
@@ -167,13 +172,14 @@ class _ShardSequence:
         indexer: Indexer,
         views: bool,
         skipping: Skipping,
+        check_first: bool,
     ) -> None:
         self._client = client
         self._shards = ShardList(client, urls)
         self._indexer = indexer
         self._views = views
         self._skipping = skipping
-        checker = Checker(client, indexer, skipping.raises)
+        checker = Checker(client, indexer, check_first)
         self._ahead = ShardPrefetcher(client, checker, worker_count() or 1)
         self._coming: collections.deque[ShardInfo] = collections.deque()
         self._shard: Shard | None = None

@@ -73,7 +73,7 @@ class ShardDataset:
         index: True indexes the shards that no manifest counts. None does so only if there are
             several ranks. False never does, and the ranks may then end at different steps.
         rank, world_size: The data-parallel position. By default the framework's or the launcher's.
-        last_dot, select, rename, views: As for `iter_samples`.
+        last_dot, select, rename, views, check_first: As for `iter_samples`.
     """
 
     def __init__(
@@ -95,6 +95,7 @@ class ShardDataset:
         select: Callable[[str], object] | None = None,
         rename: Callable[[str], str] | None = None,
         views: bool = False,
+        check_first: bool = True,
     ) -> None:
         self._order = _checked_order(shuffle, buffer_size, seed, batch_size, remainder)
         self._errors = ErrorPolicy(on_error, "skip")
@@ -103,7 +104,7 @@ class ShardDataset:
         if not isinstance(self.cache, SyncCache):
             raise TypeError(f"A dataset needs a SyncCache, not {type(cache).__name__}.")
         self.transform = checked_transform(transform)
-        self._views = views
+        self._views, self._waits = views, check_first
         naming = NamingRules(last_dot, select, rename)
         self._indexer = indexer = Indexer(self.cache, naming, keeps_bad=on_error != "raise")
         Client.of(self.cache).begin_job()
@@ -219,7 +220,7 @@ class ShardDataset:
         streams = max(1, job.ranks // (job.machines or 1)) * max(1, worker_id.workers)
         skipping, cursor = Skipping(self._errors, self.cache), progress.cursor
         reader = AssignmentReader(
-            self._indexer, self._shards, self._views, assignment, cursor, streams, skipping.raises
+            self._indexer, self._shards, self._views, assignment, cursor, streams, self._waits
         )
         seed = draw(order.seed, settings.epoch, worker_id.rank, worker_id.worker)
         samples = WorkerPass(

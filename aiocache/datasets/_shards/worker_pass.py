@@ -73,7 +73,7 @@ class AssignmentReader:
         assignment: Assignment,
         cursor: Cursor,
         streams: int,
-        raises: bool,
+        check_first: bool,
     ) -> None:
         self._indexer = indexer
         self._client = Client.of(indexer.cache)
@@ -81,7 +81,7 @@ class AssignmentReader:
         self._views = views
         self._assignment = assignment
         self._cursor = cursor
-        self._checker = Checker(self._client, indexer, raises, indexer.tag)
+        self._checker = Checker(self._client, indexer, check_first, indexer.tag)
         self._ahead = ShardPrefetcher(self._client, self._checker, streams)
         self._failed: Shard | None = None
 

@@ -1,7 +1,6 @@
 """What a stream makes sure of before it gives out a shard's samples."""
 
 import gzip
-import itertools
 import json
 import lzma
 import os
@@ -113,7 +112,7 @@ def test_a_shard_that_was_indexed_or_streamed_whole_is_not_checked_again(cache, 
     [url], samples = serve(origin, [200], 10 * KB)
     cache.invalidate(url)
     origin.scripts["/0.tar"] = [Reply(pause_at=512 * KB, resume=(resume := threading.Event()))]
-    next(stream := iter_samples(url, cache=cache))
+    next(stream := iter_samples(url, cache=cache, check_first=False))
     resume.set()
     assert plain(stream) == samples[1:]
     assert plain(iter_samples(url, cache=cache)) == samples and scans() == []
@@ -182,22 +181,25 @@ def appended_to():
 
 
 @pytest.mark.parametrize("stream", STREAMS)
-@pytest.mark.parametrize("on_error", ["skip", webdataset.ignore_and_continue])
-def test_a_stream_that_would_hide_the_error_gives_no_sample_before_it(
+@pytest.mark.parametrize("on_error", ["raise", "skip", webdataset.ignore_and_continue])
+def test_a_downloading_shard_that_was_appended_to_gives_no_sample(
     cache, origin, stream, on_error, monkeypatch
 ):
     go, real = threading.Event(), checks._pass_over
     monkeypatch.setattr(checks, "_pass_over", lambda *given: go.set() or real(*given))
     url = origin.add("/a.tar", appended_to(), Reply(pause_at=512 * KB, resume=go))
-    assert list(stream(url, cache=cache, on_error=on_error)) == []
-    assert cache.stats().bad_samples == 1
+    samples = stream(url, cache=cache, on_error=on_error)
+    if on_error == "raise":
+        assert until_error(samples, FormatError, "'700' are not next") == []
+    else:
+        assert list(samples) == [] and cache.stats().bad_samples == 1
 
 
-def test_a_downloading_shard_reports_a_key_that_comes_back_from_any_distance(cache, origin):
+def test_an_unchecked_shard_reports_a_key_that_comes_back_from_any_distance(cache, origin):
     data = appended_to()
     resume = threading.Event()
     url = origin.add("/a.tar", data, Reply(pause_at=512 * KB, resume=resume))
-    next(stream := iter_samples(url, cache=cache))
+    next(stream := iter_samples(url, cache=cache, check_first=False))
     resume.set()
     until_error(stream, FormatError, f"offset {3000 * 512}: .*'700' are not next")
 
@@ -205,7 +207,7 @@ def test_a_downloading_shard_reports_a_key_that_comes_back_from_any_distance(cac
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("kinds", [["jpg"], ["cls jpg", "cls jpg txt"]])
 @pytest.mark.parametrize("budget", [None, MB])
-def test_a_sound_shard_that_looks_scattered_is_read_whole(
+def test_a_sound_shard_that_is_waited_for_is_downloaded_once(
     open_cache, origin, stream, kinds, budget
 ):
     samples = [
@@ -244,9 +246,6 @@ def test_a_stream_and_an_index_agree_on_what_lies_apart(runs, folder, step):
         log.apart(False)
     assert (log.apart(True) is not None) == table.is_scattered
     assert table.is_scattered or log.samples == table.count
-    keys = [name.rpartition(".")[0] for name in names]
-    lengths = {*[len(list(run)) for _, run in itertools.groupby(keys)][:-1]}
-    assert log.looks_whole == (len(lengths) < 2 and 1 not in lengths)
 
 
 def relabelled(count, size):

@@ -354,7 +354,7 @@ def test_a_rank_that_abandons_a_download_blocks_nobody(cache, directory, origin,
     listed = {"shardlist": [{"url": url, "nsamples": 100}]}
     manifest = origin.add("/a.json", json.dumps(listed).encode())
     sit(0, 2)
-    abandoned = iter(ShardDataset(manifest, cache=cache))
+    abandoned = iter(ShardDataset(manifest, cache=cache, check_first=False))
     next(abandoned)
     if closed:
         abandoned.close()

@@ -61,7 +61,7 @@ def test_the_first_sample_comes_early_and_the_next_shards_download(cache, origin
     urls, samples = serve(origin, [200, 5, 5], 10 * KB)
     resume = threading.Event()
     origin.scripts["/0.tar"] = [Reply(pause_at=512 * KB, resume=resume)]
-    stream = iter_samples(urls, cache=cache)
+    stream = iter_samples(urls, cache=cache, check_first=False)
     first = next(stream)
     until(lambda: cache.contains(urls[1]) and cache.contains(urls[2]))
     assert not cache.contains(urls[0])
@@ -74,7 +74,7 @@ FOLLOWER = """
 import sys
 from aiocache import SyncCache
 from aiocache.datasets import iter_samples
-samples = iter_samples(sys.argv[2], cache=SyncCache(sys.argv[1]))
+samples = iter_samples(sys.argv[2], cache=SyncCache(sys.argv[1]), check_first=False)
 print(next(samples)["__key__"], flush=True)
 if len(sys.argv) < 4:
     print(1 + sum(1 for _ in samples))
@@ -85,7 +85,7 @@ def test_a_second_process_follows_a_download(cache, directory, origin):
     [url], samples = serve(origin, [200], 10 * KB)
     resume = threading.Event()
     origin.scripts["/0.tar"] = [Reply(pause_at=512 * KB, resume=resume)]
-    stream = iter_samples(url, cache=cache)
+    stream = iter_samples(url, cache=cache, check_first=False)
     next(stream)
     with python(FOLLOWER, directory, url) as follower:
         assert follower.stdout.readline().strip() == key_of(samples[0])

@@ -2,6 +2,7 @@ import functools
 import gzip
 import os
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import webdataset as wds
 from aiocache import FetchError, FormatError, SyncCache
 from aiocache import webdataset as ours
 from tests.origin import Reply, content
-from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of
+from tests.shards import COMPRESSORS, key_of, plain, samples_of, serve, shard_of, tar_of
 from tests.support import MB, allocated, in_forks, own_folder
 
 
@@ -230,9 +231,11 @@ def test_the_opener_fetches_a_refused_copy_once_more_in_a_job(origin, cache):
     assert len(origin.requests("/bad")) == 2
 
 
-def test_the_stage_gives_a_sample_while_its_shard_downloads(origin, directory):
-    samples = [{"__key__": str(n), "cls": b"1", "jpg": bytes(10_000)} for n in range(200)]
-    url = origin.add("/a.tar", shard_of(samples), Reply(pause_at=1 << 20))
+def test_the_stage_gives_no_part_of_a_sample_while_its_shard_downloads(origin, directory):
+    members = [(f"{n}.{kind}", bytes(5000)) for n in range(200) for kind in ("cls", "jpg")]
+    data, go = tar_of([*members, ("0.txt", b"")]), threading.Event()
+    url = origin.add("/a.tar", data, Reply(pause_at=1 << 20, resume=go))
+    threading.Timer(0.3, go.set).start()
     stream = ours.cached_tarfile_to_samples(cache_dir=directory)([{"url": url}])
-    assert plain([next(stream)]) == samples[:1] and len(origin.log) == 1
-    stream.close()
+    with pytest.raises(FormatError, match="'0' are not next to each other"):
+        next(stream)
