@@ -123,9 +123,15 @@ class Cached(RemoteDataset):
             if self._passed_over() == passed_over and self._origins.of(index, Known()).key() == key:
                 labels = (source.keys.label(target.url) for source, target in origin.objects)
                 values.add(client.tiers, key, packed, next(labels, b""))
+                self._origins.has_stored(index, key)
                 for source, target in origin.objects:
                     stamps.keep(source.tiers, target)
-            return packed
+        self._discard_doubted()
+        return packed
+
+    def _discard_doubted(self) -> None:
+        while self._origins.doubted:
+            values.discard(Client.of(self.cache).tiers, self._origins.doubted.pop())
 
     def _decode(self, index: int, origin: Origin) -> bytes:
         outer = reading.dataset, reading.asked
@@ -157,6 +163,7 @@ class Cached(RemoteDataset):
     def _fetched(self, indices: Sequence[Any], *, looks_ahead: bool = False) -> Iterator[None]:
         """Find the samples that are stored, and fetch together what the others are made of."""
         self._origins.will_read(self._positions(indices))
+        self._discard_doubted()
         origins = self._origins_of(indices)
         keys = {index: origin.key() for index, origin in origins.items()}
         tiers = Client.of(self.cache).tiers

@@ -112,7 +112,7 @@ class Fingerprint:
                 self._texts.append(value)
             return None
         update(b"(%b" % kind.__name__.encode())
-        if self._places is not self.far and is_large(value):
+        if self._places is not self.far and (self._places.is_full or is_large(value)):
             self._places = self.far
         if kind is tuple:  # Whether two equal ones are the same object is Python's choice.
             return iter(list(value))
@@ -331,7 +331,7 @@ def _attribute_names(dataset: RemoteDataset) -> str:
 
 
 def _of_dataset(dataset: RemoteDataset) -> Iterator[object]:
-    yield type(dataset), Lookup(getattr, dataset, "transform", None), dataset._recipe()
+    yield type(dataset), Lookup(dataset._recipe)
     if not is_ours(dataset):
         yield Lookup(_attribute_names, dataset)
         for name in _attribute_names(dataset).split():

@@ -49,6 +49,8 @@ class _Recipe(NamedTuple):
     watch: Watch | None
     #: Whether it has changed since `Cached` was made, and that is still to be logged.
     is_news: bool = False
+    #: Whether it is watching what the first sample added to the dataset.
+    is_settled: bool = False
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Origins:
         self._version = version
         self._own = os.urandom(16)
         self._recipes: dict[Node, _Recipe] = {}
+        #: The keys of values that may have been made after a change, which are to be removed.
+        self.doubted: list[bytes] = []
         self._prepare(self.node)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +88,7 @@ class Origins:
         return self._recipes[node].watch or self._renew(node)
 
     def _recipe(self, node: Node) -> bytes:
-        if self._watch(node).near.has_changed():
+        if self._watch(node).has_changed():
             self._renew(node)
         return self._recipes[node].digest
 
@@ -95,6 +99,7 @@ class Origins:
             self._recipes[node] = old._replace(watch=watch)
         else:
             is_news = old is not None and old.watch is not None
+            self.doubted += (old and old.watch and old.watch.unchecked) or ()
             self._recipes[node] = _Recipe(found.digest, self._digest(node, found), watch, is_news)
         return watch
 
@@ -123,22 +128,32 @@ class Origins:
         for node, some in by_node.items():
             length = len(node.dataset)
             some = [operator.index(each) % length for each in some]
-            if self._watch(node).has_far_changed(some, length):
-                self._renew(node).has_far_changed(some, length)
+            (watch := self._watch(node)).will_read(some, length)
+            if watch.has_changed():
+                self._renew(node).will_read(some, length)
 
     def will_make(self, index: int) -> None:
-        if self._watch(node := self._maker(index)[0]).would_hide_change():
-            self._renew(node)
+        (watch := self._watch(node := self._maker(index)[0])).will_make()
+        if watch.has_changed():
+            self._renew(node).will_make()
 
     def has_made(self, index: int) -> None:
-        self._watch(node := self._maker(index)[0]).has_made_sample()
-        if (recipe := self._recipes[node]).is_news:
-            self._recipes[node] = recipe._replace(is_news=False)
+        (watch := self._watch(node := self._maker(index)[0])).has_made()
+        recipe = self._recipes[node]
+        if recipe.is_news:
             log.warning(
                 "Cached is decoding samples anew: something that this %s holds, or that its code"
                 " uses, has changed during the job.",
                 type(node.dataset).__name__,
             )
+        if not recipe.is_settled and watch.is_untidy and not watch.has_changed():
+            found = Fingerprint((self._version, node.dataset))
+            recipe = _Recipe(found.digest, recipe.digest, Watch(found.near, found.far))
+        self._recipes[node] = recipe._replace(is_news=False, is_settled=True)
+
+    def has_stored(self, index: int, key: bytes) -> None:
+        if (unchecked := self._watch(self._maker(index)[0]).unchecked) is not None:
+            unchecked.append(key)
 
     def is_wrapped(self, index: int) -> bool:
         """Whether the user's own wrapper stands between the sample and our datasets."""

@@ -4,11 +4,15 @@ A fingerprint notes each *place* that it took a value from: a list, a dict, an o
 a global. A place has changed if it no longer holds the same objects, which takes some 30 ns a value
 to tell. *Near* places are compared at each read. *Far* ones cost more: large collections and
 arrays with all that is in them, and what lies outside this process's Python objects. They are
-compared when an epoch begins: at a process's first read, and when it reads a sample again.
+compared when an epoch begins, which is at a process's first read and when it reads a sample again,
+and while samples are made.
+
+What making a sample changes, such as a file that it opens, makes no other dataset of it.
 """
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import functools
@@ -18,8 +22,10 @@ import math
 import operator
 import pickle
 import sys
+import time
 import types
-from collections.abc import Collection, Iterable, Mapping
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,10 +36,14 @@ from aiocache._process import fork
 
 #: A collection or an array is large if it has more items.
 _LARGE = 1024
+#: So many values are near at most. An array that is not large takes as long as so many.
+_MOST_NEAR, _ARRAY = 4096, 150
+#: Comparing far places may take this part of the time, and so many seconds in a burst.
+_TIME_PART, _BURST = 0.05, 0.25
 #: A collection that reads have grown by so many values is the dataset's memo, and is let go.
 _MEMO = 4096
 _MAPPINGS = dict, types.MappingProxyType
-_COLLECTIONS = list, set, collections.deque, bytearray
+_COLLECTIONS = list, set, collections.deque, bytearray, array.array
 #: Packages whose compiled objects are watched in another way, or hold no setting that can change.
 _NOTHING_HIDDEN = {*sys.stdlib_module_names, "numpy", "pyarrow", "torch"}
 _BY_VALUE = int, float, str, bytes, types.MethodType
@@ -49,15 +59,25 @@ class Places:
         self.mappings: list[Mapping[Any, object]] = []
         self.lookups: list[Lookup] = []
         self._held: list[list[object]] = []
+        self._size = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._size + len(self.lookups) > _MOST_NEAR
 
     def note(self, value: Any) -> None:
         """If it is a collection that can change."""
         if isinstance(value, _MAPPINGS):
             self.mappings.append(value)
+            self._size += 2 * len(value) + 2
         elif isinstance(value, _COLLECTIONS):
             self.collections.append(value)
+            self._size += len(value) + 2
         elif isinstance(value, np.ndarray) and value.dtype == object:
             self.collections.append(value.reshape(-1))
+            self._size += value.size + 2
+        elif arrays.library_of(value):
+            self._size += _ARRAY
 
     def note_attributes(self, value: object) -> None:
         self.note(getattr(value, "__dict__", None))
@@ -85,49 +105,102 @@ class Places:
         )
 
 
+class _Allowance:
+    """The time that comparisons may still take."""
+
+    def __init__(self) -> None:
+        self._used_until = 0.0
+
+    def is_left(self) -> bool:
+        return self._used_until - time.monotonic() < _BURST / _TIME_PART
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._used_until = max(self._used_until, began) + (time.monotonic() - began) / _TIME_PART
+
+
 class Watch:
     def __init__(self, near: Places, far: Places) -> None:
-        self.near, self._far = near, far
+        self._near, self._far = near, far
         self._most_near = near.remember() + _MEMO
         far.remember()
+        self._has_changed = False
         self._generation = fork.generation()
-        #: A byte for each sample that was read since the far places were compared, and the reads.
+        #: A byte for each sample that was read in this epoch, and the number of reads.
         self._read, self._reads = bytearray(), 0
-        #: Whether making a sample changes a far place. None until one has been made.
+        self._for_repeats, self._for_making = _Allowance(), _Allowance()
+        #: Whether making a sample changes a near place, and a far one. None until one was made.
+        self.is_untidy: bool | None = None
         self._is_restless: bool | None = None
+        #: The keys of what was stored since the far places were last found unchanged.
+        self.unchecked: list[bytes] | None = None
+        _watches[id(self)] = self
 
-    def has_far_changed(self, indices: list[int], length: int) -> bool:
-        """Before these of `length` samples are read. It looks only if they begin an epoch."""
+    def has_changed(self) -> bool:
+        self._has_changed = self._has_changed or self._near.has_changed()
+        return self._has_changed
+
+    def _compare_far(self) -> None:
+        self._has_changed = self._has_changed or self._far.has_changed()
+        if not self._has_changed:
+            self.unchecked = None
+
+    def will_read(self, indices: list[int], length: int) -> None:
         if self._generation != fork.generation() or len(self._read) != length:
             is_due = True
         elif self._is_restless:  # A sampler that repeats would cause a fingerprint a batch.
             is_due = self._reads >= length
         else:
-            is_due = any(map(self._read.__getitem__, indices))
+            is_due = any(map(self._read.__getitem__, indices)) and self._for_repeats.is_left()
         if is_due:
-            if self._far.has_changed():
-                return True
+            with self._for_repeats.using():
+                self._compare_far()
             self._generation, self._read, self._reads = fork.generation(), bytearray(length), 0
         for index in indices:
             self._read[index] = 1
         self._reads += len(indices)
-        return False
 
-    def would_hide_change(self) -> bool:
-        """Whether a far place has changed, which `has_made_sample` would blame on the sample."""
-        return self._is_restless is None and self._far.has_changed()
+    def will_make(self) -> None:
+        """Find the changes that would otherwise be blamed on the sample."""
+        if self._is_restless is None:
+            self._compare_far()
+        if self.is_untidy is not False:
+            for watch in _all_watches():
+                watch.has_changed()
 
-    def has_made_sample(self) -> None:
-        """What that changes, such as a file that it opens, makes no other dataset of it."""
-        near = self.near
-        if near.remember() > self._most_near:
-            near.collections = [each for each in near.collections if len(each) <= _LARGE]
-            near.mappings = [each for each in near.mappings if len(each) <= _LARGE]
-            self._most_near = near.remember() + _MEMO
+    def has_made(self) -> None:
+        if self._near.has_changed():
+            # Other datasets may share the place. `will_make` has looked at theirs.
+            for watch in [self] if self.is_untidy is False else _all_watches():
+                watch._accept_near()
+            self.is_untidy = True
+        self.is_untidy = bool(self.is_untidy)
         if self._is_restless is None:
             self._is_restless = self._far.has_changed()
             if self._is_restless:
                 self._far.remember()
+        elif not self._is_restless and self._for_making.is_left():
+            with self._for_making.using():
+                self._compare_far()
+        elif not self._is_restless and self.unchecked is None:
+            self.unchecked = []
+
+    def _accept_near(self) -> None:
+        near = self._near
+        if near.remember() > self._most_near:
+            near.collections = [each for each in near.collections if len(each) <= _LARGE]
+            near.mappings = [each for each in near.mappings if len(each) <= _LARGE]
+            self._most_near = near.remember() + _MEMO
+
+
+_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+
+
+def _all_watches() -> list[Watch]:
+    """Another thread may add one meanwhile."""
+    return [watch for each in _watches.valuerefs() if (watch := each()) is not None]
 
 
 def is_large(value: Any) -> bool:
@@ -160,10 +233,14 @@ def _pickle_digest(value: object) -> bytes:
     return found.digest()
 
 
-def _are_same(old: list[object], new: list[object]) -> bool:
+def _are_same(old: Iterable[object], new: Iterable[object]) -> bool:
     return all(map(operator.is_, old, new)) or all(map(_is_same, old, new))
 
 
-def _is_same(old: object, new: object) -> bool:
-    """Numbers, text and methods may be new objects each time that they are looked up."""
-    return old is new or (type(old) is type(new) and type(old) in _BY_VALUE and old == new)
+def _is_same(old: Any, new: Any) -> bool:
+    """Numbers, text, methods and tuples may be new objects each time that they are looked up."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if type(old) is tuple:
+        return len(old) == len(new) and _are_same(old, new)
+    return type(old) in _BY_VALUE and bool(old == new)

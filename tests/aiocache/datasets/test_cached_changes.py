@@ -20,6 +20,7 @@ from aiocache.datasets import (
     TableDataset,
     UrlDataset,
 )
+from aiocache.datasets._cached import watch
 from aiocache.torch import DataLoader
 from tests import shards
 from tests.support import run_python
@@ -146,6 +147,43 @@ def test_a_change_before_the_first_decode_is_not_blamed_on_it(cache):
     assert (dataset[1], dataset[0]) == (2, 2)
 
 
+class Labels:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.labels[index]
+
+
+@pytest.mark.parametrize("has_time", [True, False])
+def test_a_change_within_an_epoch_spoils_no_value(cache, monkeypatch, has_time):
+    dataset = Cached(Labels(labels := [1] * COUNT), 1, cache=cache)
+    assert dataset[0] == 1
+    labels[:20] = [2] * 20
+    with monkeypatch.context() as patch:
+        patch.setattr(watch._Allowance, "is_left", lambda _: has_time)
+        assert [dataset[n] for n in range(1, 20)] == [2] * 19
+    assert dataset[0] == 2
+    fresh = Cached(Labels([1] * COUNT), 1, cache=cache)
+    assert [fresh[n] for n in range(20)] == [1] * 20
+
+
+class Lazy(Rows):
+    def __getitem__(self, index):
+        self.held = self.held or argparse.Namespace(size=1)
+        return super().__getitem__(index)
+
+
+def test_what_the_first_read_builds_is_watched(cache):
+    dataset = Cached(inner := Lazy(None, size), 1, cache=cache)
+    assert (dataset[0], dataset[1], dataset[0], inner.made) == (1, 1, 1, 2)
+    inner.held.size = 2
+    assert dataset[0] == 2
+
+
 def test_a_copy_is_watched_too(cache):
     copy = pickle.loads(pickle.dumps(Cached(Rows([1] * COUNT, last), 1, cache=cache)))
     assert copy[0] == 1
@@ -171,6 +209,17 @@ def test_a_memo_that_reads_fill_is_no_change(cache):
     for _ in range(2):
         assert [dataset[n] for n in range(COUNT)] == list(range(COUNT))
     assert dataset.dataset.made == COUNT
+
+
+def test_datasets_may_share_a_memo_and_still_be_changed(cache):
+    memo = {}
+    both = [Cached(Memo(memo, length), 1, cache=cache) for length in (20, 30)]
+    other = Cached(Rows(held := [1], last), 1, cache=cache)
+    assert other[0] == 1
+    held[-1] = 2
+    for _ in range(2):
+        assert all(each[n] == n for n in range(20) for each in both)
+    assert [each.dataset.made for each in both] == [20, 20] and other[0] == 2
 
 
 def test_reads_that_write_to_a_long_list_do_not_make_each_repeat_a_decode(cache):
