@@ -9,6 +9,9 @@ that cannot be leased, such as another user's, is read in windows with `pread` a
 is the disk tier, which also verifies. Reading each member straight into its result was slower than
 the mapping, and reading ahead in a second thread gained nothing that repeated.
 
+The cold shards have no manifest, so by default the first sample waits for its whole shard, while
+the next two download beside it.
+
 A hit rate is the share of the data that the origin did not send, in the epochs after the first.
 With a cache of half the data it cannot pass 50%.
 """

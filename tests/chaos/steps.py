@@ -340,7 +340,8 @@ async def stream_shards(lane):
     shards = _some_shards(lane, 2)
     expected = [sample for shard in shards for sample in world.SHARDS[shard]]
     leave_at = lane.chance.randrange(3 * len(expected))
-    samples = lane.cache.samples(list(map(lane.url, shards)), views=lane.chance.random() < 0.3)
+    how = {"views": lane.chance.random() < 0.3, "check_first": lane.chance.random() < 0.5}
+    samples = lane.cache.samples(list(map(lane.url, shards)), **how)
     async with contextlib.aclosing(samples):
         async for sample in samples:
             _check_sample(lane, sample, expected.pop(0))
