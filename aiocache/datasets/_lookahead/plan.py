@@ -220,8 +220,7 @@ class Follower:
         if stride:
             skipped = last is not None and (number - last) % stride != 0
             out_of_turn = skipped or bool(samples and self._plan.is_marked(number))
-            if last is None:  # One that was given a later batch of our turn may have come first.
-                out_of_turn |= any(map(self._plan.is_marked, range(number, self._read, stride)))
+            out_of_turn |= last is None and self._shares_turn(number, stride)
             step = 1 if out_of_turn else stride
             room = min(map(self._room, {owner for owner, _ in batch}))
             room = (min(room, _WITH_FIRST) if last is None else room) - len(batch)
@@ -230,10 +229,17 @@ class Follower:
                 first = max(first, self._frontier - (self._frontier - first) % step)
                 self._frontier = first + step * len(range(first, self._read, step))
             samples += self._take(first, step, room)
+            if last is None and not out_of_turn and self._shares_turn(number, stride):
+                samples += self._take(number + 1, 1, room)  # The other began at the same moment.
         self._rest = collections.deque(batch[1:])
         if samples:
             self._hint(samples)
         self._forget_before(number + 1)
+
+    def _shares_turn(self, number: int, stride: int) -> bool:
+        """Whether another worker, which was given a batch of this turn, has hinted some of it."""
+        marked = filter(self._plan.is_marked, range(number, self._read, stride))
+        return not self._hinted.issuperset(marked)
 
     def _take(self, first: int, step: int, room: int) -> list[Sample]:
         """Mark the batches that nobody has hinted yet, while there is room, and at least one."""

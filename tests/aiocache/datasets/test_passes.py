@@ -79,6 +79,23 @@ def test_workers_that_take_batches_out_of_turn_do_not_hint_the_same_ones():
     assert max(hinted.values()) <= 2  # Ahead by one worker, and by the one that is given it.
 
 
+def test_workers_that_begin_at_once_in_one_turn_hint_the_other_too():
+    plan, hinted = Plan(), set()
+    plan.begin()
+    for number in range(20):
+        plan.publish([(0, number)])
+    other = Follower(plan, hinted.update, lambda _: 20)
+
+    def room(_):
+        other.reached((0, 2), whole_batch=True)
+        return 20
+
+    slow = Follower(plan, hinted.update, room)
+    slow._stride = other._stride = 2
+    slow.reached((0, 0), whole_batch=True)
+    assert hinted == {(0, number) for number in range(20)}
+
+
 def test_ranks_forked_after_it_was_made_keep_their_own_orders(cache):
     dataset = Telling(80, cache)
     sampler = DistributedSampler(dataset, 2, 0)
