@@ -124,11 +124,9 @@ class Origins:
         for index in indices:
             with contextlib.suppress(Exception):  # The read will meet the same fault.
                 node, own = self._maker(index)
-                by_node[node].append(own)
+                by_node[node].append(operator.index(own) % len(node.dataset))
         for node, some in by_node.items():
-            length = len(node.dataset)
-            some = [operator.index(each) % length for each in some]
-            (watch := self._watch(node)).will_read(some, length)
+            (watch := self._watch(node)).will_read(some, length := len(node.dataset))
             if watch.has_changed():
                 self._renew(node).will_read(some, length)
 

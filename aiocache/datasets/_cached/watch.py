@@ -42,6 +42,8 @@ _MOST_NEAR, _ARRAY = 4096, 150
 _TIME_PART, _BURST = 0.05, 0.25
 #: A collection that reads have grown by so many values is the dataset's memo, and is let go.
 _MEMO = 4096
+#: In a longer dataset samples share a mark, which only causes a needless comparison.
+_MOST_MARKS = 1 << 24
 _MAPPINGS = dict, types.MappingProxyType
 _COLLECTIONS = list, set, collections.deque, bytearray, array.array
 #: Packages whose compiled objects are watched in another way, or hold no setting that can change.
@@ -128,7 +130,7 @@ class Watch:
         far.remember()
         self._has_changed = False
         self._generation = fork.generation()
-        #: A byte for each sample that was read in this epoch, and the number of reads.
+        #: A mark for each sample that was read in this epoch, and the number of reads.
         self._read, self._reads = bytearray(), 0
         self._for_repeats, self._for_making = _Allowance(), _Allowance()
         #: Whether making a sample changes a near place, and a far one. None until one was made.
@@ -148,7 +150,9 @@ class Watch:
             self.unchecked = None
 
     def will_read(self, indices: list[int], length: int) -> None:
-        if self._generation != fork.generation() or len(self._read) != length:
+        marks = min(length, _MOST_MARKS)
+        indices = [index % marks for index in indices]
+        if self._generation != fork.generation() or len(self._read) != marks:
             is_due = True
         elif self._is_restless:  # A sampler that repeats would cause a fingerprint a batch.
             is_due = self._reads >= length
@@ -157,7 +161,7 @@ class Watch:
         if is_due:
             with self._for_repeats.using():
                 self._compare_far()
-            self._generation, self._read, self._reads = fork.generation(), bytearray(length), 0
+                self._generation, self._read, self._reads = fork.generation(), bytearray(marks), 0
         for index in indices:
             self._read[index] = 1
         self._reads += len(indices)
