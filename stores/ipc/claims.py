@@ -28,7 +28,9 @@ _WINDOW, _WINDOWS = 32 * _SIZE, layout.CLAIMS - 32
 _CLAIMS_START, _ENDED_AT = 8 * layout.CLAIMS_AT, layout.FINISHED_AT
 
 #: Tag, the earliest time for the next request, the end of a pause, who last found no free slot.
-_HOST, _TIME = struct.Struct("<8sddQ"), struct.Struct("<d")
+_HOST = struct.Struct("<8sddQ")
+#: Written as a slice: `pack_into` would show zeros for a moment to other processes.
+_TIME = struct.Struct("<d")
 _HOST_WINDOW = 16
 _GIVE_UP_ON_LOCK = 2.0
 #: Connections that a machine has to one host, and the fewest that a process gets of them.

@@ -57,6 +57,8 @@ _SHARED = "multiprocessing.managers", "multiprocessing.shared"
 
 
 class Fingerprint:
+    """With `has_paths`, its strings may be paths, and are kept for `files`."""
+
     def __init__(
         self, value: object, *, has_paths: bool = True, within: Fingerprint | None = None
     ) -> None:
@@ -64,7 +66,7 @@ class Fingerprint:
         self.readers: list[CacheBase | RemoteDataset] = within.readers if within else []
         #: The kinds of the objects that would not show their state.
         self.opaque: list[type] = within.opaque if within else []
-        #: The places that its values were taken from, and those of the value in hand.
+        #: The places that its values were taken from. `_places` is the one now being added to.
         self.near: Places = within._places if within else Places()
         self.far: Places = within.far if within else Places()
         self._places: Places = self.near

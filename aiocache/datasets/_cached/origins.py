@@ -144,7 +144,7 @@ class Origins:
                 " uses, has changed during the job.",
                 type(node.dataset).__name__,
             )
-        if not recipe.is_settled and watch.is_untidy and not watch.has_changed():
+        if not recipe.is_settled and watch.making_changes_near and not watch.has_changed():
             found = Fingerprint((self._version, node.dataset))
             recipe = _Recipe(found.digest, recipe.digest, Watch(found.near, found.far))
         self._recipes[node] = recipe._replace(is_news=False, is_settled=True)

@@ -7,7 +7,7 @@ arrays with all that is in them, and what lies outside this process's Python obj
 compared when an epoch begins, which is at a process's first read and when it reads a sample again,
 and while samples are made.
 
-What making a sample changes, such as a file that it opens, makes no other dataset of it.
+A change that making a sample causes itself, such as opening a file, does not count.
 """
 
 from __future__ import annotations
@@ -134,8 +134,8 @@ class Watch:
         self._read, self._reads = bytearray(), 0
         self._for_repeats, self._for_making = _Allowance(), _Allowance()
         #: Whether making a sample changes a near place, and a far one. None until one was made.
-        self.is_untidy: bool | None = None
-        self._is_restless: bool | None = None
+        self.making_changes_near: bool | None = None
+        self._making_changes_far: bool | None = None
         #: The keys of what was stored since the far places were last found unchanged.
         self.unchecked: list[bytes] | None = None
         _watches[id(self)] = self
@@ -154,7 +154,8 @@ class Watch:
         indices = [index % marks for index in indices]
         if self._generation != fork.generation() or len(self._read) != marks:
             is_due = True
-        elif self._is_restless:  # A sampler that repeats would cause a fingerprint a batch.
+        elif self._making_changes_far:
+            # Else a sampler that repeats samples would cause a new fingerprint for each batch.
             is_due = self._reads >= length
         else:
             is_due = any(map(self._read.__getitem__, indices)) and self._for_repeats.is_left()
@@ -168,27 +169,27 @@ class Watch:
 
     def will_make(self) -> None:
         """Find the changes that would otherwise be blamed on the sample."""
-        if self._is_restless is None:
+        if self._making_changes_far is None:
             self._compare_far()
-        if self.is_untidy is not False:
+        if self.making_changes_near is not False:
             for watch in _all_watches():
                 watch.has_changed()
 
     def has_made(self) -> None:
         if self._near.has_changed():
             # Other datasets may share the place. `will_make` has looked at theirs.
-            for watch in [self] if self.is_untidy is False else _all_watches():
+            for watch in [self] if self.making_changes_near is False else _all_watches():
                 watch._accept_near()
-            self.is_untidy = True
-        self.is_untidy = bool(self.is_untidy)
-        if self._is_restless is None:
-            self._is_restless = self._far.has_changed()
-            if self._is_restless:
+            self.making_changes_near = True
+        self.making_changes_near = bool(self.making_changes_near)
+        if self._making_changes_far is None:
+            self._making_changes_far = self._far.has_changed()
+            if self._making_changes_far:
                 self._far.remember()
-        elif not self._is_restless and self._for_making.is_left():
+        elif not self._making_changes_far and self._for_making.is_left():
             with self._for_making.using():
                 self._compare_far()
-        elif not self._is_restless and self.unchecked is None:
+        elif not self._making_changes_far and self.unchecked is None:
             self.unchecked = []
 
     def _accept_near(self) -> None:
